@@ -1,0 +1,1 @@
+"""Names the line that broke a PyTorch run's gradients."""

@@ -1,0 +1,161 @@
+"""Which module owns which parameter, buffer and child under which name, and where each was built."""
+
+from __future__ import annotations
+
+import gc
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules import module as module_hooks
+
+from .._native import CURRENT_STACK, Kind
+from .patching import Patches
+
+_FSDP_FOLDER = os.path.join(os.path.dirname(torch.__file__), "distributed", "fsdp")
+
+
+@dataclass
+class _Known:
+    """What the trace has been told about a module."""
+
+    reference: weakref.ref[nn.Module]
+    built_at: int
+    number: int = 0  # Stays 0 for a module with no parameter, child or parent, such as a loss built at each step.
+    members: dict[str, int] = field(default_factory=dict)
+    buffers_at: dict[str, int] = field(default_factory=dict)
+    sharded: set[str] = field(default_factory=set)
+
+
+def _called_by_fsdp() -> bool:
+    frame: Any = sys._getframe(3)
+    for _ in range(5):
+        if frame is None or frame.f_code.co_filename.startswith(_FSDP_FOLDER):
+            return frame is not None
+        frame = frame.f_back
+    return False
+
+
+class Modules:
+    def __init__(self, patches: Patches) -> None:
+        self._native = patches.native
+        self._known: dict[int, _Known] = {}
+        self.on_refresh: list[Callable[[], None]] = []
+        self.refresh = patches.guarded(self._refresh)
+        self.find_existing = patches.guarded(self._find_existing)
+        patches.watch(nn.Module, "__init__", before=self._built)
+        patches.watch(nn.Module, "__setstate__", after=self._copied)
+        for register, observer in (
+            (module_hooks.register_module_parameter_registration_hook, self._parameter_set),
+            (module_hooks.register_module_buffer_registration_hook, self._buffer_set),
+            (module_hooks.register_module_module_registration_hook, self._child_set),
+        ):
+            patches.on_removal(register(patches.guarded(observer)).remove)
+        patches.on_removal(self._known.clear)
+
+    def number(self, module: nn.Module) -> int:
+        known = self._entry(module)
+        if not known.number:
+            known.number = self._native.add_module(module)
+            self._native.emit(Kind.MODULE, type(module).__name__, known.number, stack=known.built_at)
+        return known.number
+
+    def hand_to_fsdp(self, module: nn.Module, name: str) -> int:
+        """The id of a parameter whose place FSDP fills with stand-ins from now on."""
+        known = self._entry(module)
+        known.sharded.add(name)
+        return known.members.get(name, 0)
+
+    def _entry(self, module: nn.Module, built_at: int = 0) -> _Known:
+        address = id(module)
+        if address not in self._known:
+            self._known[address] = _Known(weakref.ref(module, lambda _: self._forget(address)), built_at)
+        return self._known[address]
+
+    def _forget(self, address: int) -> None:
+        self._known.pop(address, None)
+        self._native.forget_module(address)
+
+    def _site(self, module: object) -> int:
+        # Asking for a stack creates the trace file, which a loader worker's transforms should not do.
+        wanted = self._native.has_file() or not _in_loader_worker()
+        return self._native.stack_outside(module) if wanted else 0
+
+    def _built(self, module: nn.Module, /, *args: object, **kwargs: object) -> None:
+        self._entry(module, self._site(module))
+
+    def _copied(self, module: nn.Module, /, *args: object, **kwargs: object) -> None:
+        self._built(module)
+        if module.__dict__.get("_parameters") or module.__dict__.get("_modules"):
+            self._describe(module, CURRENT_STACK)
+
+    def _tell_tensor(self, kind: Kind, module: nn.Module, name: str, tensor: object, stack: int) -> None:
+        members, identity = self._entry(module).members, self._native.declare(tensor)
+        if members.get(name, 0) != identity:
+            members[name] = identity
+            shape = self._native.shape(tensor)
+            self._native.emit(kind, name, self.number(module), shape, stack=stack, inputs=[tensor])
+
+    def _parameter_set(self, module: nn.Module, name: str, parameter: object) -> None:
+        if name not in self._entry(module).sharded and not _called_by_fsdp():
+            self._tell_tensor(Kind.PARAMETER, module, name, parameter, CURRENT_STACK)
+
+    def _buffer_set(self, module: nn.Module, name: str, buffer: object) -> None:
+        # Told at the next refresh: some programs assign a new buffer at every step.
+        sites = self._entry(module).buffers_at
+        if buffer is not None and name not in sites:
+            sites[name] = self._site(self)
+
+    def _child_set(self, module: nn.Module, name: str, child: object) -> None:
+        if isinstance(child, nn.Module):
+            members, number = self._entry(module).members, self.number(child)
+            if members.get(name) != number:
+                stack = CURRENT_STACK if name in members else 0
+                members[name] = number
+                self._native.emit(Kind.CHILD, name, self.number(module), number, stack=stack)
+
+    def _describe(self, module: nn.Module, stack: int) -> None:
+        known, fields = self._entry(module), module.__dict__
+        for name, parameter in list(fields.get("_parameters", {}).items()):
+            if name not in known.sharded and name != "_flat_param":
+                self._tell_tensor(Kind.PARAMETER, module, name, parameter, stack)
+        children = list(fields.get("_modules", {}).items())
+        for name, child in children:
+            is_new = isinstance(child, nn.Module) and not self._entry(child).number
+            self._child_set(module, name, child)
+            if is_new:
+                self._describe(child, stack)
+        present = {name for table in ("_parameters", "_buffers", "_modules") for name in fields.get(table, ())}
+        for name in known.members.keys() - present - known.sharded:
+            del known.members[name]
+            self._native.emit(Kind.PARAMETER, name, known.number, stack=stack)
+        if known.number:
+            for name, buffer in list(fields.get("_buffers", {}).items()):
+                self._tell_tensor(Kind.BUFFER, module, name, buffer, known.buffers_at.get(name, 0))
+
+    def _refresh(self, root: nn.Module | None = None) -> None:
+        """Catches what fires no hook, such as to_empty() and direct writes to _parameters."""
+        if root is not None:
+            for each in root.modules():
+                self._describe(each, 0)
+            return
+        for known in list(self._known.values()):
+            if (module := known.reference()) is not None:
+                self._describe(module, 0)
+        for refresh in self.on_refresh:
+            refresh()
+
+    def _find_existing(self) -> None:
+        for candidate in gc.get_objects():
+            if issubclass(type(candidate), nn.Module):
+                self._entry(candidate)
+        self._refresh()
+
+
+def _in_loader_worker() -> bool:
+    return torch.utils.data.get_worker_info() is not None

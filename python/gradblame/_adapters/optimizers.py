@@ -1,0 +1,42 @@
+"""What each optimizer holds, and when it steps."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable
+
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+
+from .._native import Kind
+from .patching import Patches
+
+
+class Optimizers:
+    def __init__(self, patches: Patches, before_new: Callable[[], None]) -> None:
+        self._native = patches.native
+        self._before_new = before_new
+        self._numbers: dict[int, tuple[int, weakref.ref[Optimizer]]] = {}
+        self._counter = itertools.count(1)
+        # The last thing that the constructor and unpickling both do.
+        patches.watch(Optimizer, "_patch_step_function", after=self._built)
+        patches.on_removal(register_optimizer_step_post_hook(patches.guarded(self._stepped)).remove)
+
+    def _number(self, optimizer: Optimizer) -> int:
+        address = id(optimizer)
+        if address not in self._numbers:
+            reference = weakref.ref(optimizer, lambda _: self._numbers.pop(address, None))
+            self._numbers[address] = next(self._counter), reference
+        return self._numbers[address][0]
+
+    def _tell(self, kind: Kind, optimizer: Optimizer) -> None:
+        held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        self._native.optimizer(kind, self._number(optimizer), type(optimizer).__name__, held)
+
+    def _built(self, optimizer: Optimizer) -> None:
+        if id(optimizer) not in self._numbers:
+            self._before_new()
+            self._tell(Kind.OPTIMIZER, optimizer)
+
+    def _stepped(self, optimizer: Optimizer, *_: object) -> None:
+        self._tell(Kind.STEP, optimizer)

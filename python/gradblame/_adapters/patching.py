@@ -1,0 +1,146 @@
+"""Reversible ways to watch torch's Python code, none of which lets an adapter's own error reach the program."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import CodeType, ModuleType
+from typing import Any
+
+import torch
+from torch.compiler import is_compiling
+
+from .._native import Kind, Native
+
+Observer = Callable[..., None]
+
+
+def _hide_from_dynamo(code: CodeType) -> None:
+    """Keeps torch.compile from compiling this code, or what it calls, as frames of their own."""
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+    else:
+        frames.skip_code(code)
+
+
+class Patches:
+    """The changes that one adapter made. If it fails, it steps aside and the report says what was not observed."""
+
+    def __init__(self, native: Native, subject: str) -> None:
+        self.native = native
+        self._subject = subject
+        self._undo = contextlib.ExitStack()
+        self._failed = False
+
+    def remove(self) -> None:
+        self._undo.close()
+
+    def on_removal(self, undo: Callable[[], object]) -> None:
+        self._undo.callback(undo)
+
+    def guarded(self, observer: Observer) -> Observer:
+        def guard(*args: Any, **kwargs: Any) -> None:
+            if is_compiling() or self._failed:
+                return
+            set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
+            compiler = set_eval_frame(None)
+            try:
+                observer(*args, **kwargs)
+            except Exception as error:
+                self._failed = True
+                self.native.emit(Kind.UNOBSERVED, name=f"{self._subject} ({type(error).__name__}: {error})")
+            finally:
+                set_eval_frame(compiler)
+
+        _hide_from_dynamo(guard.__code__)
+        return guard
+
+    def replace(self, owner: Any, name: str, value: object) -> None:
+        previous = vars(owner).get(name)
+
+        def restore() -> None:
+            # Whoever wrapped ours since still calls it, so it stays, and observes nothing.
+            self._failed = True
+            if vars(owner).get(name) is value:
+                setattr(owner, name, previous) if previous is not None else delattr(owner, name)
+
+        setattr(owner, name, value)
+        self._undo.callback(restore)
+
+    def watch(self, owner: Any, name: str, before: Observer | None = None, after: Observer | None = None) -> None:
+        """Calls the observers around a function, with its arguments."""
+        function = getattr(owner, name)
+        call_before = before and self.guarded(before)
+        call_after = after and self.guarded(after)
+
+        @functools.wraps(function)
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            if call_before is not None:
+                call_before(*args, **kwargs)
+            result = function(*args, **kwargs)
+            if call_after is not None:
+                call_after(*args, **kwargs)
+            return result
+
+        self.replace(owner, name, watched)
+
+    def watch_attribute(self, owner: type, name: str, observer: Observer) -> None:
+        """Calls observer(instance, value) when an instance's attribute gets another value."""
+        self.replace(owner, name, _WatchedAttribute(name, self.guarded(observer)))
+
+    def when_imported(self, name: str, install: Callable[[ModuleType], None]) -> None:
+        """Importing a module that the program does not would cost time, and could change what it does."""
+        install = self.guarded(install)
+        if name in sys.modules:
+            install(sys.modules[name])
+            return
+        watcher = _ImportWatcher(name, install)
+        sys.meta_path.insert(0, watcher)
+        self._undo.callback(watcher.retire)
+
+
+class _WatchedAttribute:
+    """Has no __get__, so reads go straight to the instance's own dictionary."""
+
+    def __init__(self, name: str, observer: Observer) -> None:
+        self._name = name
+        self._observer = observer
+
+    def __set__(self, instance: object, value: object) -> None:
+        changed = instance.__dict__.get(self._name) is not value
+        instance.__dict__[self._name] = value
+        if changed:
+            self._observer(instance, value)
+
+
+class _ImportWatcher:
+    def __init__(self, name: str, install: Observer) -> None:
+        self._name = name
+        self._install = install
+
+    def retire(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name != self._name:
+            return None
+        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        if spec is None or spec.loader is None:
+            return spec
+        loader, execute = spec.loader, spec.loader.exec_module
+
+        def execute_then_install(module: ModuleType) -> None:
+            del loader.exec_module
+            execute(module)
+            self.retire()
+            self._install(module)
+
+        loader.exec_module = execute_then_install  # type: ignore[method-assign]
+        return spec

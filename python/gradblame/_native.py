@@ -1,0 +1,99 @@
+"""The compiled recorder as the adapters see it. The numbers are those of trace/event.h."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from types import CodeType
+from typing import Protocol, cast
+
+from . import _build
+
+
+class Kind(IntEnum):
+    MODULE = 8
+    CHILD = 9
+    PARAMETER = 10
+    BUFFER = 11
+    OPTIMIZER = 12
+    STEP = 13
+    WORLD = 15
+    PAYLOAD = 18
+    WRAP = 19
+    UNIT = 24
+    UNIT_STATE = 25
+    UNIT_OUTPUT = 26
+    FAILURE = 28
+    UNOBSERVED = 30
+
+
+class StandInRole(IntEnum):
+    SHARD = 0
+    GATHERED = 1
+
+
+class StateOwner(IntEnum):
+    UNIT = 0
+    PARAMETERS = 1
+    STORAGE = 2
+
+
+UNCAUGHT = 1 << 13
+CURRENT_STACK = -1
+
+
+class Native(Protocol):
+    """Every function is harmless while nothing is recorded; those that return an id then return 0."""
+
+    def start(
+        self,
+        folder: str,
+        properties: dict[str, str],
+        tensor_type: type,
+        sample: object,
+        sample_address: int,
+        engine_method: object,
+        before_backward: Callable[[], None],
+        /,
+    ) -> None: ...
+    def stop(self) -> None: ...
+    def lost_in_fork(self) -> bool: ...
+    def has_file(self) -> int: ...
+    def emit(
+        self,
+        kind: Kind,
+        name: str = ...,
+        subject: int = ...,
+        value: int = ...,
+        other: int = ...,
+        flags: int = ...,
+        stack: int = ...,
+        inputs: Sequence[object] = ...,
+        outputs: Sequence[object] = ...,
+    ) -> None:
+        """`inputs` and `outputs` are lists of tensors or of the ids that declare() gave."""
+
+    def declare(self, tensor: object, /) -> int: ...
+    def shape(self, tensor: object, /) -> int: ...
+    def stack_outside(self, built: object, /) -> int: ...
+    def traceback_stack(self, frames: list[tuple[CodeType, int]], /) -> int: ...
+    def add_module(self, module: object, /) -> int: ...
+    def forget_module(self, address: int, /) -> None: ...
+    def optimizer(self, kind: Kind, number: int, name: str, held: list[object], /) -> None: ...
+    def stand_in(self, tensor: object, role: StandInRole, parameters: list[int], /) -> None: ...
+    def missing_sources(self) -> list[str]: ...
+    def provide_source(self, path: str, text: str, /) -> None: ...
+
+
+@functools.cache
+def load() -> Native:
+    library = _build.recorder_library()
+    spec = importlib.util.spec_from_file_location("gradblame_recorder", library)
+    if spec is None:
+        raise _build.BuildError(f"cannot load {library}")
+    try:
+        return cast(Native, importlib.util.module_from_spec(spec))
+    except ImportError as error:
+        raise _build.BuildError(f"cannot load the recorder ({error}): delete {library} to build it again") from None

@@ -1,0 +1,96 @@
+#include "runtime/core/session.h"
+
+#include <pthread.h>
+#include <unistd.h>
+
+#include <array>
+#include <cstdio>
+#include <cstdlib>
+
+namespace gradblame::runtime {
+namespace {
+
+constexpr std::array kRankVariables = {"RANK",         "WORLD_SIZE",          "MASTER_ADDR",
+                                       "MASTER_PORT",  "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT",
+                                       "SLURM_JOB_ID", "SLURM_STEP_ID",       "SLURM_RESTART_COUNT"};
+
+bool forked_from_session = false;
+
+bool switched_on(const char* variable) {
+  const char* value = std::getenv(variable);
+  return value != nullptr && std::string_view(value) == "1";
+}
+
+// The child drops the session without a word: the file is still its parent's.
+void install_fork_handlers() {
+  pthread_atfork([] { detail::session_mutex.lock(); }, [] { detail::session_mutex.unlock(); },
+                 [] {
+                   if (detail::current_session.exchange(nullptr) != nullptr) forked_from_session = true;
+                   detail::session_mutex.unlock();
+                 });
+}
+
+}  // namespace
+
+Settings Settings::from_environment(std::string folder) {
+  Settings settings{.folder = std::move(folder), .embed_source = !switched_on("GRADBLAME_NO_SOURCE")};
+  settings.writer.use_mapping = !switched_on("GRADBLAME_NO_MMAP");
+  if (const char* size = std::getenv("GRADBLAME_MAX_SIZE")) settings.writer.max_size = std::strtoull(size, nullptr, 10);
+  for (const char* variable : kRankVariables) {
+    if (const char* value = std::getenv(variable)) settings.properties[variable] = value;
+  }
+  std::array<char, 256> host{};
+  gethostname(host.data(), host.size() - 1);
+  settings.properties["host"] = host.data();
+  settings.properties["pid"] = std::to_string(getpid());
+  return settings;
+}
+
+Session::Session(Settings settings) : settings_(std::move(settings)) {
+  static uint64_t sessions = 0;
+  serial_ = ++sessions;
+}
+
+size_t Session::next_slot() {
+  static size_t slots = 0;
+  return slots++;
+}
+
+trace::Writer& Session::open_writer() {
+  writer_.emplace(settings_.folder, settings_.writer);
+  for (const auto& [key, value] : settings_.properties) writer_->set_property(key, value);
+  return *writer_;
+}
+
+trace::StringId Session::intern(std::string_view text) {
+  if (text.empty()) return 0;
+  auto [entry, is_new] = strings_.try_emplace(std::string(text));
+  if (is_new) entry->second = writer().define(text);
+  return entry->second;
+}
+
+void detail::abandon_session(const char* reason) noexcept {
+  const std::unique_ptr<Session> session(current_session.exchange(nullptr));
+  if (session->has_file()) session->writer().note_stop(reason);
+  std::fprintf(stderr, "gradblame: recording stopped: %s. The program goes on.\n", reason);
+}
+
+void begin_session(Settings settings) {
+  static std::once_flag once;
+  std::call_once(once, install_fork_handlers);
+  end_session();
+  const std::lock_guard lock(detail::session_mutex);
+  forked_from_session = false;
+  detail::current_session = new Session(std::move(settings));
+}
+
+void end_session() {
+  with_session([](Session& session) {
+    if (session.has_file()) session.emit({.kind = Kind::Exit});
+    delete detail::current_session.exchange(nullptr);
+  });
+}
+
+bool lost_session_in_fork() { return forked_from_session; }
+
+}  // namespace gradblame::runtime

@@ -1,0 +1,102 @@
+#include "runtime/core/sources.h"
+
+#include <fcntl.h>
+#include <iconv.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+namespace gradblame::runtime {
+namespace {
+
+constexpr off_t kMaxSourceBytes = 4 << 20;
+constexpr size_t kLinesAfterFrame = 12;
+
+std::string read_source(const std::string& path) {
+  struct stat status {};
+  if (stat(path.c_str(), &status) != 0 || !S_ISREG(status.st_mode) || status.st_size > kMaxSourceBytes) return {};
+  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  if (descriptor < 0) return {};
+  std::string text(static_cast<size_t>(status.st_size), '\0');
+  text.resize(static_cast<size_t>(std::max<ssize_t>(read(descriptor, text.data(), text.size()), 0)));
+  close(descriptor);
+  return text;
+}
+
+// The encoding that a Python file names in a comment on its first two lines (PEP 263).
+std::string declared_encoding(std::string_view text) {
+  const std::string_view head = text.substr(0, text.find('\n', text.find('\n') + 1));
+  const size_t word = std::min(head.find("coding:"), head.find("coding="));
+  if (word == std::string_view::npos || head.rfind('#', word) == std::string_view::npos) return {};
+  std::string_view name = head.substr(std::min(head.find_first_not_of(" \t", word + 7), head.size()));
+  name = name.substr(0, name.find_first_of(" \t\r\n"));
+  std::string encoding(name);
+  if (encoding.starts_with("latin")) std::erase_if(encoding, [](char letter) { return letter == '-' || letter == '_'; });
+  if (encoding.starts_with("euc") || encoding.starts_with("iso")) std::ranges::replace(encoding, '_', '-');
+  return encoding;
+}
+
+std::string as_utf8(std::string text) {
+  if (text.starts_with("\xEF\xBB\xBF")) return text.substr(3);
+  const std::string encoding = declared_encoding(text);
+  if (encoding.empty()) return text;
+  iconv_t converter = iconv_open("UTF-8", encoding.c_str());
+  if (reinterpret_cast<intptr_t>(converter) == -1) return text;
+  std::string converted(text.size() * 4, '\0');
+  char *in = text.data(), *out = converted.data();
+  size_t in_left = text.size(), out_left = converted.size();
+  iconv(converter, &in, &in_left, &out, &out_left);
+  iconv_close(converter);
+  converted.resize(converted.size() - out_left);
+  return in_left == 0 ? converted : text;
+}
+
+}  // namespace
+
+Sources::File Sources::split(std::string_view text) {
+  File file;
+  while (!text.empty()) {
+    const size_t end = std::min(text.find_first_of("\r\n"), text.size());
+    file.lines.emplace_back(text.substr(0, end));
+    text.remove_prefix(std::min(end + (text.substr(end).starts_with("\r\n") ? 2 : 1), text.size()));
+  }
+  file.embedded.resize(file.lines.size());
+  return file;
+}
+
+void Sources::embed_lines(Session& session, const std::string& path, File& file, size_t first, size_t last) {
+  last = std::min(last, file.lines.size());
+  for (size_t line = std::max<size_t>(first, 1); line <= last; ++line) {
+    const size_t start = line;
+    std::string run;
+    for (; line <= last && !file.embedded[line - 1]; ++line) {
+      run.append(file.lines[line - 1]).push_back('\n');
+      file.embedded[line - 1] = true;
+    }
+    if (!run.empty()) session.writer().add_source(session.intern(path), static_cast<uint32_t>(start), run);
+  }
+}
+
+void Sources::embed(Session& session, const std::string& path, const trace::Frame& frame) {
+  if (!session.settings().embed_source) return;
+  auto [entry, is_new] = files_.try_emplace(path);
+  if (is_new) entry->second = split(as_utf8(read_source(path)));
+  embed_lines(session, path, entry->second, frame.function_line,
+              std::max(frame.line, frame.end_line) + kLinesAfterFrame);
+}
+
+std::vector<std::string> Sources::missing() const {
+  std::vector<std::string> paths;
+  for (const auto& [path, file] : files_) {
+    if (file.lines.empty()) paths.push_back(path);
+  }
+  return paths;
+}
+
+void Sources::provide(Session& session, const std::string& path, std::string_view text) {
+  File& file = files_[path] = split(text);
+  embed_lines(session, path, file, 1, file.lines.size());
+}
+
+}  // namespace gradblame::runtime

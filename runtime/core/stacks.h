@@ -1,0 +1,43 @@
+// Interns frames and stacks. Where the frames come from (Python, native code) is a StackWalker's business.
+#pragma once
+
+#include <c10/util/flat_hash_map.h>
+
+#include <map>
+#include <vector>
+
+#include "runtime/core/session.h"
+
+namespace gradblame::runtime {
+
+// What the recorder itself needs to know about the innermost frames of a stack.
+struct StackTraits {
+  bool switches_grad_mode = false;  // In torch's grad-mode context managers.
+  bool leaves_block = false;        // In the __exit__ of one.
+  bool in_optimizer = false;        // In one of torch's own optimizers.
+};
+
+class Stacks {
+ public:
+  trace::FrameId intern(Session& session, const trace::Frame& frame, StackTraits traits = {});
+  StackId extend(Session& session, StackId caller, trace::FrameId frame, trace::ModuleId module);
+  const StackTraits& traits(StackId stack) const { return stack_traits_[stack]; }
+
+ private:
+  struct NodeHash {
+    size_t operator()(const trace::StackNode& node) const {
+      return (((uint64_t{node.caller} << 32) | node.frame) * 0x9E3779B97F4A7C15ULL) + node.module;
+    }
+  };
+
+  std::map<trace::Frame, trace::FrameId> frames_;
+  ska::flat_hash_map<trace::StackNode, StackId, NodeHash> stacks_;
+  std::vector<StackTraits> frame_traits_{1}, stack_traits_{1};
+};
+
+using StackWalker = StackId (*)(Session&);
+inline StackWalker stack_walker = nullptr;
+
+inline StackId current_stack(Session& session) { return stack_walker != nullptr ? stack_walker(session) : 0; }
+
+}  // namespace gradblame::runtime

@@ -1,0 +1,105 @@
+// Records each collective as it is enqueued, before it can block or abort. It never waits for one.
+#include <unordered_map>
+
+#include "runtime/core/stacks.h"
+#include "runtime/distributed/groups.h"
+#include "runtime/observers/identities.h"
+#include "runtime/observers/observers.h"
+#include "runtime/observers/writes.h"
+
+namespace gradblame::runtime {
+namespace {
+
+struct Groups {
+  struct Known {
+    std::string name;
+    uint32_t id = 0;
+  };
+  // No weak reference: a group must be destroyed just when it would be without the recorder.
+  std::unordered_map<const void*, Known> by_address;
+  uint32_t count = 0;
+};
+
+std::string name_of(const c10d::ProcessGroup& group) {
+  try {
+    return group.getGroupName();
+  } catch (const c10::Error&) {
+    return {};  // It has no backend of its own.
+  }
+}
+
+bool overwrites_its_input(std::string_view name) {
+  return name.starts_with("c10d::allreduce") || name == "c10d::broadcast_" || name == "c10d::reduce_" ||
+         name.starts_with("c10d::recv");
+}
+
+// The tensors of a c10d operator: what it sends, and what it overwrites.
+struct Transfer {
+  std::vector<const c10::TensorImpl*> sent, received;
+};
+
+Transfer transfer_of(const c10::FunctionSchema& schema, c10::ArrayRef<const c10::IValue> arguments) {
+  Transfer transfer;
+  if (schema.name().find("barrier") != std::string::npos) return transfer;
+  for (size_t index = 0; index < std::min<size_t>(arguments.size(), 2); ++index) {
+    auto& side = schema.arguments()[index].name().starts_with("output") ? transfer.received : transfer.sent;
+    compat::for_each_tensor(arguments[index], [&](const c10::TensorImpl* tensor) { side.push_back(tensor); });
+  }
+  if (overwrites_its_input(schema.name())) transfer.received = transfer.sent;
+  return transfer;
+}
+
+uint64_t total_bytes(const std::vector<const c10::TensorImpl*>& tensors) {
+  uint64_t bytes = 0;
+  for (const c10::TensorImpl* tensor : tensors) bytes += compat::bytes_of(tensor);
+  return bytes;
+}
+
+}  // namespace
+
+uint32_t identify_group(Session& session, const c10::intrusive_ptr<c10d::ProcessGroup>& group) {
+  auto& groups = session.table<Groups>();
+  Groups::Known& known = groups.by_address[group.get()];
+  const std::string name = name_of(*group);
+  if (known.id != 0 && known.name == name) return known.id;
+  known = {name, ++groups.count};
+  session.emit({.kind = Kind::Group,
+                .name = session.intern(name),
+                .subject = known.id,
+                .value = static_cast<uint64_t>(group->rank_),
+                .other = static_cast<uint64_t>(group->size_)});
+  return known.id;
+}
+
+void record_collective(Session& session, const c10::FunctionSchema& schema, const at::RecordFunction& record) {
+  const auto arguments = record.inputs();
+  Event event{.kind = Kind::Collective, .flags = context_flags(this_thread(session))};
+  int64_t own_rank = -1;
+  for (size_t index = 0; index < std::min(arguments.size(), schema.arguments().size()); ++index) {
+    const std::string& name = schema.arguments()[index].name();
+    if (name == "process_group") {
+      const auto group = arguments[index].toCustomClass<c10d::ProcessGroup>();
+      event.subject = identify_group(session, group);
+      own_rank = group->rank_;
+    } else if (name == "root_rank" || name == "src" || name == "dst") {
+      event.other = static_cast<uint64_t>(arguments[index].toInt() + 1);
+    }
+  }
+  if (event.subject == 0) return;
+  event.name = session.intern(schema.name());
+  event.stack = current_stack(session);
+  Transfer transfer = transfer_of(schema, arguments);
+  event.value = std::max(total_bytes(transfer.sent), total_bytes(transfer.received));
+  const bool is_root = event.other == static_cast<uint64_t>(own_rank + 1);
+  if (schema.name() == "c10d::broadcast_" && is_root) transfer.received.clear();
+  auto& identities = session.table<Identities>();
+  for (const c10::TensorImpl* tensor : transfer.sent) event.inputs.push_back(identities.read(session, tensor));
+  for (const c10::TensorImpl* tensor : transfer.received) {
+    event.outputs.push_back(identities.describe(tensor));
+    session.table<Writes>().add(session, tensor, {.stack = event.stack, .op = event.name, .tensor = event.outputs.back(),
+                                                  .flags = event.flags & flag::kInBackward});
+  }
+  session.emit(event);
+}
+
+}  // namespace gradblame::runtime

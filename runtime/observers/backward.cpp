@@ -1,0 +1,246 @@
+// Observes backward: its calls, the gradients that arrive, the node that fails and reads of overwritten tensors.
+#include <exception>
+#include <unordered_set>
+
+#include "runtime/core/stacks.h"
+#include "runtime/observers/identities.h"
+#include "runtime/observers/node_origins.h"
+#include "runtime/observers/observers.h"
+#include "runtime/observers/writes.h"
+#include "runtime/recorder.h"
+
+namespace gradblame::runtime {
+namespace {
+
+// Shared by all threads, because on CUDA the nodes run on other threads than the call.
+struct BackwardState {
+  struct FlatView {
+    uint64_t sequence;
+    trace::TensorId parameter;
+  };
+
+  Ordinal failed_op = 0;
+  std::vector<Operand> behind_failure;
+  // FSDP1 has one leaf for many parameters. The nodes of its views tell which of them got a gradient.
+  ska::flat_hash_map<const compat::Node*, FlatView> flat_views;
+};
+
+constexpr size_t kMaxFlatViews = 1U << 18;
+std::atomic<bool> has_flat_views{false};
+
+at::Tensor (*torch_unpack)(const torch::autograd::SavedVariable*, compat::NodePointer) = nullptr;
+
+void emit_gradient(Session& session, Operand leaf, bool defined) {
+  thread_local Event event{.kind = Kind::Gradient};
+  event.flags = defined ? 0 : flag::kUndefined;
+  event.inputs.assign(1, leaf);
+  session.emit(event);
+}
+
+bool has_defined_input(const at::RecordFunction& record) {
+  return std::ranges::any_of(record.inputs(), [](const c10::IValue& input) { return input.isTensor() && input.toTensor().defined(); });
+}
+
+void record_arrival(Session& session, const c10::TensorImpl* leaf, bool defined) {
+  auto& identities = session.table<Identities>();
+  if (identities.find(leaf) == nullptr) return;
+  const Operand operand = identities.describe(leaf);
+  emit_gradient(session, operand, defined);
+  if (defined && !std::exchange(identities.entry(leaf).got_gradient, true)) session.table<Writes>().watch(leaf, operand);
+}
+
+void record_flat_view_arrival(Session& session, const compat::Node& node, bool defined) {
+  const auto& views = session.table<BackwardState>().flat_views;
+  const auto view = views.find(&node);
+  if (view == views.end() || view->second.sequence != node.sequence_nr()) return;
+  emit_gradient(session, {view->second.parameter, Operand::kLasting | Operand::kRequiresGrad}, defined);
+}
+
+void record_failed_node(Session& session, const compat::Node& failed) {
+  auto& state = session.table<BackwardState>();
+  if (state.failed_op != 0) return;  // An inner backward's node failed first.
+  state.failed_op = session.table<NodeOrigins>().op_of(failed);
+  std::unordered_set<const compat::Node*> seen{&failed};
+  for (std::vector<const compat::Node*> open{&failed}; !open.empty();) {
+    const compat::Node* node = open.back();
+    open.pop_back();
+    if (const c10::TensorImpl* leaf = compat::leaf_of(*node)) {
+      state.behind_failure.push_back(session.table<Identities>().describe(leaf));
+    }
+    for (const auto& edge : node->next_edges()) {
+      if (edge.function && seen.insert(edge.function.get()).second) open.push_back(edge.function.get());
+    }
+  }
+}
+
+void emit_stale_read(Session& session, const c10::TensorImpl* tensor, Ordinal saved_by, std::string_view node_name,
+                     const Writes::Write& write, bool noticed) {
+  auto& identities = session.table<Identities>();
+  Event event{.kind = Kind::StaleRead,
+              .flags = write.flags | (noticed ? flag::kNoticed : 0),
+              .stack = write.stack,
+              .name = session.intern(node_name),
+              .subject = write.op,
+              .value = session.back_to(saved_by),
+              .other = session.back_to(write.ordinal)};
+  if (identities.find(tensor) != nullptr) event.inputs = {identities.describe(tensor)};
+  if (write.tensor.id != 0) event.outputs = {write.tensor};
+  session.emit(event);
+}
+
+// Unspoilt reads are not stored: they are nearly all of them, and the analyzer needs none.
+void check_saved(const torch::autograd::SavedVariable& saved, const compat::Node& node) {
+  const c10::TensorImpl* tensor = compat::saved_tensor_of(saved);
+  if (tensor == nullptr) return;
+  const bool noticed = compat::fails_version_check(saved);
+  Ordinal saved_by = 0;
+  std::optional<Writes::Write> write;
+  with_session([&](Session& session) {
+    saved_by = session.table<NodeOrigins>().op_of(node);
+    write = session.table<Writes>().first_after(tensor, saved_by, noticed);
+  });
+  if (!write && !noticed) return;
+  const std::string name = node.name();  // Takes the GIL for a Python Function, so not under the lock.
+  with_session([&](Session& session) {
+    emit_stale_read(session, tensor, saved_by, name, write.value_or(Writes::Write{}), noticed);
+  });
+}
+
+// An unpack hook runs the program's own code: a checkpoint's recomputation, with any collectives in it.
+class Recomputation {
+ public:
+  explicit Recomputation(const compat::Node* node) : thread_(this_thread()), was_muted_(thread_.muted) {
+    if (thread_.op_record == nullptr) thread_.muted = false;
+    if (thread_.recompute_depth++ > 0 || node == nullptr) return;
+    with_session([&](Session& session) { thread_.recomputing_for = session.table<NodeOrigins>().op_of(*node); });
+  }
+  ~Recomputation() {
+    thread_.muted = was_muted_;
+    if (--thread_.recompute_depth == 0) thread_.recomputing_for = 0;
+  }
+  Recomputation(const Recomputation&) = delete;
+  Recomputation& operator=(const Recomputation&) = delete;
+
+ private:
+  ThreadState& thread_;
+  bool was_muted_;
+};
+
+at::Tensor unpack(const torch::autograd::SavedVariable* saved, compat::NodePointer saved_for) {
+  const ThreadState& thread = this_thread();
+  const auto* node = thread.nodes.empty() ? nullptr : static_cast<const compat::Node*>(thread.nodes.back().node);
+  std::optional<Recomputation> recomputation;
+  if (saved->hooks_) {
+    recomputation.emplace(node);
+  } else if (node != nullptr && recording()) {
+    check_saved(*saved, *node);
+  }
+  return torch_unpack(saved, std::move(saved_for));
+}
+
+}  // namespace
+
+// A checkpoint saves nothing, and so checks no version: it reads its parameters again as they are now.
+void check_recomputed_input(Session& session, const c10::TensorImpl* tensor, Ordinal saved_by) {
+  const Identities::Entry* entry = session.table<Identities>().find(tensor);
+  if (entry == nullptr || !entry->declared || !compat::requires_grad(tensor)) return;
+  if (const auto write = session.table<Writes>().first_after(tensor, saved_by, false)) {
+    emit_stale_read(session, tensor, saved_by, "a checkpoint's recomputation", *write, false);
+  }
+}
+
+void begin_node(const at::RecordFunction& record) {
+  const compat::Node* node = torch::autograd::get_current_node().get();
+  if (node == nullptr || compat::is_tracing()) return;
+  ThreadState& thread = this_thread();
+  thread.recorded = true;
+  thread.nodes.push_back({&record, node, std::uncaught_exceptions(), thread.muted});
+  const c10::TensorImpl* leaf = compat::leaf_of(*node);
+  if (leaf != nullptr) {
+    with_session([&](Session& session) { record_arrival(session, leaf, has_defined_input(record)); });
+  } else if (has_flat_views.load(std::memory_order_relaxed)) {
+    with_session([&](Session& session) { record_flat_view_arrival(session, *node, has_defined_input(record)); });
+  }
+  const bool plain = std::ranges::none_of(record.inputs(), [](const c10::IValue& input) {
+    return input.isTensor() && compat::is_subclass(input.toTensor().unsafeGetTensorImpl());
+  });
+  thread.muted = plain && leaf == nullptr && !c10::GradMode::is_enabled() && compat::is_builtin(*node);
+}
+
+void end_node(const at::RecordFunction& record) {
+  ThreadState& thread = this_thread();
+  if (thread.nodes.empty() || thread.nodes.back().record != &record) return;
+  const ThreadState::OpenNode open = thread.nodes.back();
+  thread.nodes.pop_back();
+  thread.muted = open.was_muted;
+  const auto& node = *static_cast<const compat::Node*>(open.node);
+  if (std::uncaught_exceptions() > open.exceptions) {
+    with_session([&](Session& session) { record_failed_node(session, node); });
+  } else if (const c10::TensorImpl* leaf = compat::leaf_of(node)) {
+    with_session([&](Session& session) {
+      auto& identities = session.table<Identities>();
+      const Identities::Entry* entry = identities.find(leaf);
+      const c10::TensorImpl* gradient = compat::gradient_of(leaf);
+      if (entry != nullptr && entry->declared && gradient != nullptr) identities.mark_gradient(gradient, entry->id);
+    });
+  }
+}
+
+BackwardCall::BackwardCall(Tensors roots, Tensors requested, uint32_t flags)
+    : flags_(flags | (in_backward() ? flag::kInBackward : 0)) {
+  if (!at_top_level()) return;
+  with_session([&](Session& session) {
+    ThreadState& thread = this_thread(session);
+    thread.recorded = true;
+    Event event{.kind = Kind::BackwardBegin, .flags = flags_, .stack = current_stack(session)};
+    for (c10::TensorImpl* root : roots) event.inputs.push_back(identify(session, root));
+    for (c10::TensorImpl* leaf : requested) event.outputs.push_back(identify(session, leaf));
+    if (!thread.nodes.empty()) {
+      const auto& node = *static_cast<const compat::Node*>(thread.nodes.back().node);
+      event.value = session.back_to(session.table<NodeOrigins>().op_of(node));
+    }
+    session.emit(event);
+    session_ = session.serial();
+  });
+}
+
+BackwardCall::~BackwardCall() {
+  with_session([&](Session& session) {
+    if (session.serial() != session_) return;
+    auto& state = session.table<BackwardState>();
+    Event event{.kind = Kind::BackwardEnd, .flags = flags_};
+    if (failure_) {
+      event.flags |= flag::kFailed;
+      event.name = session.intern(*failure_);
+      event.value = session.back_to(state.failed_op);
+      event.inputs = state.behind_failure;
+    }
+    session.emit(event);
+    if (event.has(flag::kInBackward)) return;
+    state.failed_op = 0;
+    state.behind_failure.clear();
+    session.table<Identities>().next_period();
+  });
+}
+
+void record_stand_in(Session& session, c10::TensorImpl* tensor, trace::StandInRole role,
+                     std::span<const trace::TensorId> parameters) {
+  const compat::Node* node = compat::node_of(tensor);
+  if (std::exchange(session.table<Identities>().entry(tensor).announced_as_stand_in, true)) return;
+  Event event{.kind = Kind::StandIn, .value = static_cast<uint64_t>(role)};
+  const bool is_view = node != nullptr || (role == trace::StandInRole::Gathered && compat::is_view(tensor));
+  event.inputs = {is_view ? identify(session, tensor) : identify_lasting(session, tensor)};
+  for (const trace::TensorId parameter : parameters) event.outputs.push_back({parameter, Operand::kLasting});
+  session.emit(event);
+  if (node == nullptr || parameters.size() != 1) return;
+  auto& views = session.table<BackwardState>().flat_views;
+  if (views.size() > kMaxFlatViews) views.clear();
+  views[node] = {node->sequence_nr(), parameters[0]};
+  has_flat_views = true;
+}
+
+std::vector<SymbolPatch> backward_patches() {
+  return {redirect("_ZNK5torch8autograd13SavedVariable6unpackE", unpack, torch_unpack)};
+}
+
+}  // namespace gradblame::runtime

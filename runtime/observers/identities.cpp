@@ -1,0 +1,91 @@
+#include "runtime/observers/identities.h"
+
+#include "runtime/observers/node_origins.h"
+#include "runtime/recorder.h"
+
+namespace gradblame::runtime {
+namespace {
+
+constexpr uint8_t kLastingPeriods = 4;
+constexpr size_t kMinEntriesToSweep = 8192;
+constexpr uint32_t kIdlePeriodsBeforeSweep = 1024;
+
+}  // namespace
+
+Identities::Entry* Identities::find(const c10::TensorImpl* tensor) {
+  const auto found = entries_.find(tensor);
+  if (found == entries_.end()) return nullptr;
+  const auto& counter = compat::counter_of(tensor);
+  const bool same = counter ? found->second.counter._unsafe_get_target() == counter.get()
+                            : found->second.inference_storage == compat::storage_of(tensor);
+  return same ? &found->second : nullptr;
+}
+
+Identities::Entry& Identities::entry(const c10::TensorImpl* tensor) {
+  if (Entry* known = find(tensor)) return *known;
+  Entry& created = reset(tensor, ++newest_);
+  created.had_node = false;
+  return created;
+}
+
+Identities::Entry& Identities::reset(const c10::TensorImpl* tensor, trace::TensorId id) {
+  if (entries_.size() >= sweep_at_) sweep();
+  const auto& counter = compat::counter_of(tensor);
+  return entries_[tensor] = Entry{.counter = compat::WeakCounter(counter),
+                                  .inference_storage = counter ? nullptr : compat::storage_of(tensor),
+                                  .id = id,
+                                  .had_node = compat::node_of(tensor) != nullptr};
+}
+
+Operand Identities::operand(Entry& entry, const c10::TensorImpl* tensor) const {
+  if (entry.last_period != period_ && entry.periods < kLastingPeriods) ++entry.periods;
+  entry.last_period = period_;
+  auto type = tensor->dtype();
+  const bool floating = type.isScalarType() && (c10::isFloatingType(type.toScalarType()) || c10::isComplexType(type.toScalarType()));
+  const bool lasting = entry.declared || entry.is_gradient || entry.periods >= kLastingPeriods;
+  return {entry.id, static_cast<uint8_t>((compat::requires_grad(tensor) ? Operand::kRequiresGrad : 0) |
+                                         (floating ? Operand::kFloating : 0) | (lasting ? Operand::kLasting : 0) |
+                                         (entry.is_gradient ? Operand::kGradient : 0))};
+}
+
+Operand Identities::read(Session& session, const c10::TensorImpl* tensor) {
+  Entry& known = entry(tensor);
+  const Operand result = operand(known, tensor);
+  if (known.had_node) return result;
+  if (const compat::Node* node = compat::node_of(tensor)) {
+    known.had_node = true;
+    const Ordinal op = session.table<NodeOrigins>().op_of(*node);
+    session.emit({.kind = Kind::Adopted, .value = session.back_to(op), .outputs = {result}});
+  }
+  return result;
+}
+
+void Identities::mark_gradient(const c10::TensorImpl* gradient, trace::TensorId parameter) {
+  reset(gradient, parameter).is_gradient = true;
+}
+
+// Views of a parameter share a counter that never expires, so those entries go when they have long been idle.
+void Identities::sweep() {
+  for (auto item = entries_.begin(); item != entries_.end();) {
+    const Entry& entry = item->second;
+    const bool idle = !entry.declared && period_ - entry.last_period > kIdlePeriodsBeforeSweep;
+    item = entry.counter.expired() || idle ? entries_.erase(item) : std::next(item);
+  }
+  sweep_at_ = std::max(kMinEntriesToSweep, entries_.size() * 2);
+}
+
+Operand identify(Session& session, c10::TensorImpl* tensor) { return session.table<Identities>().read(session, tensor); }
+
+Operand identify_lasting(Session& session, c10::TensorImpl* tensor) {
+  auto& identities = session.table<Identities>();
+  identities.entry(tensor).declared = true;
+  return identities.describe(tensor);
+}
+
+std::string shape_of(const c10::TensorImpl* tensor) {
+  std::string shape;
+  for (const int64_t size : compat::sizes_of(tensor)) shape += (shape.empty() ? "" : ", ") + std::to_string(size);
+  return "[" + shape + "]";
+}
+
+}  // namespace gradblame::runtime

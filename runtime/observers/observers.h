@@ -1,0 +1,41 @@
+// The entry points of the observers, for recorder.cpp and for each other.
+#pragma once
+
+#include <vector>
+
+#include "runtime/core/session.h"
+#include "runtime/core/symbol_patch.h"
+#include "runtime/observers/thread_state.h"
+#include "runtime/observers/torch_compat.h"
+
+namespace gradblame::runtime {
+
+// ops.cpp
+void begin_record(const at::RecordFunction& record);
+void end_record(const at::RecordFunction& record);
+void record_data_alias(const c10::TensorImpl* source, const c10::TensorImpl* alias);
+uint32_t context_flags(const ThreadState& thread);
+
+// backward.cpp
+void begin_node(const at::RecordFunction& record);
+void end_node(const at::RecordFunction& record);
+void check_recomputed_input(Session& session, const c10::TensorImpl* tensor, Ordinal saved_by);
+std::vector<SymbolPatch> backward_patches();
+
+// switches.cpp
+StackId grad_off_site(const ThreadState& thread);
+std::vector<SymbolPatch> switch_patches();
+
+// distributed/
+void record_collective(Session& session, const c10::FunctionSchema& schema, const at::RecordFunction& record);
+std::vector<SymbolPatch> reducer_patches();
+
+inline bool in_backward() { return torch::autograd::get_current_graph_task_id() != -1; }
+
+// False inside ops, built-in nodes and tracing, where what torch does is its own business.
+inline bool at_top_level() {
+  const ThreadState& thread = this_thread();
+  return recording() && !thread.muted && thread.op_record == nullptr && !compat::is_tracing();
+}
+
+}  // namespace gradblame::runtime

@@ -1,0 +1,268 @@
+// Records top-level ops and custom Functions, and hands collectives on at any depth.
+#include <pthread.h>
+
+#include <array>
+#include <exception>
+#include <memory>
+
+#include "runtime/core/stacks.h"
+#include "runtime/observers/identities.h"
+#include "runtime/observers/node_origins.h"
+#include "runtime/observers/observers.h"
+#include "runtime/observers/writes.h"
+
+namespace gradblame::runtime {
+
+struct OpInfo {
+  std::string name;
+  trace::StringId name_id = 0;
+  uint64_t written_arguments = 0;
+  bool sets_data = false;
+  bool is_landmark = false;
+};
+
+namespace {
+
+class OpTable {
+ public:
+  const OpInfo& info(Session& session, const c10::FunctionSchema& schema) {
+    std::unique_ptr<OpInfo>& known = infos_[&schema];
+    if (!known) known = std::make_unique<OpInfo>();
+    // The name is compared because a library may unregister an operator and another take its address.
+    if (known->name != schema.name()) *known = describe(session, schema);
+    return *known;
+  }
+
+ private:
+  static OpInfo describe(Session& session, const c10::FunctionSchema& schema) {
+    const std::string& name = schema.name();
+    OpInfo info{.name = name,
+                .name_id = session.intern(name),
+                .sets_data = name == "aten::_has_compatible_shallow_copy_type",  // All that `x.data = y` dispatches.
+                .is_landmark = name == "aten::_amp_update_scale_"};
+    // These change a tensor's description and not its values.
+    if (name == "aten::detach_" || name == "aten::requires_grad_" || name == "aten::record_stream") return info;
+    for (size_t index = 0; index < std::min<size_t>(schema.arguments().size(), 64); ++index) {
+      const c10::AliasInfo* alias = schema.arguments()[index].alias_info();
+      if (alias != nullptr && alias->isWrite()) info.written_arguments |= 1ULL << index;
+    }
+    return info;
+  }
+
+  ska::flat_hash_map<const c10::FunctionSchema*, std::unique_ptr<OpInfo>> infos_;
+};
+
+struct CompiledRegions {
+  bool reported = false;
+};
+
+template <class Test>
+bool any_tensor(c10::ArrayRef<const c10::IValue> values, Test test) {
+  bool found = false;
+  for (const c10::IValue& value : values) {
+    compat::for_each_tensor(value, [&](const c10::TensorImpl* tensor) { found = found || test(tensor); });
+  }
+  return found;
+}
+
+bool is_backend_thread() {
+  std::array<char, 16> name{};
+  pthread_getname_np(pthread_self(), name.data(), name.size());
+  return std::string_view(name.data()).find("gloo") != std::string_view::npos;
+}
+
+bool starts_training(const at::RecordFunction& record) {
+  return any_tensor(record.inputs(), compat::requires_grad) && !is_backend_thread();
+}
+
+void reset_event(Event& event, Kind kind, trace::StringId name, StackId stack, const ThreadState& thread) {
+  event.kind = kind;
+  event.name = name;
+  event.stack = stack;
+  event.flags = context_flags(thread);
+  event.value = event.has(flag::kGradOff) ? grad_off_site(thread) : 0;
+  event.inputs.clear();
+  event.outputs.clear();
+}
+
+void add_write(Session& session, const Event& op, const c10::TensorImpl* tensor, Operand operand) {
+  if (operand.has(Operand::kGradient)) return;
+  session.table<Writes>().add(
+      session, tensor, {.stack = op.stack, .op = op.name, .tensor = operand, .flags = op.flags & flag::kInBackward});
+}
+
+// For ops that are no part of the value graph (gradient formulas, an optimizer's arithmetic, a recomputation), of
+// which only the writes can matter.
+void note_writes_only(Session& session, const OpInfo& info, const at::RecordFunction& record, const Event& op) {
+  const auto arguments = record.inputs();
+  for (size_t index = 0; index < arguments.size() && (info.written_arguments >> index) != 0; ++index) {
+    if (((info.written_arguments >> index) & 1) == 0) continue;
+    compat::for_each_tensor(arguments[index], [&](const c10::TensorImpl* tensor) {
+      auto& identities = session.table<Identities>();
+      add_write(session, op, tensor, identities.find(tensor) != nullptr ? identities.describe(tensor) : Operand{});
+    });
+  }
+}
+
+void read_inputs(Session& session, ThreadState& thread, const OpInfo& info, const at::RecordFunction& record) {
+  auto& identities = session.table<Identities>();
+  thread.op_inputs.clear();
+  const auto arguments = record.inputs();
+  for (const c10::IValue& argument : arguments) {
+    const auto index = static_cast<size_t>(&argument - arguments.data());
+    const bool written = index < 64 && ((info.written_arguments >> index) & 1) != 0;
+    compat::for_each_tensor(argument, [&](const c10::TensorImpl* tensor) {
+      if (thread.op_inputs.empty()) thread.op_memory = compat::storage_of(tensor);
+      thread.op_inputs.push_back(tensor);
+      thread.op.inputs.push_back(identities.read(session, tensor));
+      if (written) thread.op.inputs.back().flags |= Operand::kWritten;
+    });
+  }
+  if (info.sets_data && !thread.op_inputs.empty()) {
+    session.table<Writes>().report_update(session, static_cast<const c10::TensorImpl*>(thread.op_inputs[0]));
+  }
+  if (info.written_arguments != 0) note_writes_only(session, info, record, thread.op);
+}
+
+void begin_op(Session& session, const c10::FunctionSchema& schema, const at::RecordFunction& record) {
+  ThreadState& thread = this_thread(session);
+  const OpInfo& info = session.table<OpTable>().info(session, schema);
+  const bool recomputing = thread.recompute_depth > 0;
+  if (recomputing) {
+    any_tensor(record.inputs(), [&](const c10::TensorImpl* tensor) {
+      check_recomputed_input(session, tensor, thread.recomputing_for);
+      return false;
+    });
+  }
+  const bool computes_gradients = recomputing || (in_backward() && !c10::GradMode::is_enabled());
+  if (computes_gradients && info.written_arguments == 0) return;
+  const StackId stack = current_stack(session);
+  reset_event(thread.op, Kind::Op, info.name_id, stack, thread);
+  if (computes_gradients || (thread.op.has(flag::kGradOff) && session.table<Stacks>().traits(stack).in_optimizer)) {
+    note_writes_only(session, info, record, thread.op);
+    return;
+  }
+  session.table<NodeOrigins>().start_thread();
+  read_inputs(session, thread, info, record);
+  thread.op_info = &info;
+  thread.op_exceptions = std::uncaught_exceptions();
+}
+
+void end_op(Session& session, const at::RecordFunction& record) {
+  ThreadState& thread = this_thread(session);
+  if (thread.op_info == nullptr) return;
+  auto& identities = session.table<Identities>();
+  for (const c10::IValue& result : record.outputs()) {
+    compat::for_each_tensor(result, [&](const c10::TensorImpl* tensor) {
+      const bool is_input = std::ranges::find(thread.op_inputs, tensor) != thread.op_inputs.end();
+      if (is_input && compat::node_of(tensor) != nullptr) identities.entry(tensor).had_node = true;
+      Operand output = is_input ? identities.describe(tensor) : identities.create(tensor);
+      if (!thread.op_inputs.empty() && thread.op_memory != nullptr && compat::storage_of(tensor) == thread.op_memory) {
+        output.flags |= Operand::kAlias;
+      }
+      thread.op.outputs.push_back(output);
+    });
+  }
+  if (thread.op_info->is_landmark) thread.op.flags |= flag::kLandmark;
+  if (record.outputs().empty() && std::uncaught_exceptions() > thread.op_exceptions) {
+    thread.op.flags |= flag::kFailed | flag::kLandmark;
+  }
+  session.table<NodeOrigins>().claim_new_nodes(session.emit(thread.op));
+}
+
+void begin_function(Session& session, const at::RecordFunction& record) {
+  ThreadState& thread = this_thread(session);
+  ThreadState::OpenFunction function{&record, {}, 0, at::sequence_number::peek(), c10::GradMode::is_enabled()};
+  reset_event(function.event, Kind::Function, session.intern(record.name()), current_stack(session), thread);
+  for (const c10::IValue& argument : record.inputs()) {
+    compat::for_each_tensor(argument, [&](const c10::TensorImpl* tensor) {
+      function.event.inputs.push_back(session.table<Identities>().read(session, tensor));
+    });
+  }
+  session.table<NodeOrigins>().start_thread();
+  function.first = session.writer().next_ordinal();
+  thread.functions.push_back(std::move(function));
+}
+
+// A Function saves its tensors when it returns, so its node belongs here and not to the first op inside it.
+void end_function(Session& session) {
+  ThreadState& thread = this_thread(session);
+  if (thread.functions.empty()) return;
+  ThreadState::OpenFunction& function = thread.functions.back();
+  function.event.other = session.back_to(function.first);
+  const Ordinal ordinal = session.emit(function.event);
+  session.table<NodeOrigins>().claim_new_nodes(ordinal);
+  session.table<NodeOrigins>().reassign(function.sequence, ordinal);
+}
+
+void begin_scope(ThreadState& thread, const at::RecordFunction& record) {
+  if (!at_top_level() || thread.recompute_depth > 0) return;
+  if (record.seqNr() >= 0 && !std::string_view(record.name()).starts_with("autograd::engine::")) {
+    if (!thread.recorded) thread.recorded = starts_training(record);
+    if (thread.recorded) with_session([&](Session& session) { begin_function(session, record); });
+  } else if (thread.recorded && std::string_view(record.name()).starts_with("Torch-Compiled Region")) {
+    with_session([](Session& session) {
+      if (std::exchange(session.table<CompiledRegions>().reported, true)) return;
+      session.emit({.kind = Kind::Unobserved, .stack = current_stack(session), .name = session.intern("compiled")});
+    });
+  }
+}
+
+}  // namespace
+
+uint32_t context_flags(const ThreadState& thread) {
+  constexpr c10::DispatchKeySet kAutocast({c10::DispatchKey::AutocastCPU, c10::DispatchKey::AutocastCUDA});
+  return (c10::GradMode::is_enabled() ? 0 : flag::kGradOff) | (thread.functions.empty() ? 0 : flag::kInFunction) |
+         (in_backward() ? flag::kInBackward : 0) |
+         (c10::impl::tls_local_dispatch_key_set().excluded_.isSupersetOf(kAutocast) ? 0 : flag::kAutocast);
+}
+
+void begin_record(const at::RecordFunction& record) {
+  ThreadState& thread = this_thread();
+  const c10::FunctionSchema* schema = compat::schema_of(record);
+  if (schema == nullptr) {
+    begin_scope(thread, record);
+    return;
+  }
+  const bool is_collective = schema->name().starts_with("c10d::");
+  if (is_collective && !compat::is_tracing()) {
+    with_session([&](Session& session) { record_collective(session, *schema, record); });
+  }
+  if (!at_top_level() || schema->name().starts_with("profiler::")) return;
+  thread.op_record = &record;
+  thread.op_info = nullptr;
+  // Only a subclass or a mode can run a collective inside one of torch's own ops.
+  thread.muted = schema->name().starts_with("aten::") && !compat::has_dispatch_mode() &&
+                 !any_tensor(record.inputs(), compat::is_subclass);
+  if (is_collective) return;
+  if (!thread.recorded) thread.recorded = starts_training(record);
+  if (thread.recorded) with_session([&](Session& session) { begin_op(session, *schema, record); });
+}
+
+void end_record(const at::RecordFunction& record) {
+  ThreadState& thread = this_thread();
+  if (thread.op_record == &record) {
+    if (thread.op_info != nullptr) with_session([&](Session& session) { end_op(session, record); });
+    thread.op_record = nullptr;
+    thread.muted = false;
+  } else if (!thread.functions.empty() && thread.functions.back().record == &record) {
+    with_session(end_function);
+    if (!thread.functions.empty()) thread.functions.pop_back();
+    if (thread.functions.empty()) thread.function_grad_off_at = thread.function_grad_off_depth = 0;
+  }
+}
+
+void record_data_alias(const c10::TensorImpl* source, const c10::TensorImpl* alias) {
+  with_session([&](Session& session) {
+    ThreadState& thread = this_thread(session);
+    auto& identities = session.table<Identities>();
+    Event event;
+    reset_event(event, Kind::Op, session.intern("data"), current_stack(session), thread);
+    event.inputs = {identities.read(session, source)};
+    event.outputs = {identities.create(alias)};
+    event.outputs[0].flags |= Operand::kAlias;
+    session.emit(event);
+  });
+}
+
+}  // namespace gradblame::runtime

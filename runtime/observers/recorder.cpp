@@ -1,0 +1,110 @@
+// Installs the observers in torch, and takes them out again.
+#include "runtime/recorder.h"
+
+#include "runtime/core/stacks.h"
+#include "runtime/observers/identities.h"
+#include "runtime/observers/observers.h"
+
+namespace gradblame::runtime {
+namespace {
+
+std::optional<at::CallbackHandle> callback_handle;
+std::optional<at::StepCallbacks> (*torch_callbacks_unless_empty)(at::RecordScope) = nullptr;
+at::StepCallbacks (*torch_callbacks)(at::RecordScope) = nullptr;
+
+std::unique_ptr<at::ObserverContext> on_begin(const at::RecordFunction& record) {
+  if (!recording()) return nullptr;
+  if (record.scope() == at::RecordScope::BACKWARD_FUNCTION) {
+    begin_node(record);
+  } else {
+    begin_record(record);
+  }
+  return nullptr;
+}
+
+void on_end(const at::RecordFunction& record, at::ObserverContext*) {
+  if (record.scope() == at::RecordScope::BACKWARD_FUNCTION) {
+    end_node(record);
+  } else {
+    end_record(record);
+  }
+}
+
+bool only_ours(const at::StepCallbacks& callbacks) {
+  return callbacks.callbacks_.size() == 1 && callbacks.callbacks_[0].start_ == on_begin;
+}
+
+// Six of seven callbacks are for ops nested in another, and torch boxes all their arguments before the callback can
+// decline. Torch asks these functions first, so a muted thread answers "nobody listens", unless a profiler does.
+std::optional<at::StepCallbacks> callbacks_unless_empty(at::RecordScope scope) {
+  std::optional<at::StepCallbacks> callbacks = torch_callbacks_unless_empty(scope);
+  const bool unwanted = !recording() || (scope == at::RecordScope::FUNCTION && this_thread().muted);
+  if (callbacks && unwanted && only_ours(*callbacks)) callbacks.reset();
+  return callbacks;
+}
+
+// The scopes that are not operators. The engine opens one around each node, with a name that it builds each time.
+at::StepCallbacks callbacks(at::RecordScope scope) {
+  at::StepCallbacks found = torch_callbacks(scope);
+  const ThreadState& thread = this_thread();
+  const bool unwanted = thread.muted || (thread.nodes.empty() && in_backward());
+  if (scope == at::RecordScope::FUNCTION && unwanted && only_ours(found)) found.callbacks_.clear();
+  return found;
+}
+
+struct Capability {
+  std::vector<SymbolPatch> patches;
+  const char* lost_without;
+};
+
+std::vector<Capability> capabilities() {
+  return {{backward_patches(), "reads of saved tensors"},
+          {switch_patches(), "grad-mode switches, freezes and .data"},
+          {reducer_patches(), "DDP's reducer"},
+          {{redirect("_ZN2at27getStepCallbacksUnlessEmptyE", callbacks_unless_empty, torch_callbacks_unless_empty),
+            redirect("_ZN2at16getStepCallbacksE", callbacks, torch_callbacks)},
+           nullptr}};
+}
+
+// Returns what cannot be observed in this build of torch.
+std::string patch_torch() {
+  std::vector<SymbolPatch> all;
+  for (const Capability& capability : capabilities()) all.insert(all.end(), capability.patches.begin(), capability.patches.end());
+  apply_patches(all);
+  std::string lost;
+  for (const Capability& capability : capabilities()) {
+    const bool whole = std::ranges::all_of(capability.patches, [](const SymbolPatch& patch) { return *patch.original != nullptr; });
+    if (!whole && capability.lost_without != nullptr) lost.append(lost.empty() ? "" : "; ").append(capability.lost_without);
+  }
+  return lost;
+}
+
+}  // namespace
+
+void start(Settings settings) {
+  if (const std::string lost = patch_torch(); !lost.empty()) settings.properties["unobserved"] = lost;
+  begin_session(std::move(settings));
+  if (callback_handle) return;
+  callback_handle = at::addGlobalCallback(at::RecordFunctionCallback(on_begin, on_end)
+                                              .needsInputs(true)
+                                              .needsOutputs(true)
+                                              .scopes({at::RecordScope::FUNCTION, at::RecordScope::BACKWARD_FUNCTION}));
+}
+
+void stop() {
+  end_session();
+  if (callback_handle) at::removeCallback(*std::exchange(callback_handle, std::nullopt));
+  remove_patches();
+}
+
+void record_optimizer(Session& session, Kind kind, uint32_t optimizer, std::string_view name, Tensors held) {
+  Event event{.kind = kind, .stack = current_stack(session), .name = session.intern(name), .subject = optimizer};
+  event.inputs.reserve(held.size());
+  for (c10::TensorImpl* tensor : held) {
+    event.inputs.push_back(identify_lasting(session, tensor));
+    if (compat::gradient_of(tensor) != nullptr) event.inputs.back().flags |= Operand::kGradient;
+  }
+  session.emit(event);
+}
+
+}  // namespace gradblame::runtime

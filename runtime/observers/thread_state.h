@@ -1,0 +1,61 @@
+// Where one thread stands: inside which op, Function or node, and who switched its grad mode off.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "runtime/core/session.h"
+
+namespace gradblame::runtime {
+
+struct OpInfo;
+
+struct ThreadState {
+  struct OpenFunction {
+    const void* record;
+    Event event;
+    Ordinal first;
+    uint64_t sequence;
+    bool began_with_grad;
+  };
+  struct OpenNode {
+    const void* record;
+    const void* node;
+    int exceptions;
+    bool was_muted;
+  };
+
+  uint64_t session = 0;
+  bool recorded = false;
+  bool muted = false;  // Nothing that runs now can matter, so torch need not even call the recorder.
+
+  const void* op_record = nullptr;  // The top-level op in progress.
+  const OpInfo* op_info = nullptr;  // Null if it is not recorded.
+  Event op;
+  const void* op_memory = nullptr;
+  std::vector<const void*> op_inputs;
+  int op_exceptions = 0;
+
+  std::vector<OpenFunction> functions;
+  std::vector<OpenNode> nodes;
+  Ordinal recomputing_for = 0;  // While a checkpoint recomputes: the op whose saved tensor is wanted.
+  int recompute_depth = 0;
+
+  StackId grad_off_at = 0;
+  std::vector<StackId> suspended_grad_off;  // Switches that an enable_grad block overrides for now.
+  StackId function_grad_off_at = 0;         // A no_grad block inside a Function, where grad mode is off anyway.
+  int function_grad_off_depth = 0;
+};
+
+// A plain pointer, because reaching a thread_local with a destructor costs a check on every op.
+inline thread_local ThreadState* existing_thread_state = nullptr;
+ThreadState& create_thread_state();
+
+inline ThreadState& this_thread() {
+  return existing_thread_state != nullptr ? *existing_thread_state : create_thread_state();
+}
+
+// The same, less the ids that belong to an earlier session.
+ThreadState& this_thread(const Session& session);
+
+}  // namespace gradblame::runtime

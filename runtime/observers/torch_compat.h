@@ -1,0 +1,116 @@
+// Everything that depends on torch's version or on its private members. The recorder is compiled with
+// -fno-access-control, and reads raw fields because many accessors can throw, lock or call Python.
+#pragma once
+
+#ifndef NDEBUG
+#error "compile the recorder with NDEBUG: without it RecordFunction's layout differs from the library's"
+#endif
+
+#include <ATen/core/function_schema.h>
+#include <ATen/record_function.h>
+#include <c10/core/TensorImpl.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/saved_variable.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include <typeinfo>
+
+namespace gradblame::runtime::compat {
+
+using torch::autograd::Node;
+using NodePointer = decltype(torch::autograd::Edge::function);  // shared_ptr, later intrusive_ptr.
+
+inline const c10::FunctionSchema* schema_of(const at::RecordFunction& record) {
+  const auto* schema = std::get_if<at::RecordFunction::schema_ref_t>(&record.fn_);
+  return schema != nullptr ? &schema->get() : nullptr;
+}
+
+inline torch::autograd::AutogradMeta* autograd_of(const c10::TensorImpl* tensor) {
+  return static_cast<torch::autograd::AutogradMeta*>(tensor->autograd_meta_.get());
+}
+
+inline Node* node_of(const c10::TensorImpl* tensor) {
+  const auto* meta = autograd_of(tensor);
+  return meta != nullptr ? meta->grad_fn_.get() : nullptr;
+}
+
+inline bool requires_grad(const c10::TensorImpl* tensor) {
+  const auto* meta = autograd_of(tensor);
+  return meta != nullptr && meta->requires_grad();
+}
+
+inline bool is_view(const c10::TensorImpl* tensor) {
+  const auto* meta = autograd_of(tensor);
+  return meta != nullptr && meta->is_view_;
+}
+
+inline c10::TensorImpl* gradient_of(const c10::TensorImpl* tensor) {
+  const auto* meta = autograd_of(tensor);
+  return meta != nullptr && meta->grad_.defined() ? meta->grad_.unsafeGetTensorImpl() : nullptr;
+}
+
+// Null for inference tensors.
+inline const auto& counter_of(const c10::TensorImpl* tensor) { return tensor->version_counter_.version_counter_; }
+using WeakCounter = c10::weak_intrusive_ptr<c10::VariableVersion::VersionCounter>;
+
+inline c10::StorageImpl* storage_of(const c10::TensorImpl* tensor) { return tensor->storage_.unsafeGetStorageImpl(); }
+inline c10::IntArrayRef sizes_of(const c10::TensorImpl* tensor) { return tensor->sizes_and_strides_.sizes_arrayref(); }
+inline c10::IntArrayRef strides_of(const c10::TensorImpl* tensor) {
+  return tensor->sizes_and_strides_.strides_arrayref();
+}
+inline int64_t offset_of(const c10::TensorImpl* tensor) { return tensor->storage_offset_; }
+inline uint64_t bytes_of(const c10::TensorImpl* tensor) {
+  return static_cast<uint64_t>(tensor->numel_) * tensor->dtype().itemsize();
+}
+
+inline bool is_subclass(const c10::TensorImpl* tensor) { return tensor->key_set_.has(c10::DispatchKey::Python); }
+
+inline bool has_dispatch_mode() { return c10::impl::TorchDispatchModeTLS::stack_len() > 0; }
+
+// torch.compile and torch.export run the program on fake tensors first. None of that happens to the real ones.
+inline bool is_tracing() {
+  return has_dispatch_mode() &&
+         c10::impl::TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::FAKE).has_value();
+}
+
+inline bool is_builtin(const Node& node) {
+  return std::string_view(typeid(node).name()).starts_with("N5torch8autograd9generated");
+}
+
+// AccumulateGrad's header includes every operator, which triples the build time. Its leaf follows the base class.
+struct AccumulateGradLayout : Node {
+  at::Tensor variable;
+};
+
+inline c10::TensorImpl* leaf_of(const Node& node) {
+  if (node.sequence_nr() != UINT64_MAX || std::string_view(typeid(node).name()) != "N5torch8autograd14AccumulateGradE") {
+    return nullptr;
+  }
+  return static_cast<const AccumulateGradLayout&>(node).variable.unsafeGetTensorImpl();
+}
+
+// Null if hooks keep the tensor, or if it was freed.
+inline c10::TensorImpl* saved_tensor_of(const torch::autograd::SavedVariable& saved) {
+  return saved.data_.defined() ? saved.data_.unsafeGetTensorImpl() : nullptr;
+}
+
+inline bool fails_version_check(const torch::autograd::SavedVariable& saved) {
+  const auto& counter = counter_of(saved.data_.unsafeGetTensorImpl());
+  return counter && counter->version_ != saved.saved_version_;
+}
+
+// Calls `visit` for each defined tensor in an argument, without copying one: a copy can take the GIL.
+template <class Visit>
+void for_each_tensor(const c10::IValue& value, Visit&& visit) {
+  if (value.isTensor()) {
+    if (value.toTensor().defined()) visit(value.toTensor().unsafeGetTensorImpl());
+  } else if (value.isList()) {
+    for (const c10::IValue& item : value.toListRef()) {
+      if (!item.isTensor() && !item.isList() && !item.isNone()) break;
+      for_each_tensor(item, visit);
+    }
+  }
+}
+
+}  // namespace gradblame::runtime::compat

@@ -1,0 +1,96 @@
+#include "runtime/observers/writes.h"
+
+#include <algorithm>
+
+namespace gradblame::runtime {
+namespace {
+
+constexpr size_t kMinHistoriesToSweep = 2048;
+
+// A subclass's own storage is a dummy that its views do not share, so its version counter stands in.
+c10::intrusive_ptr_target* memory_of(const c10::TensorImpl* tensor) {
+  c10::StorageImpl* storage = compat::storage_of(tensor);
+  if (storage != nullptr && !compat::is_subclass(tensor)) return storage;
+  return compat::counter_of(tensor).get();
+}
+
+std::pair<uint64_t, uint64_t> byte_range(const c10::TensorImpl* tensor) {
+  if (memory_of(tensor) != compat::storage_of(tensor)) return {0, UINT64_MAX};
+  const c10::IntArrayRef sizes = compat::sizes_of(tensor), strides = compat::strides_of(tensor);
+  int64_t span = 1;
+  for (size_t axis = 0; axis < sizes.size(); ++axis) {
+    if (sizes[axis] == 0) return {0, 0};
+    span += (sizes[axis] - 1) * strides[axis];
+  }
+  const uint64_t item = tensor->dtype().itemsize();
+  const auto first = static_cast<uint64_t>(compat::offset_of(tensor));
+  return {first * item, (first + static_cast<uint64_t>(span)) * item};
+}
+
+}  // namespace
+
+Writes::History& Writes::history(const c10::TensorImpl* tensor) {
+  c10::intrusive_ptr_target* memory = memory_of(tensor);
+  if (const auto known = histories_.find(memory); known != histories_.end()) return known->second;
+  if (histories_.size() >= sweep_at_) {
+    for (auto item = histories_.begin(); item != histories_.end();) {
+      item = item->second.memory.expired() ? histories_.erase(item) : std::next(item);
+    }
+    sweep_at_ = std::max(kMinHistoriesToSweep, histories_.size() * 2);
+  }
+  // The weak reference keeps the address from being reused. It does not keep the data.
+  History& created = histories_[memory];
+  auto borrowed = c10::intrusive_ptr<c10::intrusive_ptr_target>::reclaim(memory);
+  created.memory = borrowed;
+  borrowed.release();
+  return created;
+}
+
+void Writes::add(Session& session, const c10::TensorImpl* tensor, Write write) {
+  if (memory_of(tensor) == nullptr) return;
+  History& known = history(tensor);
+  if (!known.watched.empty()) report_update(session, tensor);
+  write.ordinal = session.writer().next_ordinal();
+  write.counter = compat::counter_of(tensor).get();
+  write.sequence = at::sequence_number::peek();
+  std::tie(write.first_byte, write.end_byte) = byte_range(tensor);
+  if (!known.writes.empty()) {
+    // With no node made in between, whatever this write spoils was spoilt by the one before.
+    const Write& last = known.writes.back();
+    if (last.sequence == write.sequence && last.counter == write.counter && last.flags == write.flags &&
+        last.first_byte <= write.first_byte && last.end_byte >= write.end_byte) {
+      return;
+    }
+  }
+  if (known.writes.size() == kDepth) known.writes.erase(known.writes.begin());
+  known.writes.push_back(write);
+}
+
+void Writes::report_update(Session& session, const c10::TensorImpl* tensor) {
+  const auto known = histories_.find(memory_of(tensor));
+  if (known == histories_.end()) return;
+  for (const Operand& parameter : std::exchange(known->second.watched, {})) {
+    session.emit({.kind = Kind::Updated, .inputs = {parameter}});
+  }
+}
+
+std::optional<Writes::Write> Writes::first_after(const c10::TensorImpl* tensor, Ordinal saved_by, bool noticed) {
+  const auto known = histories_.find(memory_of(tensor));
+  if (known == histories_.end() || saved_by == 0) return std::nullopt;
+  const auto& writes = known->second.writes;
+  if (writes.empty() || writes.back().ordinal <= saved_by) return std::nullopt;
+  const auto [first_byte, end_byte] = byte_range(tensor);
+  for (Write write : writes) {
+    const bool reaches = noticed ? write.counter == compat::counter_of(tensor).get()
+                                 : write.first_byte < end_byte && first_byte < write.end_byte;
+    if (write.ordinal <= saved_by || !reaches) continue;
+    const auto same_op_before = [&](const Write& earlier) {
+      return earlier.ordinal <= saved_by && earlier.op == write.op;
+    };
+    if (std::any_of(writes.begin(), writes.end(), same_op_before)) write.flags |= flag::kHabitual;
+    return write;
+  }
+  return std::nullopt;
+}
+
+}  // namespace gradblame::runtime

@@ -1,0 +1,53 @@
+// Remembers the latest writes to each piece of memory, whether or not they bump a version counter.
+#pragma once
+
+#include <c10/util/flat_hash_map.h>
+
+#include <array>
+#include <optional>
+#include <vector>
+
+#include "runtime/core/session.h"
+#include "runtime/observers/torch_compat.h"
+
+namespace gradblame::runtime {
+
+class Writes {
+ public:
+  struct Write {
+    Ordinal ordinal = 0;
+    StackId stack = 0;
+    trace::StringId op = 0;
+    Operand tensor{};
+    uint32_t flags = 0;
+    const void* counter = nullptr;
+    uint64_t first_byte = 0, end_byte = 0;
+    uint64_t sequence = 0;
+  };
+
+  // Called before the event of the op that writes is emitted.
+  void add(Session& session, const c10::TensorImpl* tensor, Write write);
+
+  // The first write after op `saved_by` that reached the tensor; if `noticed`, that shares its version counter.
+  std::optional<Write> first_after(const c10::TensorImpl* tensor, Ordinal saved_by, bool noticed);
+
+  // Asks for an Updated event when the parameter is next written.
+  void watch(const c10::TensorImpl* tensor, Operand parameter) { history(tensor).watched.push_back(parameter); }
+  void report_update(Session& session, const c10::TensorImpl* tensor);
+
+ private:
+  static constexpr size_t kDepth = 6;
+
+  struct History {
+    c10::weak_intrusive_ptr<c10::intrusive_ptr_target> memory{c10::intrusive_ptr<c10::intrusive_ptr_target>()};
+    c10::SmallVector<Write, 1> writes{};  // Oldest first.
+    std::vector<Operand> watched{};
+  };
+
+  History& history(const c10::TensorImpl* tensor);
+
+  ska::flat_hash_map<const void*, History> histories_;
+  size_t sweep_at_ = 0;
+};
+
+}  // namespace gradblame::runtime

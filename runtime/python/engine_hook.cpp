@@ -1,0 +1,74 @@
+#include "runtime/python/engine_hook.h"
+
+#include <bit>
+
+#include "runtime/python/python_stacks.h"
+#include "runtime/python/python_tensors.h"
+
+namespace gradblame::runtime::python {
+namespace {
+
+PyMethodDescrObject* hooked_descriptor = nullptr;
+PyMethodDef* torch_method = nullptr;
+PyMethodDef hooked_method;
+PyObject* before_backward = nullptr;
+uint64_t backward_calls = 0;
+
+PyObject* argument(PyObject* positional, PyObject* keywords, Py_ssize_t index, const char* name) {
+  if (index < PyTuple_GET_SIZE(positional)) return PyTuple_GET_ITEM(positional, index);
+  return keywords != nullptr ? PyDict_GetItemString(keywords, name) : nullptr;
+}
+
+// Leaves the exception as it is.
+std::string pending_exception_text() {
+  PyObject *type = nullptr, *value = nullptr, *traceback = nullptr;
+  PyErr_Fetch(&type, &value, &traceback);
+  PyObject* text = value != nullptr ? PyObject_Str(value) : nullptr;
+  std::string message = text != nullptr ? utf8_of(text) : "";
+  if (message.empty() && type != nullptr) message = PyExceptionClass_Name(type);
+  Py_XDECREF(text);
+  PyErr_Restore(type, value, traceback);
+  return message;
+}
+
+PyObject* run_backward(PyObject* engine, PyObject* positional, PyObject* keywords) {
+  if (before_backward != nullptr && (std::has_single_bit(++backward_calls) || lost_session_in_fork())) {
+    PyObject* result = PyObject_CallNoArgs(before_backward);
+    if (result == nullptr) return nullptr;  // Only an interrupt gets out of an adapter.
+    Py_DECREF(result);
+  }
+  const bool accumulates = argument(positional, keywords, 6, "accumulate_grad") == Py_True;
+  const bool keeps_graph = argument(positional, keywords, 2, "keep_graph") == Py_True;
+  BackwardCall call(PythonTensors::unwrap_all(argument(positional, keywords, 0, "tensors")),
+                    PythonTensors::unwrap_all(argument(positional, keywords, 4, "inputs")),
+                    (accumulates ? 0 : flag::kReturnsGrads) | (keeps_graph ? flag::kKeepsGraph : 0));
+  const auto original = reinterpret_cast<PyCFunctionWithKeywords>(reinterpret_cast<void*>(torch_method->ml_meth));
+  PyObject* result = original(engine, positional, keywords);
+  if (result == nullptr) call.failed(pending_exception_text());
+  return result;
+}
+
+}  // namespace
+
+bool install_engine_hook(PyObject* descriptor, PyObject* before) {
+  uninstall_engine_hook();
+  if (Py_TYPE(descriptor) != &PyMethodDescr_Type) return false;
+  auto* method = reinterpret_cast<PyMethodDescrObject*>(descriptor);
+  if (method->d_method->ml_flags != (METH_VARARGS | METH_KEYWORDS)) return false;
+  torch_method = method->d_method;
+  hooked_method = *torch_method;
+  hooked_method.ml_meth = reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(run_backward));
+  method->d_method = &hooked_method;
+  hooked_descriptor = method;
+  Py_INCREF(before);
+  before_backward = before;
+  backward_calls = 0;
+  return true;
+}
+
+void uninstall_engine_hook() {
+  if (hooked_descriptor != nullptr) std::exchange(hooked_descriptor, nullptr)->d_method = torch_method;
+  Py_CLEAR(before_backward);
+}
+
+}  // namespace gradblame::runtime::python

@@ -1,0 +1,201 @@
+// The extension module that the Python adapters call. python/gradblame/_native.py gives its signatures.
+#include "runtime/python/python_stacks.h"
+
+#include "runtime/core/sources.h"
+#include "runtime/core/stacks.h"
+#include "runtime/python/engine_hook.h"
+#include "runtime/python/python_tensors.h"
+
+namespace gradblame::runtime::python {
+namespace {
+
+// Runs `work` under the lock and returns its number, or 0 if nothing is being recorded.
+template <class Work>
+PyObject* recorded_number(Work&& work) {
+  uint64_t number = 0;
+  with_session([&](Session& session) { number = work(session); });
+  return PyLong_FromUnsignedLongLong(number);
+}
+
+std::vector<trace::TensorId> ids_in(PyObject* list) {
+  std::vector<trace::TensorId> ids;
+  for (Py_ssize_t index = 0; index < PyList_GET_SIZE(list); ++index) {
+    ids.push_back(PyLong_AsUnsignedLongLongMask(PyList_GET_ITEM(list, index)));
+  }
+  return ids;
+}
+
+// Items are tensors, or the ids of parameters.
+std::vector<Operand> operands_in(Session& session, PyObject* list) {
+  std::vector<Operand> operands;
+  for (Py_ssize_t index = 0; list != nullptr && index < PyList_GET_SIZE(list); ++index) {
+    PyObject* item = PyList_GET_ITEM(list, index);
+    if (c10::TensorImpl* tensor = PythonTensors::unwrap(item)) {
+      operands.push_back(identify(session, tensor));
+    } else if (PyLong_CheckExact(item)) {
+      operands.push_back({PyLong_AsUnsignedLongLongMask(item), Operand::kLasting});
+    }
+  }
+  return operands;
+}
+
+PyObject* py_start(PyObject*, PyObject* arguments) {
+  PyObject *folder = nullptr, *properties = nullptr, *type = nullptr, *sample = nullptr, *address = nullptr;
+  PyObject *engine_method = nullptr, *before_backward = nullptr;
+  if (PyArg_ParseTuple(arguments, "UO!O!OOOO", &folder, &PyDict_Type, &properties, &PyType_Type, &type, &sample, &address,
+                       &engine_method, &before_backward) == 0) {
+    return nullptr;
+  }
+  if (!PythonTensors::calibrate(reinterpret_cast<PyTypeObject*>(type), sample, PyLong_AsVoidPtr(address)) ||
+      !install_engine_hook(engine_method, before_backward)) {
+    PyErr_SetString(PyExc_RuntimeError, "this torch's tensors or autograd engine are not laid out as expected");
+    return nullptr;
+  }
+  Settings settings = Settings::from_environment(utf8_of(folder));
+  PyObject *key = nullptr, *value = nullptr;
+  for (Py_ssize_t position = 0; PyDict_Next(properties, &position, &key, &value) != 0;) {
+    if (PyUnicode_Check(key) && PyUnicode_Check(value)) settings.properties[utf8_of(key)] = utf8_of(value);
+  }
+  install_python_stacks();
+  start(std::move(settings));
+  Py_RETURN_NONE;
+}
+
+PyObject* py_stop(PyObject*, PyObject*) {
+  stop();
+  uninstall_engine_hook();
+  uninstall_python_stacks();
+  Py_RETURN_NONE;
+}
+
+PyObject* py_lost_in_fork(PyObject*, PyObject*) { return PyBool_FromLong(lost_session_in_fork() ? 1 : 0); }
+
+PyObject* py_has_file(PyObject*, PyObject*) {
+  return recorded_number([](Session& session) { return session.has_file() ? 1 : 0; });
+}
+
+PyObject* py_emit(PyObject*, PyObject* arguments, PyObject* keywords) {
+  static const char* names[] = {"kind",  "name",  "subject", "value",   "other",  // NOLINT(*-avoid-c-arrays)
+                                "flags", "stack", "inputs",  "outputs", nullptr};
+  unsigned char kind = 0;
+  unsigned long long value = 0, other = 0;
+  long long stack = -1;
+  Event event;
+  PyObject *name = nullptr, *inputs = nullptr, *outputs = nullptr;
+  if (PyArg_ParseTupleAndKeywords(arguments, keywords, "b|UIKKILO!O!", const_cast<char**>(names), &kind, &name,
+                                  &event.subject, &value, &other, &event.flags, &stack, &PyList_Type, &inputs,
+                                  &PyList_Type, &outputs) == 0) {
+    return nullptr;
+  }
+  with_session([&](Session& session) {
+    record_this_thread();
+    event.kind = static_cast<Kind>(kind);
+    event.name = name != nullptr ? session.intern(utf8_of(name)) : 0;
+    event.value = value;
+    event.other = other;
+    event.stack = stack < 0 ? current_stack(session) : static_cast<StackId>(stack);
+    event.inputs = operands_in(session, inputs);
+    event.outputs = operands_in(session, outputs);
+    session.emit(event);
+  });
+  Py_RETURN_NONE;
+}
+
+PyObject* py_declare(PyObject*, PyObject* object) {
+  c10::TensorImpl* tensor = PythonTensors::unwrap(object);
+  return recorded_number([&](Session& session) { return tensor != nullptr ? identify_lasting(session, tensor).id : 0; });
+}
+
+PyObject* py_shape(PyObject*, PyObject* object) {
+  const c10::TensorImpl* tensor = PythonTensors::unwrap(object);
+  return recorded_number([&](Session& session) { return tensor != nullptr ? session.intern(shape_of(tensor)) : 0; });
+}
+
+PyObject* py_stack_outside(PyObject*, PyObject* object) {
+  return recorded_number([&](Session& session) { return session.table<PythonStacks>().outside_of(session, object); });
+}
+
+PyObject* py_traceback_stack(PyObject*, PyObject* list) {
+  std::vector<RawFrame> frames;
+  for (Py_ssize_t index = 0; PyList_Check(list) && index < PyList_GET_SIZE(list); ++index) {
+    RawFrame frame{};
+    if (PyArg_ParseTuple(PyList_GET_ITEM(list, index), "O!i", &PyCode_Type, &frame.code, &frame.offset) == 0) return nullptr;
+    frames.push_back(frame);
+  }
+  return recorded_number([&](Session& session) { return session.table<PythonStacks>().intern(session, frames); });
+}
+
+PyObject* py_add_module(PyObject*, PyObject* module) {
+  return recorded_number([&](Session& session) { return session.table<PythonStacks>().add_module(module); });
+}
+
+PyObject* py_forget_module(PyObject*, PyObject* address) {
+  const auto* module = static_cast<const PyObject*>(PyLong_AsVoidPtr(address));
+  with_session([&](Session& session) { session.table<PythonStacks>().forget_module(module); });
+  Py_RETURN_NONE;
+}
+
+PyObject* py_optimizer(PyObject*, PyObject* arguments) {
+  unsigned char kind = 0;
+  uint32_t id = 0;
+  PyObject *name = nullptr, *held = nullptr;
+  if (PyArg_ParseTuple(arguments, "bIUO", &kind, &id, &name, &held) == 0) return nullptr;
+  with_session([&](Session& session) {
+    record_optimizer(session, static_cast<Kind>(kind), id, utf8_of(name), PythonTensors::unwrap_all(held));
+  });
+  Py_RETURN_NONE;
+}
+
+PyObject* py_stand_in(PyObject*, PyObject* arguments) {
+  unsigned char role = 0;
+  PyObject *object = nullptr, *parameters = nullptr;
+  if (PyArg_ParseTuple(arguments, "ObO!", &object, &role, &PyList_Type, &parameters) == 0) return nullptr;
+  if (c10::TensorImpl* tensor = PythonTensors::unwrap(object)) {
+    with_session([&](Session& session) {
+      record_stand_in(session, tensor, static_cast<trace::StandInRole>(role), ids_in(parameters));
+    });
+  }
+  Py_RETURN_NONE;
+}
+
+PyObject* py_missing_sources(PyObject*, PyObject*) {
+  std::vector<std::string> paths;
+  with_session([&](Session& session) { paths = session.table<Sources>().missing(); });
+  PyObject* list = PyList_New(static_cast<Py_ssize_t>(paths.size()));
+  for (size_t index = 0; list != nullptr && index < paths.size(); ++index) {
+    PyList_SET_ITEM(list, index, PyUnicode_DecodeUTF8(paths[index].data(), static_cast<Py_ssize_t>(paths[index].size()), "surrogateescape"));
+  }
+  return list;
+}
+
+PyObject* py_provide_source(PyObject*, PyObject* arguments) {
+  PyObject *path = nullptr, *text = nullptr;
+  if (PyArg_ParseTuple(arguments, "UU", &path, &text) == 0) return nullptr;
+  with_session([&](Session& session) { session.table<Sources>().provide(session, utf8_of(path), utf8_of(text)); });
+  Py_RETURN_NONE;
+}
+
+PyMethodDef methods[] = {  // NOLINT(*-avoid-c-arrays)
+    {"start", py_start, METH_VARARGS, nullptr},
+    {"stop", py_stop, METH_NOARGS, nullptr},
+    {"lost_in_fork", py_lost_in_fork, METH_NOARGS, nullptr},
+    {"has_file", py_has_file, METH_NOARGS, nullptr},
+    {"emit", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(py_emit)), METH_VARARGS | METH_KEYWORDS, nullptr},
+    {"declare", py_declare, METH_O, nullptr},
+    {"shape", py_shape, METH_O, nullptr},
+    {"stack_outside", py_stack_outside, METH_O, nullptr},
+    {"traceback_stack", py_traceback_stack, METH_O, nullptr},
+    {"add_module", py_add_module, METH_O, nullptr},
+    {"forget_module", py_forget_module, METH_O, nullptr},
+    {"optimizer", py_optimizer, METH_VARARGS, nullptr},
+    {"stand_in", py_stand_in, METH_VARARGS, nullptr},
+    {"missing_sources", py_missing_sources, METH_NOARGS, nullptr},
+    {"provide_source", py_provide_source, METH_VARARGS, nullptr},
+    {nullptr, nullptr, 0, nullptr}};
+
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "gradblame_recorder", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};
+
+}  // namespace
+}  // namespace gradblame::runtime::python
+
+PyMODINIT_FUNC PyInit_gradblame_recorder() { return PyModule_Create(&gradblame::runtime::python::definition); }

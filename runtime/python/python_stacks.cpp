@@ -1,0 +1,119 @@
+#include "runtime/python/python_stacks.h"
+
+#include <algorithm>
+
+#include "runtime/core/sources.h"
+#include "runtime/core/stacks.h"
+
+namespace gradblame::runtime::python {
+namespace {
+
+destructor python_code_destructor = nullptr;
+
+void destroy_code(PyObject* code) {
+  with_session([&](Session& session) { session.table<PythonStacks>().forget_code(reinterpret_cast<PyCodeObject*>(code)); });
+  python_code_destructor(code);
+}
+
+void append_utf8(std::string& out, Py_UCS4 letter) {
+  // Python keeps the undecodable bytes of a path as these surrogates.
+  if (letter < 0x80 || (letter >= 0xDC80 && letter <= 0xDCFF)) {
+    out.push_back(static_cast<char>(letter));
+    return;
+  }
+  const int trailing = letter < 0x800 ? 1 : letter < 0x10000 ? 2 : 3;
+  out.push_back(static_cast<char>((0xFF80U >> trailing) | (letter >> (6 * trailing))));
+  for (int index = trailing - 1; index >= 0; --index) out.push_back(static_cast<char>(0x80 | ((letter >> (6 * index)) & 0x3F)));
+}
+
+// The part of `path` below the folder that property `key` names, if it lies there.
+std::optional<std::string_view> below(const Session& session, const char* key, std::string_view path) {
+  const auto& properties = session.settings().properties;
+  const auto folder = properties.find(key);
+  if (folder == properties.end() || !path.starts_with(folder->second)) return std::nullopt;
+  return path.substr(folder->second.size());
+}
+
+}  // namespace
+
+std::string utf8_of(PyObject* text) {
+  std::string out;
+  for (Py_ssize_t index = 0; index < PyUnicode_GET_LENGTH(text); ++index) append_utf8(out, PyUnicode_READ_CHAR(text, index));
+  return out;
+}
+
+trace::FrameId PythonStacks::frame_id(Session& session, const RawFrame& raw) {
+  trace::FrameId& id = frames_[raw.code][raw.offset];
+  if (id != 0) return id;
+  const std::string path = utf8_of(raw.code->co_filename);
+  const std::string function = utf8_of(function_name_of(raw.code));
+  trace::Frame frame = position_of(raw.code, raw.offset);
+  frame.file = session.intern(path);
+  frame.function = session.intern(function);
+  StackTraits traits;
+  if (const auto in_torch = below(session, "torch_folder", path)) {
+    traits.switches_grad_mode = *in_torch == "autograd/grad_mode.py";
+    traits.leaves_block = traits.switches_grad_mode && function.ends_with("__exit__");
+    traits.in_optimizer = in_torch->starts_with("optim/") && !in_torch->ends_with("swa_utils.py");
+  } else if (!below(session, "gradblame_folder", path) && !path.starts_with("<frozen")) {
+    session.table<Sources>().embed(session, path, frame);
+  }
+  return id = session.table<Stacks>().intern(session, frame, traits);
+}
+
+StackId PythonStacks::intern(Session& session, std::span<const RawFrame> frames) {
+  if (frames.size() > trace::kMaxStackDepth) frames = frames.last(trace::kMaxStackDepth);
+  size_t shared = 0;
+  while (shared < frames.size() && shared < last_.size() && last_[shared].first == frames[shared]) ++shared;
+  last_.resize(shared);
+  StackId stack = shared > 0 ? last_.back().second : 0;
+  auto& stacks = session.table<Stacks>();
+  for (const RawFrame& frame : frames.subspan(shared)) {
+    const auto module = modules_.find(frame.first);
+    stack = stacks.extend(session, stack, frame_id(session, frame), module != modules_.end() ? module->second : 0);
+    last_.emplace_back(frame, stack);
+  }
+  return stack;
+}
+
+void PythonStacks::walk() {
+  walked_.clear();
+  for_each_frame([&](const RawFrame& frame) { walked_.push_back(frame); });
+  std::ranges::reverse(walked_);
+}
+
+StackId PythonStacks::current(Session& session) {
+  walk();
+  return intern(session, walked_);
+}
+
+StackId PythonStacks::outside_of(Session& session, const PyObject* object) {
+  walk();
+  walked_.erase(std::ranges::find(walked_, object, &RawFrame::first), walked_.end());
+  return intern(session, walked_);
+}
+
+trace::ModuleId PythonStacks::add_module(const PyObject* module) {
+  last_.clear();
+  return modules_[module] = ++module_count_;
+}
+
+void PythonStacks::forget_module(const PyObject* module) {
+  if (modules_.erase(module) > 0) last_.clear();
+}
+
+void PythonStacks::forget_code(const PyCodeObject* code) {
+  if (frames_.erase(code) > 0) last_.clear();
+}
+
+void install_python_stacks() {
+  stack_walker = [](Session& session) { return session.table<PythonStacks>().current(session); };
+  if (python_code_destructor == nullptr) python_code_destructor = std::exchange(PyCode_Type.tp_dealloc, destroy_code);
+}
+
+void uninstall_python_stacks() {
+  // If another tool has since wrapped the destructor, it still calls this one.
+  if (PyCode_Type.tp_dealloc == destroy_code) PyCode_Type.tp_dealloc = std::exchange(python_code_destructor, nullptr);
+}
+
+}  // namespace gradblame::runtime::python

@@ -1,0 +1,51 @@
+// Turns Python frames into interned stacks, and knows which objects are modules.
+#pragma once
+
+#include "runtime/python/interpreter.h"
+
+#include <c10/util/flat_hash_map.h>
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "runtime/core/session.h"
+
+namespace gradblame::runtime::python {
+
+class PythonStacks {
+ public:
+  StackId current(Session& session);
+
+  // The stack of the call that builds `object`: the current one, less the object's own methods.
+  StackId outside_of(Session& session, const PyObject* object);
+
+  // `frames` run outermost first.
+  StackId intern(Session& session, std::span<const RawFrame> frames);
+
+  // Addresses are reused, so both kinds of object are forgotten when they die.
+  trace::ModuleId add_module(const PyObject* module);
+  void forget_module(const PyObject* module);
+  void forget_code(const PyCodeObject* code);
+
+ private:
+  trace::FrameId frame_id(Session& session, const RawFrame& frame);
+  void walk();
+
+  ska::flat_hash_map<const PyCodeObject*, ska::flat_hash_map<int, trace::FrameId>> frames_;
+  ska::flat_hash_map<const PyObject*, trace::ModuleId> modules_;
+  trace::ModuleId module_count_ = 0;
+
+  // Successive ops share most of their stack, so only the frames that differ from the last one are looked up.
+  std::vector<RawFrame> walked_;
+  std::vector<std::pair<RawFrame, StackId>> last_;
+};
+
+// Makes these the recorder's stacks. Needs the GIL.
+void install_python_stacks();
+void uninstall_python_stacks();
+
+// Reads a str without the GIL.
+std::string utf8_of(PyObject* text);
+
+}  // namespace gradblame::runtime::python

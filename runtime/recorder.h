@@ -1,0 +1,56 @@
+// What a front end (the Python module, the C++ drop-in) may ask of the recorder. Needs no torch header.
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "runtime/core/session.h"
+
+namespace c10 {
+struct TensorImpl;
+}
+
+namespace gradblame::runtime {
+
+using Tensors = std::span<c10::TensorImpl* const>;
+
+// The recorder can be started again after it was stopped; torch is then as it was before.
+void start(Settings settings);
+void stop();
+
+// The functions below run inside with_session().
+
+Operand identify(Session& session, c10::TensorImpl* tensor);
+
+// For parameters and buffers, which events name by id and whose gradients are followed.
+Operand identify_lasting(Session& session, c10::TensorImpl* tensor);
+
+std::string shape_of(const c10::TensorImpl* tensor);
+
+// From here on the calling thread's ops are recorded. Threads that never train are left alone.
+void record_this_thread();
+
+// Emits an Optimizer or a Step event.
+void record_optimizer(Session& session, Kind kind, uint32_t optimizer, std::string_view name, Tensors held);
+
+void record_stand_in(Session& session, c10::TensorImpl* tensor, trace::StandInRole role,
+                     std::span<const trace::TensorId> parameters);
+
+// Brackets one call of backward() or grad() on the calling thread. Takes the lock itself.
+class BackwardCall {
+ public:
+  BackwardCall(Tensors roots, Tensors requested, uint32_t flags);
+  ~BackwardCall();
+  BackwardCall(const BackwardCall&) = delete;
+  BackwardCall& operator=(const BackwardCall&) = delete;
+
+  void failed(std::string message) { failure_ = std::move(message); }
+
+ private:
+  uint64_t session_ = 0;  // The one that saw the call begin.
+  uint32_t flags_;
+  std::optional<std::string> failure_;
+};
+
+}  // namespace gradblame::runtime

@@ -1,0 +1,140 @@
+// What a trace can say. docs/trace-format.md has the byte layout.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace gradblame::trace {
+
+// Ids are per process, and 0 means "none".
+using StringId = uint32_t;
+using FrameId = uint32_t;
+using StackId = uint32_t;
+using ModuleId = uint32_t;
+using TensorId = uint64_t;
+using Ordinal = uint64_t;  // Position in the process-wide order of events, from 1.
+
+// Each kind lists the fields of Event that it uses. "Back" is a distance in ordinals, 0 if unknown.
+// The numbers are stored: append, never reorder.
+enum class Kind : uint8_t {
+  Op,             // name, stack, inputs, outputs; value: stack that switched grad mode off
+  Function,       // End of a custom autograd Function: as Op; other: back to the first event inside it
+  Adopted,        // outputs[0] has the autograd node of an op that did not return it; value: back to that op
+  RequiresGrad,   // inputs[0] was frozen or thawed at stack
+  BackwardBegin,  // stack, inputs: roots, outputs: requested leaves; value: back to the op whose node started it
+  BackwardEnd,    // If failed, name: message, value: back to the failing node's op, inputs: leaves behind it
+  Gradient,       // A gradient arrived at inputs[0]
+  StaleRead,      // Backward read inputs[0] after a write to outputs[0]. name: node, value: back to the op that
+                  // saved it; the write is subject: op name, stack, other: back to it
+  Module,         // subject, name: class, stack: where it was built
+  Child,          // Module `value` is attribute `name` of module `subject`
+  Parameter,      // inputs[0] is attribute `name` of module `subject` (no input: removed); stack; value: shape string
+  Buffer,         // As Parameter
+  Optimizer,      // subject, name: class, stack, inputs: what it holds
+  Step,           // Optimizer `subject` finished a step at stack; inputs: what it holds
+  Updated,        // Parameter inputs[0] was written for the first time since it got a gradient
+  World,          // value: this process's rank, other: number of ranks
+  Group,          // subject, name, value: this process's rank in it, other: size
+  Collective,     // Enqueued on group `subject`: name, stack, inputs, outputs, value: bytes, other: peer or root + 1
+  Payload,        // The thread's next collective is for `name` and carries parameters `inputs`
+  Wrap,           // Wrapper module `subject` of class `name` takes module `value`; inputs: parameters, outputs: buffers
+  Reducer,        // subject, stack, value: group, inputs: the parameters that it waits for
+  Armed,          // Reducer `subject` expects a backward; stack, inputs: the forward's outputs, if it was told
+  Marked,         // Reducer `subject` took inputs[0] as ready
+  Reduced,        // Reducer `subject` finished
+  Unit,           // FSDP unit `subject` of kind `name` around module `value`; stack, inputs: parameters
+  UnitState,      // Unit `subject` entered state `name` at stack; value: a StateOwner
+  UnitOutput,     // Unit `subject` armed backward on `inputs`, at stack
+  StandIn,        // inputs[0] stands for the parameters `outputs`; value: a StandInRole
+  Failure,        // An exception: name: message, stack
+  Exit,           // Recording ended in an orderly way
+  Unobserved,     // name: something that the recorder could not see
+  Label,          // The program annotates `inputs`: name: text, value: which annotation, stack
+};
+inline constexpr auto kLastKind = Kind::Label;
+
+namespace flag {
+inline constexpr uint32_t kGradOff = 1U << 0;      // Op, Function
+inline constexpr uint32_t kInFunction = 1U << 1;   // Op, Function, Collective
+inline constexpr uint32_t kInBackward = 1U << 2;   // Op, Function, Collective, BackwardBegin/End, StaleRead's write
+inline constexpr uint32_t kAutocast = 1U << 3;     // Op
+inline constexpr uint32_t kFailed = 1U << 4;       // Op, BackwardEnd
+inline constexpr uint32_t kLandmark = 1U << 5;     // An Op that readers meet without expanding its step
+inline constexpr uint32_t kKeepsGraph = 1U << 6;   // BackwardBegin
+inline constexpr uint32_t kReturnsGrads = 1U << 7; // BackwardBegin: autograd.grad
+inline constexpr uint32_t kUndefined = 1U << 8;    // Gradient: it was None
+inline constexpr uint32_t kNoticed = 1U << 9;      // StaleRead: the version check fails
+inline constexpr uint32_t kHabitual = 1U << 10;    // StaleRead: the same op also wrote it before the save
+inline constexpr uint32_t kFindUnused = 1U << 11;  // Armed
+inline constexpr uint32_t kStaticGraph = 1U << 12; // Armed
+inline constexpr uint32_t kUncaught = 1U << 13;    // Failure
+}  // namespace flag
+
+enum class StandInRole : uint8_t {
+  Shard,     // What an optimizer should hold.
+  Gathered,  // What forward reads.
+};
+
+enum class StateOwner : uint8_t { Unit, Parameters, Storage };
+
+struct Operand {
+  static constexpr uint8_t kRequiresGrad = 1U << 0;
+  static constexpr uint8_t kFloating = 1U << 1;
+  static constexpr uint8_t kWritten = 1U << 2;
+  static constexpr uint8_t kAlias = 1U << 3;     // An output on the first input's memory.
+  static constexpr uint8_t kGradient = 1U << 4;  // The .grad of `id`. In a Step: `id` had one.
+  static constexpr uint8_t kLasting = 1U << 5;   // Outlives steps, so it is stored by id and not by age.
+  static constexpr int kFlagBits = 6;
+
+  TensorId id = 0;
+  uint8_t flags = 0;
+
+  bool has(uint8_t bit) const { return (flags & bit) != 0; }
+  bool operator==(const Operand&) const = default;
+};
+
+struct Event {
+  Kind kind = Kind::Op;
+  uint32_t flags = 0;
+  StackId stack = 0;
+  StringId name = 0;
+  uint32_t subject = 0;
+  uint64_t value = 0;
+  uint64_t other = 0;
+  std::vector<Operand> inputs{};
+  std::vector<Operand> outputs{};
+
+  bool has(uint32_t bit) const { return (flags & bit) != 0; }
+  bool operator==(const Event&) const = default;
+
+  // Landmarks are the few events per step that are read for the whole run; the rest is expanded on demand.
+  bool is_landmark() const {
+    return (kind != Kind::Op && kind != Kind::Function && kind != Kind::Adopted) || has(flag::kLandmark);
+  }
+};
+
+// A native frame has no line: `file` is its binary, `function` the build id and `address` the offset.
+struct Frame {
+  StringId file = 0;
+  StringId function = 0;
+  uint32_t line = 0;
+  uint32_t end_line = 0;
+  uint32_t column = 0;  // In bytes, from 1; 0 if unknown.
+  uint32_t end_column = 0;
+  uint32_t function_line = 0;
+  uint64_t address = 0;
+
+  auto operator<=>(const Frame&) const = default;
+};
+
+// Stacks form a prefix tree: a stack is its caller's stack and one more frame.
+struct StackNode {
+  StackId caller = 0;
+  FrameId frame = 0;
+  ModuleId module = 0;  // The module that the frame is a method of.
+
+  bool operator==(const StackNode&) const = default;
+};
+
+}  // namespace gradblame::trace

@@ -1,0 +1,45 @@
+// The layout that the writer and the reader share.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <map>
+#include <string_view>
+#include <utility>
+
+#include "trace/event.h"
+
+namespace gradblame::trace {
+
+inline constexpr uint32_t kFormatVersion = 1;
+inline constexpr std::string_view kExtension = ".gbt";
+inline constexpr uint32_t kMaxStackDepth = 4096;
+inline constexpr std::array<char, 8> kMagic = {'g', 'r', 'a', 'd', 'b', 'l', 'm', '\n'};
+
+// A file is this header, `tail_capacity` bytes of records not yet published, then blocks.
+struct FileHeader {
+  std::array<char, 8> magic = kMagic;
+  uint32_t version = kFormatVersion;
+  uint32_t tail_capacity = 0;
+  uint64_t tail_state = 0;  // The number of the block that the tail will become << 32 | its committed bytes.
+  std::array<char, 232> stop_reason{};
+};
+static_assert(sizeof(FileHeader) == 256);
+
+struct BlockHeader {
+  uint32_t size = 0;
+  uint32_t checksum = 0;
+};
+
+enum class Definition : uint8_t { String, Frame, Stack, Source, Property };
+
+// How many backwards, steps and collectives of each group came before a segment, so that ranks still align
+// after older segments were dropped.
+using Tallies = std::map<std::pair<Kind, uint32_t>, uint64_t>;
+
+inline bool is_tallied(const Event& event) {
+  return event.kind == Kind::Collective || event.kind == Kind::Step ||
+         (event.kind == Kind::BackwardBegin && !event.has(flag::kInBackward));
+}
+
+}  // namespace gradblame::trace

@@ -1,0 +1,75 @@
+// Writes one process's trace. Not thread-safe: the caller holds a lock.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "trace/event.h"
+#include "trace/format.h"
+#include "trace/sink.h"
+
+namespace gradblame::trace {
+
+struct WriterOptions {
+  uint64_t max_size = 256ULL << 20;
+  bool use_mapping = true;
+};
+
+class Writer {
+ public:
+  explicit Writer(const std::string& folder, WriterOptions options = {});
+
+  // Each call defines a new id; interning is the caller's job.
+  StringId define(std::string_view text);
+  FrameId define(const Frame& frame);
+  StackId define(const StackNode& node);
+  void add_source(StringId file, uint32_t first_line, std::string_view lines);
+  void set_property(std::string_view key, std::string_view value);
+
+  Ordinal append(const Event& event);
+  Ordinal next_ordinal() const { return next_ordinal_; }
+
+  const std::string& path() const { return sink_.path(); }
+  void note_stop(std::string_view reason) noexcept { sink_.note_stop(reason); }
+
+ private:
+  // Blocks that share a dictionary of chunks, and so can only be dropped together.
+  struct Segment {
+    Sink::Extent extent;
+    bool holds_news = false;
+  };
+  struct TextHash {
+    using is_transparent = void;
+    size_t operator()(std::string_view text) const { return std::hash<std::string_view>{}(text); }
+  };
+
+  void add_definition(const std::string& record);
+  void add_record(std::string_view record, bool is_definition);
+  void end_chunk();
+  void end_run();
+  void publish();
+  void start_block();
+  void drop_repeats();
+
+  WriterOptions options_;
+  Sink sink_;
+  uint32_t strings_ = 0, frames_ = 0, stacks_ = 0;
+  Ordinal next_ordinal_ = 1;
+  TensorId newest_ = 0;
+  Tallies tallies_;
+  std::vector<char> scratch_;
+
+  uint32_t tail_size_ = 0;
+  std::string block_start_, definitions_, chunk_, references_;
+  uint32_t chunk_events_ = 0;
+  uint32_t run_first_ = 0, run_length_ = 0;
+
+  std::unordered_map<std::string, uint32_t, TextHash, std::equal_to<>> dictionary_;
+  uint64_t dictionary_bytes_ = 0;
+  std::vector<Segment> segments_;
+};
+
+}  // namespace gradblame::trace
