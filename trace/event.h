@@ -40,7 +40,7 @@ enum class Kind : uint8_t {
   Payload,        // The thread's next collective is for `name` and carries parameters `inputs`
   Wrap,           // Wrapper module `subject` of class `name` takes module `value`; inputs: parameters, outputs: buffers
   Reducer,        // subject, stack, value: group, inputs: the parameters that it waits for
-  Armed,          // Reducer `subject` expects a backward; stack, inputs: the forward's outputs, if it was told
+  Armed,          // Reducer `subject` expects a backward, from stack on
   Marked,         // Reducer `subject` took inputs[0] as ready
   Reduced,        // Reducer `subject` finished
   Unit,           // FSDP unit `subject` of kind `name` around module `value`; stack, inputs: parameters
@@ -55,20 +55,20 @@ enum class Kind : uint8_t {
 inline constexpr auto kLastKind = Kind::Label;
 
 namespace flag {
-inline constexpr uint32_t kGradOff = 1U << 0;      // Op, Function
-inline constexpr uint32_t kInFunction = 1U << 1;   // Op, Function, Collective
-inline constexpr uint32_t kInBackward = 1U << 2;   // Op, Function, Collective, BackwardBegin/End, StaleRead's write
-inline constexpr uint32_t kAutocast = 1U << 3;     // Op
-inline constexpr uint32_t kFailed = 1U << 4;       // Op, BackwardEnd
-inline constexpr uint32_t kLandmark = 1U << 5;     // An Op that readers meet without expanding its step
-inline constexpr uint32_t kKeepsGraph = 1U << 6;   // BackwardBegin
-inline constexpr uint32_t kReturnsGrads = 1U << 7; // BackwardBegin: autograd.grad
-inline constexpr uint32_t kUndefined = 1U << 8;    // Gradient: it was None
-inline constexpr uint32_t kNoticed = 1U << 9;      // StaleRead: the version check fails
-inline constexpr uint32_t kHabitual = 1U << 10;    // StaleRead: the same op also wrote it before the save
-inline constexpr uint32_t kFindUnused = 1U << 11;  // Armed
-inline constexpr uint32_t kStaticGraph = 1U << 12; // Armed
-inline constexpr uint32_t kUncaught = 1U << 13;    // Failure
+inline constexpr uint32_t kGradOff = 1U << 0;       // Op, Function
+inline constexpr uint32_t kInFunction = 1U << 1;    // Op, Function, Collective
+inline constexpr uint32_t kInBackward = 1U << 2;    // Op, Function, Collective, BackwardBegin/End, StaleRead's write
+inline constexpr uint32_t kAutocast = 1U << 3;      // Op
+inline constexpr uint32_t kFailed = 1U << 4;        // Op, BackwardEnd
+inline constexpr uint32_t kLandmark = 1U << 5;      // An Op that readers meet without expanding its step
+inline constexpr uint32_t kKeepsGraph = 1U << 6;    // BackwardBegin
+inline constexpr uint32_t kReturnsGrads = 1U << 7;  // BackwardBegin: autograd.grad
+inline constexpr uint32_t kUndefined = 1U << 8;     // Gradient: it was None
+inline constexpr uint32_t kNoticed = 1U << 9;       // StaleRead: the version check fails
+inline constexpr uint32_t kHabitual = 1U << 10;     // StaleRead: the same op also wrote it before the save
+inline constexpr uint32_t kFindUnused = 1U << 11;   // Armed
+inline constexpr uint32_t kStaticGraph = 1U << 12;  // Armed
+inline constexpr uint32_t kUncaught = 1U << 13;     // Failure
 }  // namespace flag
 
 enum class StandInRole : uint8_t {

@@ -21,7 +21,6 @@ class Trace {
   static constexpr uint64_t kMaxFileSize = 4ULL << 30;
   static constexpr uint64_t kMaxChunkReferences = 1ULL << 27;
   static constexpr uint64_t kMaxLandmarks = 1ULL << 31;
-  
 
   using Visitor = std::function<void(Ordinal, const Event&)>;
   using GapVisitor = std::function<void(const Tallies&)>;

@@ -90,7 +90,8 @@ Sink::~Sink() { release(); }
 
 void Sink::adopt(int descriptor) {
   descriptor_ = descriptor;
-  void* mapping = use_mapping_ ? mmap(nullptr, kHeadSize, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0) : MAP_FAILED;
+  void* mapping =
+      use_mapping_ ? mmap(nullptr, kHeadSize, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0) : MAP_FAILED;
   if (mapping == MAP_FAILED) unmapped_head_ = empty_head(next_block_);
   head_ = mapping == MAP_FAILED ? unmapped_head_.data() : static_cast<char*>(mapping);
 }

@@ -32,7 +32,8 @@ std::string declared_encoding(std::string_view text) {
   std::string_view name = head.substr(std::min(head.find_first_not_of(" \t", word + 7), head.size()));
   name = name.substr(0, name.find_first_of(" \t\r\n"));
   std::string encoding(name);
-  if (encoding.starts_with("latin")) std::erase_if(encoding, [](char letter) { return letter == '-' || letter == '_'; });
+  if (encoding.starts_with("latin"))
+    std::erase_if(encoding, [](char letter) { return letter == '-' || letter == '_'; });
   if (encoding.starts_with("euc") || encoding.starts_with("iso")) std::ranges::replace(encoding, '_', '-');
   return encoding;
 }

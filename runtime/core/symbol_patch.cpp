@@ -24,7 +24,7 @@ constexpr uint32_t kJumpSlot = R_AARCH64_JUMP_SLOT, kDataSlot = R_AARCH64_GLOB_D
 struct LoadedObject {
   std::string path;
   uintptr_t base = 0;
-  const ElfW(Dyn)* dynamic = nullptr;
+  const ElfW(Dyn) * dynamic = nullptr;
   uintptr_t read_only_begin = 0, read_only_end = 0;
 };
 
@@ -52,7 +52,7 @@ void store(const PatchedSlot& slot, void* value) {
 
 int list_object(dl_phdr_info* info, size_t, void* objects) {
   LoadedObject object{.path = info->dlpi_name, .base = info->dlpi_addr};
-  for (const ElfW(Phdr)& segment : std::span(info->dlpi_phdr, info->dlpi_phnum)) {
+  for (const ElfW(Phdr) & segment : std::span(info->dlpi_phdr, info->dlpi_phnum)) {
     const uintptr_t begin = object.base + segment.p_vaddr;
     if (segment.p_type == PT_DYNAMIC) object.dynamic = reinterpret_cast<const ElfW(Dyn)*>(begin);
     if (segment.p_type == PT_GNU_RELRO) {
@@ -107,7 +107,7 @@ void patch_object(const LoadedObject& object, const std::vector<SymbolPatch>& pa
   if (names == nullptr || symbols == nullptr || !links_torch(object, names)) return;
   for (const auto& [table, size] : {std::pair{DT_JMPREL, DT_PLTRELSZ}, std::pair{DT_RELA, DT_RELASZ}}) {
     const size_t count = dynamic_value(object, size) / sizeof(ElfW(Rela));
-    for (const ElfW(Rela)& relocation : std::span(dynamic_table<ElfW(Rela)>(object, table), count)) {
+    for (const ElfW(Rela) & relocation : std::span(dynamic_table<ElfW(Rela)>(object, table), count)) {
       const auto type = ELF64_R_TYPE(relocation.r_info);
       if (type != kJumpSlot && type != kDataSlot) continue;
       const char* name = names + symbols[ELF64_R_SYM(relocation.r_info)].st_name;

@@ -96,8 +96,11 @@ void record_collective(Session& session, const c10::FunctionSchema& schema, cons
   for (const c10::TensorImpl* tensor : transfer.sent) event.inputs.push_back(identities.read(session, tensor));
   for (const c10::TensorImpl* tensor : transfer.received) {
     event.outputs.push_back(identities.describe(tensor));
-    session.table<Writes>().add(session, tensor, {.stack = event.stack, .op = event.name, .tensor = event.outputs.back(),
-                                                  .flags = event.flags & flag::kInBackward});
+    session.table<Writes>().add(session, tensor,
+                                {.stack = event.stack,
+                                 .op = event.name,
+                                 .tensor = event.outputs.back(),
+                                 .flags = event.flags & flag::kInBackward});
   }
   session.emit(event);
 }

@@ -24,7 +24,7 @@ struct Reducers {
 };
 
 void (*torch_initialize_buckets)(Reducer*, BucketIndices) = nullptr;
-void (*torch_prepare_for_backward)(Reducer*, const std::vector<at::Tensor>&) = nullptr;
+void (*torch_reset_bucket_counting)(Reducer*) = nullptr;
 void (*torch_mark_variable_ready)(Reducer*, size_t) = nullptr;
 void (*torch_all_reduce_bucket)(Reducer*, Reducer::Bucket&) = nullptr;
 void (*torch_finalize_backward)(Reducer*) = nullptr;
@@ -55,19 +55,18 @@ void initialize_buckets(Reducer* reducer, BucketIndices indices) {
   torch_initialize_buckets(reducer, std::move(indices));
 }
 
-void prepare_for_backward(Reducer* reducer, const std::vector<at::Tensor>& outputs) {
-  with_session([&](Session& session) {
-    Event event{.kind = Kind::Armed,
-                .flags = (reducer->find_unused_parameters_ ? flag::kFindUnused : 0) |
-                         (reducer->static_graph_ ? flag::kStaticGraph : 0),
-                .stack = current_stack(session),
-                .subject = known_reducer(session, reducer).id};
-    for (const at::Tensor& output : outputs) {
-      if (output.defined()) event.inputs.push_back(identify(session, output.unsafeGetTensorImpl()));
-    }
-    session.emit(event);
-  });
-  torch_prepare_for_backward(reducer, outputs);
+// prepare_for_backward() calls this. Python holds that one's address from import on, so it cannot be redirected.
+void reset_bucket_counting(Reducer* reducer) {
+  if (reducer->expect_autograd_hooks_ && !reducer->first_autograd_hook_called_) {
+    with_session([&](Session& session) {
+      session.emit({.kind = Kind::Armed,
+                    .flags = (reducer->find_unused_parameters_ ? flag::kFindUnused : 0) |
+                             (reducer->static_graph_ ? flag::kStaticGraph : 0),
+                    .stack = current_stack(session),
+                    .subject = known_reducer(session, reducer).id});
+    });
+  }
+  torch_reset_bucket_counting(reducer);
 }
 
 void mark_variable_ready(Reducer* reducer, size_t index) {
@@ -92,9 +91,8 @@ void all_reduce_bucket(Reducer* reducer, Reducer::Bucket& bucket) {
 
 void finalize_backward(Reducer* reducer) {
   // Before the call, which waits for the other ranks: what counts is that this rank had every gradient.
-  with_session([&](Session& session) {
-    session.emit({.kind = Kind::Reduced, .subject = known_reducer(session, reducer).id});
-  });
+  with_session(
+      [&](Session& session) { session.emit({.kind = Kind::Reduced, .subject = known_reducer(session, reducer).id}); });
   torch_finalize_backward(reducer);
 }
 
@@ -114,7 +112,7 @@ void ensure_prior_reduction_finished(Reducer* reducer) {
 
 std::vector<SymbolPatch> reducer_patches() {
   return {redirect("_ZN4c10d7Reducer18initialize_bucketsE", initialize_buckets, torch_initialize_buckets),
-          redirect("_ZN4c10d7Reducer20prepare_for_backwardE", prepare_for_backward, torch_prepare_for_backward),
+          redirect("_ZN4c10d7Reducer21reset_bucket_countingEv", reset_bucket_counting, torch_reset_bucket_counting),
           redirect("_ZN4c10d7Reducer19mark_variable_readyEm", mark_variable_ready, torch_mark_variable_ready),
           redirect("_ZN4c10d7Reducer17all_reduce_bucketE", all_reduce_bucket, torch_all_reduce_bucket),
           redirect("_ZN4c10d7Reducer17finalize_backwardEv", finalize_backward, torch_finalize_backward),

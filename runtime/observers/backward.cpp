@@ -38,7 +38,8 @@ void emit_gradient(Session& session, Operand leaf, bool defined) {
 }
 
 bool has_defined_input(const at::RecordFunction& record) {
-  return std::ranges::any_of(record.inputs(), [](const c10::IValue& input) { return input.isTensor() && input.toTensor().defined(); });
+  return std::ranges::any_of(record.inputs(),
+                             [](const c10::IValue& input) { return input.isTensor() && input.toTensor().defined(); });
 }
 
 void record_arrival(Session& session, const c10::TensorImpl* leaf, bool defined) {
@@ -46,7 +47,8 @@ void record_arrival(Session& session, const c10::TensorImpl* leaf, bool defined)
   if (identities.find(leaf) == nullptr) return;
   const Operand operand = identities.describe(leaf);
   emit_gradient(session, operand, defined);
-  if (defined && !std::exchange(identities.entry(leaf).got_gradient, true)) session.table<Writes>().watch(leaf, operand);
+  if (defined && !std::exchange(identities.entry(leaf).got_gradient, true))
+    session.table<Writes>().watch(leaf, operand);
 }
 
 void record_flat_view_arrival(Session& session, const compat::Node& node, bool defined) {

@@ -41,7 +41,8 @@ Operand Identities::operand(Entry& entry, const c10::TensorImpl* tensor) const {
   if (entry.last_period != period_ && entry.periods < kLastingPeriods) ++entry.periods;
   entry.last_period = period_;
   auto type = tensor->dtype();
-  const bool floating = type.isScalarType() && (c10::isFloatingType(type.toScalarType()) || c10::isComplexType(type.toScalarType()));
+  const bool floating =
+      type.isScalarType() && (c10::isFloatingType(type.toScalarType()) || c10::isComplexType(type.toScalarType()));
   const bool lasting = entry.declared || entry.is_gradient || entry.periods >= kLastingPeriods;
   return {entry.id, static_cast<uint8_t>((compat::requires_grad(tensor) ? Operand::kRequiresGrad : 0) |
                                          (floating ? Operand::kFloating : 0) | (lasting ? Operand::kLasting : 0) |
@@ -74,7 +75,9 @@ void Identities::sweep() {
   sweep_at_ = std::max(kMinEntriesToSweep, entries_.size() * 2);
 }
 
-Operand identify(Session& session, c10::TensorImpl* tensor) { return session.table<Identities>().read(session, tensor); }
+Operand identify(Session& session, c10::TensorImpl* tensor) {
+  return session.table<Identities>().read(session, tensor);
+}
 
 Operand identify_lasting(Session& session, c10::TensorImpl* tensor) {
   auto& identities = session.table<Identities>();

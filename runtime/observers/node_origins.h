@@ -60,7 +60,8 @@ class NodeOrigins {
     if (thread == last_thread_) return *last_ring_;
     // nn.DataParallel starts new threads at every step; ids only grow, so these are long gone.
     if (rings_.size() > 2 * kMaxThreads) {
-      std::erase_if(rings_, [&](const auto& ring) { return ring.first > kMaxThreads && ring.first + kMaxThreads < thread; });
+      std::erase_if(rings_,
+                    [&](const auto& ring) { return ring.first > kMaxThreads && ring.first + kMaxThreads < thread; });
     }
     last_thread_ = thread;
     return *(last_ring_ = &rings_[thread]);

@@ -69,12 +69,15 @@ std::vector<Capability> capabilities() {
 // Returns what cannot be observed in this build of torch.
 std::string patch_torch() {
   std::vector<SymbolPatch> all;
-  for (const Capability& capability : capabilities()) all.insert(all.end(), capability.patches.begin(), capability.patches.end());
+  for (const Capability& capability : capabilities())
+    all.insert(all.end(), capability.patches.begin(), capability.patches.end());
   apply_patches(all);
   std::string lost;
   for (const Capability& capability : capabilities()) {
-    const bool whole = std::ranges::all_of(capability.patches, [](const SymbolPatch& patch) { return *patch.original != nullptr; });
-    if (!whole && capability.lost_without != nullptr) lost.append(lost.empty() ? "" : "; ").append(capability.lost_without);
+    const bool whole =
+        std::ranges::all_of(capability.patches, [](const SymbolPatch& patch) { return *patch.original != nullptr; });
+    if (!whole && capability.lost_without != nullptr)
+      lost.append(lost.empty() ? "" : "; ").append(capability.lost_without);
   }
   return lost;
 }

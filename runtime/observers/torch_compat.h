@@ -84,7 +84,8 @@ struct AccumulateGradLayout : Node {
 };
 
 inline c10::TensorImpl* leaf_of(const Node& node) {
-  if (node.sequence_nr() != UINT64_MAX || std::string_view(typeid(node).name()) != "N5torch8autograd14AccumulateGradE") {
+  if (node.sequence_nr() != UINT64_MAX ||
+      std::string_view(typeid(node).name()) != "N5torch8autograd14AccumulateGradE") {
     return nullptr;
   }
   return static_cast<const AccumulateGradLayout&>(node).variable.unsafeGetTensorImpl();

@@ -34,7 +34,9 @@ inline const PyObject* through_cell(const PyObject* local) {
 }
 
 #if PY_VERSION_HEX >= 0x030E0000
-inline PyObject* object_of(_PyStackRef reference) { return reinterpret_cast<PyObject*>(reference.bits & ~uintptr_t{3}); }
+inline PyObject* object_of(_PyStackRef reference) {
+  return reinterpret_cast<PyObject*>(reference.bits & ~uintptr_t{3});
+}
 #else
 inline PyObject* object_of(PyObject* reference) { return reference; }
 #endif

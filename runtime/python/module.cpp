@@ -42,8 +42,8 @@ std::vector<Operand> operands_in(Session& session, PyObject* list) {
 PyObject* py_start(PyObject*, PyObject* arguments) {
   PyObject *folder = nullptr, *properties = nullptr, *type = nullptr, *sample = nullptr, *address = nullptr;
   PyObject *engine_method = nullptr, *before_backward = nullptr;
-  if (PyArg_ParseTuple(arguments, "UO!O!OOOO", &folder, &PyDict_Type, &properties, &PyType_Type, &type, &sample, &address,
-                       &engine_method, &before_backward) == 0) {
+  if (PyArg_ParseTuple(arguments, "UO!O!OOOO", &folder, &PyDict_Type, &properties, &PyType_Type, &type, &sample,
+                       &address, &engine_method, &before_backward) == 0) {
     return nullptr;
   }
   if (!PythonTensors::calibrate(reinterpret_cast<PyTypeObject*>(type), sample, PyLong_AsVoidPtr(address)) ||
@@ -103,7 +103,8 @@ PyObject* py_emit(PyObject*, PyObject* arguments, PyObject* keywords) {
 
 PyObject* py_declare(PyObject*, PyObject* object) {
   c10::TensorImpl* tensor = PythonTensors::unwrap(object);
-  return recorded_number([&](Session& session) { return tensor != nullptr ? identify_lasting(session, tensor).id : 0; });
+  return recorded_number(
+      [&](Session& session) { return tensor != nullptr ? identify_lasting(session, tensor).id : 0; });
 }
 
 PyObject* py_shape(PyObject*, PyObject* object) {
@@ -119,7 +120,8 @@ PyObject* py_traceback_stack(PyObject*, PyObject* list) {
   std::vector<RawFrame> frames;
   for (Py_ssize_t index = 0; PyList_Check(list) && index < PyList_GET_SIZE(list); ++index) {
     RawFrame frame{};
-    if (PyArg_ParseTuple(PyList_GET_ITEM(list, index), "O!i", &PyCode_Type, &frame.code, &frame.offset) == 0) return nullptr;
+    if (PyArg_ParseTuple(PyList_GET_ITEM(list, index), "O!i", &PyCode_Type, &frame.code, &frame.offset) == 0)
+      return nullptr;
     frames.push_back(frame);
   }
   return recorded_number([&](Session& session) { return session.table<PythonStacks>().intern(session, frames); });
@@ -163,7 +165,9 @@ PyObject* py_missing_sources(PyObject*, PyObject*) {
   with_session([&](Session& session) { paths = session.table<Sources>().missing(); });
   PyObject* list = PyList_New(static_cast<Py_ssize_t>(paths.size()));
   for (size_t index = 0; list != nullptr && index < paths.size(); ++index) {
-    PyList_SET_ITEM(list, index, PyUnicode_DecodeUTF8(paths[index].data(), static_cast<Py_ssize_t>(paths[index].size()), "surrogateescape"));
+    PyList_SET_ITEM(
+        list, index,
+        PyUnicode_DecodeUTF8(paths[index].data(), static_cast<Py_ssize_t>(paths[index].size()), "surrogateescape"));
   }
   return list;
 }
@@ -193,7 +197,8 @@ PyMethodDef methods[] = {  // NOLINT(*-avoid-c-arrays)
     {"provide_source", py_provide_source, METH_VARARGS, nullptr},
     {nullptr, nullptr, 0, nullptr}};
 
-PyModuleDef definition = {PyModuleDef_HEAD_INIT, "gradblame_recorder", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};
+PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, "gradblame_recorder", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};
 
 }  // namespace
 }  // namespace gradblame::runtime::python

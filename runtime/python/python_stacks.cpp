@@ -11,7 +11,8 @@ namespace {
 destructor python_code_destructor = nullptr;
 
 void destroy_code(PyObject* code) {
-  with_session([&](Session& session) { session.table<PythonStacks>().forget_code(reinterpret_cast<PyCodeObject*>(code)); });
+  with_session(
+      [&](Session& session) { session.table<PythonStacks>().forget_code(reinterpret_cast<PyCodeObject*>(code)); });
   python_code_destructor(code);
 }
 
@@ -23,7 +24,8 @@ void append_utf8(std::string& out, Py_UCS4 letter) {
   }
   const int trailing = letter < 0x800 ? 1 : letter < 0x10000 ? 2 : 3;
   out.push_back(static_cast<char>((0xFF80U >> trailing) | (letter >> (6 * trailing))));
-  for (int index = trailing - 1; index >= 0; --index) out.push_back(static_cast<char>(0x80 | ((letter >> (6 * index)) & 0x3F)));
+  for (int index = trailing - 1; index >= 0; --index)
+    out.push_back(static_cast<char>(0x80 | ((letter >> (6 * index)) & 0x3F)));
 }
 
 // The part of `path` below the folder that property `key` names, if it lies there.
@@ -38,7 +40,8 @@ std::optional<std::string_view> below(const Session& session, const char* key, s
 
 std::string utf8_of(PyObject* text) {
   std::string out;
-  for (Py_ssize_t index = 0; index < PyUnicode_GET_LENGTH(text); ++index) append_utf8(out, PyUnicode_READ_CHAR(text, index));
+  for (Py_ssize_t index = 0; index < PyUnicode_GET_LENGTH(text); ++index)
+    append_utf8(out, PyUnicode_READ_CHAR(text, index));
   return out;
 }
 

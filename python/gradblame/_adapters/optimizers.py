@@ -18,8 +18,7 @@ class Optimizers:
         self._before_new = before_new
         self._numbers: dict[int, tuple[int, weakref.ref[Optimizer]]] = {}
         self._counter = itertools.count(1)
-        # The last thing that the constructor and unpickling both do.
-        patches.watch(Optimizer, "_patch_step_function", after=self._built)
+        patches.watch(Optimizer, "__init__", after=self._built)
         patches.on_removal(register_optimizer_step_post_hook(patches.guarded(self._stepped)).remove)
 
     def _number(self, optimizer: Optimizer) -> int:
@@ -33,10 +32,9 @@ class Optimizers:
         held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self._native.optimizer(kind, self._number(optimizer), type(optimizer).__name__, held)
 
-    def _built(self, optimizer: Optimizer) -> None:
-        if id(optimizer) not in self._numbers:
-            self._before_new()
-            self._tell(Kind.OPTIMIZER, optimizer)
+    def _built(self, optimizer: Optimizer, /, *_: object, **__: object) -> None:
+        self._before_new()
+        self._tell(Kind.OPTIMIZER, optimizer)
 
     def _stepped(self, optimizer: Optimizer, *_: object) -> None:
         self._tell(Kind.STEP, optimizer)

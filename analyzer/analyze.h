@@ -1,0 +1,10 @@
+#pragma once
+
+#include "analyzer/finding.h"
+#include "analyzer/model/job.h"
+
+namespace gradblame {
+
+Report analyze(const Job& job);
+
+}  // namespace gradblame

@@ -1,0 +1,224 @@
+#include "analyzer/blame/control_flow.h"
+
+#include <algorithm>
+
+#include "analyzer/wording.h"
+
+namespace gradblame {
+namespace {
+
+constexpr uint32_t kLongestFunction = 20000;
+constexpr uint32_t kMissingLinesAtEnd = 1;
+
+// Follows brackets and strings from line to line, and drops comments and the contents of strings.
+class Scanner {
+ public:
+  explicit Scanner(bool is_python) : is_python_(is_python) {}
+
+  bool in_statement() const { return depth_ > 0 || !quote_.empty() || continued_; }
+
+  std::string code_of(std::string_view line) {
+    std::string code;
+    for (size_t at = 0; at < line.size(); ++at) {
+      const std::string_view rest = line.substr(at);
+      if (!quote_.empty()) {
+        if (rest[0] == '\\') {
+          ++at;
+        } else if (rest.starts_with(quote_)) {
+          at += std::exchange(quote_, {}).size() - 1;
+        }
+      } else if (rest.starts_with(is_python_ ? "#" : "//")) {
+        break;
+      } else if (rest[0] == '"' || rest[0] == '\'') {
+        quote_ = std::string(is_python_ && rest.starts_with(std::string(3, rest[0])) ? 3 : 1, rest[0]);
+        at += quote_.size() - 1;
+        code += "\"\"";
+      } else {
+        count_bracket(rest[0]);
+        code += rest[0];
+      }
+    }
+    if (quote_.size() == 1) quote_.clear();
+    continued_ = code.ends_with('\\');
+    return code;
+  }
+
+ private:
+  void count_bracket(char letter) {
+    if (letter == '(' || letter == '[' || (is_python_ && letter == '{')) ++depth_;
+    if ((letter == ')' || letter == ']' || (is_python_ && letter == '}')) && depth_ > 0) --depth_;
+  }
+
+  bool is_python_;
+  int depth_ = 0;
+  std::string quote_;
+  bool continued_ = false;
+};
+
+std::string_view trimmed(std::string_view text) {
+  text.remove_prefix(std::min(text.find_first_not_of(" \t}"), text.size()));
+  return text.substr(0, text.find_last_not_of(" \t{") + 1);
+}
+
+bool opens_with(std::string_view text, std::initializer_list<std::string_view> words) {
+  return std::any_of(words.begin(), words.end(), [&](std::string_view word) {
+    return text.starts_with(word) && mentions(text.substr(0, word.size() + 1), word);
+  });
+}
+
+bool is_condition(std::string_view text) { return opens_with(text, {"if", "elif", "else", "case", "except"}); }
+bool is_loop(std::string_view text) { return opens_with(text, {"for", "while", "async for"}); }
+
+bool is_native(std::string_view file) {
+  const std::string_view extension = file.substr(std::min(file.rfind('.'), file.size()));
+  return extension.starts_with(".c") || extension.starts_with(".h");
+}
+
+}  // namespace
+
+ControlFlow::ControlFlow(const Code& code, const Call& call) {
+  Scanner scanner(!is_native(call.file));
+  const uint32_t first =
+      std::max({call.function_line, call.line > kLongestFunction ? call.line - kLongestFunction : 0, 1U});
+  for (uint32_t line = first; line - first < 2 * kLongestFunction; ++line) {
+    const std::string_view source = code.source_line(call.file_id, line);
+    if (source.data() == nullptr && line >= call.line + kMissingLinesAtEnd) break;
+    const bool continues = scanner.in_statement() && !statements_.empty();
+    const std::string text(trimmed(scanner.code_of(source)));
+    if (continues) {
+      statements_.back().text += " " + text;
+      statements_.back().last = line;
+    } else if (!text.empty()) {
+      statements_.push_back({line, line, source.find_first_not_of(" \t"), text});
+    }
+  }
+  std::vector<size_t> open;
+  for (size_t index = 0; index < statements_.size(); ++index) {
+    while (!open.empty() && statements_[open.back()].indent >= statements_[index].indent) open.pop_back();
+    if (!open.empty()) statements_[index].parent = open.back();
+    open.push_back(index);
+    for (const size_t block : open) statements_[block].block_end = statements_[index].last;
+  }
+}
+
+size_t ControlFlow::index_of(uint32_t line) const {
+  const auto found = std::partition_point(statements_.begin(), statements_.end(),
+                                          [&](const Statement& each) { return each.last < line; });
+  return found != statements_.end() && found->first <= line ? static_cast<size_t>(found - statements_.begin())
+                                                            : SIZE_MAX;
+}
+
+uint32_t ControlFlow::statement_line(uint32_t line) const {
+  return index_of(line) == SIZE_MAX ? line : statements_[index_of(line)].first;
+}
+
+std::string_view ControlFlow::statement_text(uint32_t line) const {
+  return index_of(line) == SIZE_MAX ? std::string_view() : statements_[index_of(line)].text;
+}
+
+Guard ControlFlow::guard(size_t index, Guard::Type type) const {
+  return {type, statements_[index].first, statements_[index].text};
+}
+
+bool ControlFlow::encloses(const Guard& block, uint32_t line) const {
+  return line >= block.line && line <= statements_[index_of(block.line)].block_end;
+}
+
+bool ControlFlow::is_jump(size_t index) const {
+  const Statement& statement = statements_[index];
+  if (!is_condition(statement.text)) return false;
+  const Statement& last = statements_[index_of(statement.block_end)];
+  const bool is_direct = &last == &statement || last.parent == index;
+  return is_direct &&
+         (mentions(last.text, "continue") || mentions(last.text, "break") || mentions(last.text, "return"));
+}
+
+// A bare `else` has no condition of its own.
+size_t ControlFlow::head_of_chain(size_t index) const {
+  if (!opens_with(statements_[index].text, {"else"}) || mentions(statements_[index].text, "if")) return index;
+  for (size_t earlier = index; earlier-- > 0;) {
+    if (statements_[earlier].parent == statements_[index].parent) return earlier;
+  }
+  return index;
+}
+
+bool ControlFlow::ran_in_body(size_t index, const std::set<uint32_t>& ran) const {
+  const auto next = ran.upper_bound(statements_[index].last);
+  return next != ran.end() && *next <= statements_[index].block_end;
+}
+
+// A jump was not taken if a line ran that it would have jumped over.
+bool ControlFlow::ran_past_jump(size_t jump, uint32_t target, const std::set<uint32_t>& ran) const {
+  const std::vector<Guard> loops = loops_around(statements_[jump].first);
+  const bool leaves_function =
+      loops.empty() || mentions(statements_[index_of(statements_[jump].block_end)].text, "return");
+  const auto next = ran.upper_bound(statements_[jump].block_end);
+  if (!leaves_function && !encloses(loops[0], target)) return true;
+  return next != ran.end() && (leaves_function || encloses(loops[0], *next));
+}
+
+std::vector<Guard> ControlFlow::guards(uint32_t target, std::set<uint32_t> ran) const {
+  const size_t goal = index_of(target);
+  if (goal == SIZE_MAX) return {};
+  const std::string& text = statements_[goal].text;
+  const bool chooses = (mentions(text, "if") && !opens_with(text, {"elif"})) || contains(text, " ? ");
+  if (chooses && (ran.contains(statements_[goal].first) || !is_condition(text) ||
+                  statements_[goal].block_end == statements_[goal].last)) {
+    return {guard(goal, Guard::Type::Condition)};
+  }
+  // The line ran in another round of its loop, so the loop's other lines prove nothing about this round.
+  if (const std::vector<Guard> loops = loops_around(target); ran.contains(statements_[goal].first) && !loops.empty()) {
+    std::erase_if(ran, [&](uint32_t line) { return encloses(loops[0], line); });
+  } else if (ran.contains(statements_[goal].first)) {
+    return {};
+  }
+  std::vector<std::pair<int, Guard>> found;
+  const auto consider = [&](size_t index, Guard::Type type, bool certain) {
+    const Guard candidate = guard(head_of_chain(index), type);
+    found.emplace_back(
+        (certain ? 4 : 0) + (ran.contains(candidate.line) ? 2 : 0) + (depends_on_rank(candidate) ? 1 : 0), candidate);
+  };
+  for (size_t inner = goal; inner != SIZE_MAX; inner = statements_[inner].parent) {
+    const size_t parent = statements_[inner].parent;
+    for (size_t sibling = inner; sibling-- > (parent == SIZE_MAX ? 0 : parent + 1);) {
+      if (is_jump(sibling) && !ran_past_jump(sibling, target, ran))
+        consider(sibling, Guard::Type::Jump, ran_in_body(sibling, ran));
+    }
+    if (parent == SIZE_MAX || ran_in_body(parent, ran) || opens_with(statements_[parent].text, {"def", "async def"}))
+      break;
+    if (is_condition(statements_[parent].text))
+      consider(parent, Guard::Type::Condition, ran_in_body(head_of_chain(parent), ran));
+  }
+  std::stable_sort(found.begin(), found.end(),
+                   [](const auto& left, const auto& right) { return left.first > right.first; });
+  std::vector<Guard> ranked;
+  for (const auto& [score, candidate] : found) {
+    if (ranked.empty() || found[0].first < 4) ranked.push_back(candidate);
+  }
+  return ranked;
+}
+
+std::vector<Guard> ControlFlow::loops_around(uint32_t line) const {
+  std::vector<Guard> loops;
+  for (size_t index = index_of(line); index != SIZE_MAX; index = statements_[index].parent) {
+    if (is_loop(statements_[index].text)) loops.push_back(guard(index, Guard::Type::Loop));
+  }
+  return loops;
+}
+
+std::vector<Guard> ControlFlow::jumps_in(const Guard& loop) const {
+  std::vector<Guard> jumps;
+  for (size_t index = index_of(loop.line) + 1; index < statements_.size() && encloses(loop, statements_[index].first);
+       ++index) {
+    if (is_jump(index)) jumps.push_back(guard(head_of_chain(index), Guard::Type::Jump));
+  }
+  return jumps;
+}
+
+bool depends_on_rank(const Guard& guard) {
+  return contains(guard.text, "rank") || contains(guard.text, "RANK") || contains(guard.text, "is_main") ||
+         contains(guard.text, "is_master") || contains(guard.text, "is_global_zero") ||
+         contains(guard.text, "process_index");
+}
+
+}  // namespace gradblame

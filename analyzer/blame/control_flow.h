@@ -1,0 +1,56 @@
+// An `if` dispatches nothing, so conditions and loops are read from the source text, by keyword and indentation.
+#pragma once
+
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "analyzer/model/code.h"
+
+namespace gradblame {
+
+struct Guard {
+  enum class Type : uint8_t { Condition, Jump, Loop };  // A Jump is an `if` that continues, breaks or returns.
+  Type type = Type::Condition;
+  uint32_t line = 0;
+  std::string text{};
+};
+
+// The statements of one function, as far as its source was embedded.
+class ControlFlow {
+ public:
+  ControlFlow(const Code& code, const Call& call);
+
+  uint32_t statement_line(uint32_t line) const;  // The first line of the statement that holds `line`.
+  std::string_view statement_text(uint32_t line) const;
+
+  // What kept an execution that ran only the lines `ran` from reaching `target`; the likeliest first.
+  std::vector<Guard> guards(uint32_t target, std::set<uint32_t> ran) const;
+
+  std::vector<Guard> loops_around(uint32_t line) const;  // Innermost first.
+  std::vector<Guard> jumps_in(const Guard& loop) const;
+  bool encloses(const Guard& block, uint32_t line) const;
+
+ private:
+  struct Statement {
+    uint32_t first = 0, last = 0;
+    size_t indent = 0;
+    std::string text;
+    size_t parent = SIZE_MAX;
+    uint32_t block_end = 0;  // The last line of its body, or its own.
+  };
+
+  size_t index_of(uint32_t line) const;
+  bool is_jump(size_t index) const;
+  size_t head_of_chain(size_t index) const;
+  bool ran_in_body(size_t index, const std::set<uint32_t>& ran) const;
+  bool ran_past_jump(size_t jump, uint32_t target, const std::set<uint32_t>& ran) const;
+  Guard guard(size_t index, Guard::Type type) const;
+
+  std::vector<Statement> statements_;
+};
+
+bool depends_on_rank(const Guard& guard);
+
+}  // namespace gradblame

@@ -1,0 +1,24 @@
+// Says what kind of cut an op is, which line is to blame for it, and what mends it.
+#pragma once
+
+#include <string>
+
+#include "analyzer/model/value_graph.h"
+
+namespace gradblame {
+
+struct Cut {
+  Cause cause{};
+  std::string fix{};
+  std::vector<Evidence> story{};
+};
+
+Cut describe_cut(const ValueGraph& graph, NodeId node);
+
+// The `with`, decorator or call that had switched grad mode off when `node` ran.
+Cut describe_grad_off(const ValueGraph& graph, NodeId node);
+
+// Whether a value that left autograd here can have come back before `loss`, as opposed to being logged.
+bool may_come_back(const ValueGraph& graph, NodeId exit, NodeId loss);
+
+}  // namespace gradblame

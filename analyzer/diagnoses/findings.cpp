@@ -1,0 +1,126 @@
+#include "analyzer/diagnoses/findings.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <numeric>
+#include <set>
+
+#include "analyzer/wording.h"
+
+namespace gradblame {
+namespace {
+
+bool same_line(const Site& left, const Site& right) {
+  const Frame *one = left.location(), *other = right.location();
+  if (one == nullptr || other == nullptr) return one == other;
+  const auto base_name = [](const std::string& path) { return path.substr(path.rfind('/') + 1); };
+  return one->line == other->line && base_name(one->file) == base_name(other->file) &&
+         (one->line != 0 || one->function == other->function);
+}
+
+template <class Item>
+void add_missing(std::vector<Item>& to, const std::vector<Item>& from) {
+  if (to == from) return;
+  std::set<Item> present(to.begin(), to.end());
+  for (const Item& item : from) {
+    if (present.insert(item).second) to.push_back(item);
+  }
+}
+
+std::string subject_of(const std::vector<std::string>& names, const std::vector<std::string>& all_names) {
+  const std::vector<std::string> folded = fold_names(names, all_names);
+  const bool is_plain = folded.size() == names.size() && names.size() <= 3;
+  return listed(folded, 3) + (is_plain ? "" : " (" + counted(names.size(), "parameter") + ")");
+}
+
+}  // namespace
+
+void Findings::add(const Process& process, Finding finding) { insert(process, std::move(finding), false); }
+void Findings::add_about_parameters(const Process& process, Finding finding) {
+  insert(process, std::move(finding), true);
+}
+
+void Findings::insert(const Process& process, Finding finding, bool needs_subject) {
+  if (finding.ranks.empty()) finding.ranks = {process.rank};
+  if (finding.cause.ranks.empty()) finding.cause.ranks = {process.rank};
+  const auto same = std::find_if(findings_.begin(), findings_.end(), [&](const Finding& known) {
+    return known.kind == finding.kind && known.severity == finding.severity && known.cause.kind == finding.cause.kind &&
+           same_line(known.cause.site, finding.cause.site);
+  });
+  if (same != findings_.end()) {
+    add_missing(same->ranks, finding.ranks);
+    add_missing(same->cause.ranks, finding.cause.ranks);
+    add_missing(same->parameters, finding.parameters);
+    return;
+  }
+  finding.focus.process = job_.index_of(process);
+  add_missing(finding.parameters, std::exchange(finding.parameters, {}));
+  findings_.push_back(std::move(finding));
+  needs_subject_.push_back(needs_subject);
+}
+
+bool Findings::has_error() const { return has_error_by_step(UINT64_MAX); }
+
+bool Findings::has_error_by_step(uint64_t step) const {
+  return std::any_of(findings_.begin(), findings_.end(),
+                     [&](const Finding& each) { return each.severity == Severity::Error && each.step <= step; });
+}
+
+bool Findings::blames_parameter(const std::string& name) const {
+  return std::any_of(findings_.begin(), findings_.end(), [&](const Finding& each) {
+    return each.severity != Severity::Note &&
+           std::find(each.parameters.begin(), each.parameters.end(), name) != each.parameters.end();
+  });
+}
+
+bool Findings::blames_line(const Site& site) const {
+  return site.location() != nullptr && std::any_of(findings_.begin(), findings_.end(), [&](const Finding& each) {
+           return each.severity != Severity::Note && same_line(each.cause.site, site);
+         });
+}
+
+std::vector<Finding> Findings::finish() && {
+  const std::vector<std::string> all_names = findings_.empty() ? std::vector<std::string>() : job_.parameter_names();
+  for (size_t index = 0; index < findings_.size(); ++index) {
+    Finding& finding = findings_[index];
+    std::sort(finding.ranks.begin(), finding.ranks.end());
+    std::sort(finding.cause.ranks.begin(), finding.cause.ranks.end());
+    if (needs_subject_[index]) finding.message = subject_of(finding.parameters, all_names) + " " + finding.message;
+    std::vector<std::string> where;
+    if (job_.world_size() > 1) where.push_back(rank_phrase(finding.ranks));
+    if (finding.step > 0) where.push_back(fmt::format("step {}", finding.step));
+    if (!where.empty()) finding.context = join(where, ", ") + (finding.context.empty() ? "." : ". ") + finding.context;
+  }
+  std::stable_sort(findings_.begin(), findings_.end(), [](const Finding& left, const Finding& right) {
+    return std::pair(left.severity, left.step) < std::pair(right.severity, right.step);
+  });
+  return std::move(findings_);
+}
+
+Finding finding_from(const Job& job, const Process& process, size_t backward, std::string kind,
+                     const LostGradient& lost) {
+  Finding finding{.kind = std::move(kind),
+                  .parameters = process.names(lost.parameters),
+                  .step = process.backwards[backward].step,
+                  .cause = lost.cut.cause,
+                  .trails = lost.trails,
+                  .story = lost.cut.story,
+                  .remarks = lost.remarks,
+                  .focus = {.backward = backward, .cause = lost.blamed_op}};
+  if (lost.regained.size() == lost.parameters.size()) {
+    finding.remarks.emplace_back(lost.regained.size() == 1 ? "Without this cut the loss would reach it."
+                                                           : "Without this cut the loss would reach all of them.");
+  } else if (!lost.regained.empty()) {
+    finding.remarks.push_back(fmt::format("Without this cut the loss would reach {}.",
+                                          subject_of(process.names(lost.regained), job.parameter_names())));
+  }
+  return finding;
+}
+
+std::string likeness_of(const Process& process, const Backward& backward, const ParameterList& parameters) {
+  return fmt::format("{} {} {} {}", backward.step, backward.end - backward.begin, process.code.line_key(backward.stack),
+                     join(process.names(parameters), " "));
+}
+
+}  // namespace gradblame

@@ -1,0 +1,59 @@
+// Collects what the diagnoses find, so that one bug is one finding however many ranks and steps it touches.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "analyzer/blame/lost_gradients.h"
+#include "analyzer/finding.h"
+#include "analyzer/model/job.h"
+
+namespace gradblame {
+
+class Findings {
+ public:
+  explicit Findings(const Job& job) : job_(job) {}
+
+  // Fills in the ranks and the focus from `process`, where the finding leaves them open.
+  void add(const Process& process, Finding finding);
+
+  // The message is a predicate ("got no gradient"); the folded names are put before it once all ranks are in.
+  void add_about_parameters(const Process& process, Finding finding);
+
+  // Whether an error has been found. Most later diagnoses would only tell of its consequences.
+  bool has_error() const;
+  bool has_error_by_step(uint64_t step) const;
+  bool blames_parameter(const std::string& name) const;
+  bool blames_line(const Site& site) const;
+
+  std::vector<Finding> finish() &&;
+
+ private:
+  void insert(const Process& process, Finding finding, bool needs_subject);
+
+  const Job& job_;
+  std::vector<Finding> findings_;
+  std::vector<bool> needs_subject_;
+};
+
+// A finding with the cause, story, trails and parameters of a lost gradient.
+Finding finding_from(const Job& job, const Process& process, size_t backward, std::string kind,
+                     const LostGradient& lost);
+
+// Ranks mostly repeat each other, and explaining one takes a graph. This explains once for each `likeness`.
+class OncePerLikeness {
+ public:
+  template <class Explain>
+  std::vector<Finding> get(const std::string& likeness, Explain explain) {
+    const auto [known, is_new] = known_.try_emplace(likeness);
+    if (is_new) known->second = explain();
+    return known->second;
+  }
+
+ private:
+  std::map<std::string, std::vector<Finding>> known_;
+};
+
+std::string likeness_of(const Process& process, const Backward& backward, const ParameterList& parameters);
+
+}  // namespace gradblame

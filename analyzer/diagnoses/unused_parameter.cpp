@@ -1,0 +1,296 @@
+// A parameter got no gradient although DDP's reducer waited for one, or an optimizer held it for the whole run.
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <set>
+
+#include "analyzer/blame/wrappers.h"
+#include "analyzer/diagnoses/diagnoses.h"
+#include "analyzer/wording.h"
+
+namespace gradblame {
+namespace {
+
+ParameterList without(const ParameterList& all, const ParameterList& removed) {
+  const std::set<ParameterId> gone(removed.begin(), removed.end());
+  ParameterList rest;
+  std::copy_if(all.begin(), all.end(), std::back_inserter(rest), [&](ParameterId id) { return !gone.contains(id); });
+  return rest;
+}
+
+const Backward* other_backward_reaching(const Process& process, const Backward& own, ParameterId id) {
+  const Parameter& parameter = process.parameters[id];
+  for (const uint32_t index : {parameter.last_gradient, parameter.first_gradient}) {
+    if (index != kNone && process.code.line_key(process.backwards[index].stack) != process.code.line_key(own.stack))
+      return &process.backwards[index];
+  }
+  return nullptr;
+}
+
+uint32_t holder_of(const Process& process, ParameterId id) {
+  for (const auto& [number, optimizer] : process.optimizers) {
+    const ParameterList& held = process.list(optimizer.held);
+    if (std::find(held.begin(), held.end(), id) != held.end()) return number;
+  }
+  return 0;
+}
+
+std::string freeze_advice(const LostGradient& lost, bool under_ddp) {
+  return fmt::format("if they are not meant to learn, {}freeze them with requires_grad_(False){}",
+                     lost.reaches_loss ? "" : "remove them, or ", under_ddp ? " before the model is wrapped" : "");
+}
+
+// Whether find_unused_parameters is the answer depends on why they are unused, and on who trains them.
+void advise_under_ddp(const Process& process, const Reducer& reducer, const Backward& backward,
+                      const LostGradient& lost, Finding& finding) {
+  const std::string& cause = lost.cut.cause.kind;
+  const std::string setting = find_unused_setting(process, reducer.built_at, true);
+  const uint32_t holder = holder_of(process, lost.parameters[0]);
+  const ParameterList& reached = process.list(backward.reached);
+  const Backward* other = other_backward_reaching(process, backward, lost.parameters[0]);
+  const bool has_own_optimizer = holder != 0 && !reached.empty() && holder_of(process, reached[0]) != holder &&
+                                 holder_of(process, reached[0]) != 0;
+  if (cause == "branch") {
+    finding.remarks.emplace_back(
+        "Which parameters are used changes from step to step, so find_unused_parameters is needed here, and hides no "
+        "bug.");
+    finding.fixes = {"set " + setting, lost.cut.fix};
+  } else if (cause == "parameter-replaced") {
+    finding.fixes = {lost.cut.fix};
+  } else if (other != nullptr || (has_own_optimizer && cause != "never-called")) {
+    finding.remarks.push_back(
+        other != nullptr ? fmt::format("The backward at {} does reach them, so this looks intended: keep it.",
+                                       process.site(other->stack).brief())
+                         : "They have an optimizer of their own, as in a GAN, so this looks intended: keep it.");
+    finding.fixes = {"wrap each network that has its own loss in a DDP of its own", "set " + setting};
+  } else if (cause == "requires-grad-off") {
+    finding.fixes = {"freeze them before the model is wrapped, so that DDP does not wait for them",
+                     "if they must be frozen later, set " + setting};
+  } else if (holder == 0 && !process.optimizers.empty()) {
+    finding.remarks.emplace_back(
+        "No optimizer holds them, so they seem not meant to learn; but DDP waits for all that requires grad.");
+    finding.fixes = {"freeze them with requires_grad_(False) before the model is wrapped"};
+  } else {
+    finding.remarks.emplace_back(
+        "find_unused_parameters=True would only silence the error: they would still not learn.");
+    finding.fixes = {lost.cut.fix, freeze_advice(lost, true)};
+  }
+}
+
+const Failure* failure_after(const Process& process, Ordinal ordinal) {
+  const auto found = std::find_if(process.failures.begin(), process.failures.end(),
+                                  [&](const Failure& each) { return each.ordinal > ordinal; });
+  return found == process.failures.end() ? nullptr : &*found;
+}
+
+std::vector<Finding> explain_unfinished(const Job& job, const Process& process, const Reduction& reduction,
+                                        const ParameterList& missing) {
+  const Backward& backward = process.backwards[reduction.last_backward];
+  const Failure* failure = failure_after(process, backward.end);
+  std::vector<Finding> found;
+  for (const LostGradient& lost : explain_lost_gradients(job, process, reduction.last_backward, missing)) {
+    Finding& finding =
+        found.emplace_back(finding_from(job, process, reduction.last_backward, "unused-parameter", lost));
+    finding.message = fmt::format("got no gradient from the backward at {}", process.site(backward.stack).brief());
+    finding.context =
+        failure != nullptr && contains(failure->message, "finished reduction")
+            ? fmt::format("DDP waits for every parameter in every backward, so it failed when it was next used, at {}.",
+                          process.site(failure->stack).brief())
+            : "DDP waits for every parameter in every backward, so their bucket was not averaged, and its next forward "
+              "fails.";
+    finding.blocks_ranks = std::any_of(job.processes.begin(), job.processes.end(), [](const auto& other) {
+      return !other->backwards.empty() && other->backwards.back().end == 0;
+    });
+    advise_under_ddp(process, process.reducers.at(reduction.reducer), backward, lost, finding);
+    if ((reduction.flags & flag::kFindUnused) != 0) {
+      finding.remarks = {
+          "find_unused_parameters is on, but it looks from the forward's outputs, which do depend on them."};
+      finding.fixes = {lost.cut.fix, "do not return from forward what the loss does not use, or detach it there"};
+    }
+  }
+  return found;
+}
+
+// Two backwards may share one arming, so a reduction is only known to be incomplete once the program has moved on.
+bool moved_on(const Process& process, const Reduction& reduction) {
+  const Backward& backward = process.backwards[reduction.last_backward];
+  if (!backward.completed()) return false;
+  const auto& backwards = process.backwards;
+  if (reduction.last_backward + 1 < backwards.size() && !backwards[reduction.last_backward + 1].completed() &&
+      &reduction == &process.reductions.back())
+    return false;
+  return &reduction != &process.reductions.back() || process.exited ||
+         failure_after(process, backward.end) != nullptr ||
+         (!process.steps.empty() && process.steps.back().ordinal > backward.end);
+}
+
+// With static_graph=True the reducer expects in every step what it saw in the first.
+void check_static_graph(const Job& job, const Process& process, Findings& findings) {
+  const Reduction* first = nullptr;
+  for (const Reduction& reduction : process.reductions) {
+    if ((reduction.flags & flag::kStaticGraph) == 0 || reduction.last_backward == kNone) continue;
+    if (first == nullptr || first->reducer != reduction.reducer) first = &reduction;
+    if (reduction.finished && !process.backwards[reduction.last_backward].failed()) continue;
+    const Backward& now = process.backwards[reduction.last_backward];
+    const ParameterList& usual = process.list(process.backwards[first->last_backward].reached);
+    const ParameterList added = without(process.list(now.reached), usual);
+    if (added.empty() || !contains(now.error, "graph has changed")) continue;
+    // Backward stopped at the first newcomer; the others are those that it had yet to reach.
+    ParameterList absent;
+    const ValueGraph graph = ValueGraph::leading_to(process, reduction.last_backward);
+    for (const ParameterId id : without(process.reducers.at(reduction.reducer).parameters, usual)) {
+      if (first_read(graph, reduction.last_backward, id) != 0) absent.push_back(id);
+    }
+    for (const LostGradient& lost : explain_lost_gradients(job, process, first->last_backward, absent)) {
+      Finding finding = finding_from(job, process, first->last_backward, "unused-parameter", lost);
+      finding.message = "got no gradient in the first step, but did later, and DDP was promised a static graph";
+      finding.context =
+          fmt::format("DDP failed in step {}, in the backward at {}.", now.step, process.site(now.stack).brief());
+      finding.fixes = {"drop static_graph=True and set " +
+                           find_unused_setting(process, process.reducers.at(reduction.reducer).built_at, true),
+                       lost.cut.fix};
+      findings.add_about_parameters(process, std::move(finding));
+    }
+    return;
+  }
+}
+
+// Trainable at some step of an optimizer that holds them, and never given a gradient here.
+ParameterList starved(const Process& process) {
+  std::set<ListId> trainable_lists, fed_lists;
+  for (const Step& step : process.steps) {
+    trainable_lists.insert(step.trainable);
+    fed_lists.insert(step.with_gradient);
+  }
+  std::set<ParameterId> waiting;
+  for (const ListId list : trainable_lists) waiting.insert(process.list(list).begin(), process.list(list).end());
+  // A program may set .grad itself. Under DDP or FSDP a .grad proves nothing, as they fill in zeros.
+  for (const ListId list : fed_lists) {
+    for (const ParameterId id : process.list(list)) {
+      if (!process.parameters[id].is_sharded && process.parameters[id].wrap == kNone) waiting.erase(id);
+    }
+  }
+  std::erase_if(waiting, [&](ParameterId id) { return process.parameters[id].gradients > 0; });
+  return {waiting.begin(), waiting.end()};
+}
+
+std::set<std::string> names_with_gradients(const Job& job) {
+  std::set<std::string> names;
+  for (const auto& process : job.processes) {
+    std::set<ListId> lists;
+    for (const Backward& backward : process->backwards) lists.insert(backward.reached);
+    for (const ListId list : lists) {
+      for (const ParameterId id : process->list(list)) names.insert(process->parameters[id].name);
+    }
+  }
+  return names;
+}
+
+// With several losses, the one that comes nearest to the parameters says most about them.
+std::vector<size_t> distinct_backwards(const Process& process, Ordinal from) {
+  constexpr size_t kMost = 4;
+  std::vector<size_t> chosen;
+  std::set<std::pair<StackId, ListId>> seen;
+  for (size_t index = 0; index < process.backwards.size() && chosen.size() < kMost; ++index) {
+    const Backward& backward = process.backwards[index];
+    if (backward.begin > from && backward.completed() && backward.accumulates() &&
+        seen.insert({backward.stack, backward.reached}).second)
+      chosen.push_back(index);
+  }
+  return chosen;
+}
+
+Ordinal before_first_step_with(const Process& process, ParameterId id) {
+  Ordinal previous = 0;
+  ListId checked = 0;
+  for (const Step& step : process.steps) {
+    const ParameterList& trainable = process.list(step.trainable);
+    if (step.trainable != checked && std::find(trainable.begin(), trainable.end(), id) != trainable.end()) break;
+    checked = step.trainable;
+    previous = step.ordinal;
+  }
+  return previous;
+}
+
+int telling(const LostGradient& lost) {
+  const std::string& kind = lost.cut.cause.kind;
+  return kind == "requires-grad-off" || kind == "unknown" ? 0
+         : kind == "never-called"                         ? 1
+         : kind == "output-dropped"                       ? 2
+                                                          : 3;
+}
+
+std::vector<Finding> explain_starved(const Job& job, const Process& process, const ParameterList& unfed) {
+  std::vector<std::pair<size_t, LostGradient>> candidates;
+  for (const size_t backward : distinct_backwards(process, before_first_step_with(process, unfed[0]))) {
+    for (LostGradient& lost : explain_lost_gradients(job, process, backward, unfed))
+      candidates.emplace_back(backward, std::move(lost));
+  }
+  std::stable_sort(candidates.begin(), candidates.end(),
+                   [](const auto& left, const auto& right) { return telling(left.second) > telling(right.second); });
+  const bool hidden = std::any_of(process.reductions.begin(), process.reductions.end(),
+                                  [](const Reduction& each) { return (each.flags & flag::kFindUnused) != 0; });
+  std::vector<Finding> found;
+  ParameterList told;
+  for (auto& [backward, lost] : candidates) {
+    lost.parameters = without(lost.parameters, told);
+    if (lost.parameters.empty()) continue;
+    told.insert(told.end(), lost.parameters.begin(), lost.parameters.end());
+    Finding& finding = found.emplace_back(finding_from(job, process, backward, "unused-parameter", lost));
+    finding.severity = Severity::Warning;
+    finding.step = 0;
+    finding.message = fmt::format("got no gradient in {}", counted(process.step_count, "step"));
+    finding.context = "The optimizer skips a parameter that has no gradient, and nothing is raised.";
+    if (hidden)
+      finding.remarks.emplace_back(
+          "find_unused_parameters=True hides this: without it DDP would have raised an error.");
+    finding.fixes = {lost.cut.fix, freeze_advice(lost, !process.reducers.empty())};
+  }
+  return found;
+}
+
+}  // namespace
+
+void diagnose_unused_by_reducer(const Job& job, Findings& findings) {
+  OncePerLikeness explanations;
+  for (const auto& process : job.processes) {
+    check_static_graph(job, *process, findings);
+    for (const Reduction& reduction : process->reductions) {
+      if (reduction.finished || reduction.marked == 0 || reduction.last_backward == kNone ||
+          !moved_on(*process, reduction))
+        continue;
+      const ParameterList missing =
+          without(process->reducers.at(reduction.reducer).parameters, process->list(reduction.marked));
+      if (missing.empty()) continue;
+      const std::string likeness = likeness_of(*process, process->backwards[reduction.last_backward], missing);
+      for (Finding& finding :
+           explanations.get(likeness, [&] { return explain_unfinished(job, *process, reduction, missing); })) {
+        findings.add_about_parameters(*process, std::move(finding));
+      }
+      break;
+    }
+  }
+}
+
+void diagnose_unused_by_optimizer(const Job& job, Findings& findings) {
+  const std::set<std::string> fed = names_with_gradients(job);
+  const bool ended_early = findings.has_error();
+  OncePerLikeness explanations;
+  std::vector<std::pair<const Process*, Finding>> found;
+  for (const auto& process : job.processes) {
+    ParameterList unfed = starved(*process);
+    std::erase_if(unfed, [&](ParameterId id) {
+      return fed.contains(process->parameters[id].name) || findings.blames_parameter(process->parameters[id].name);
+    });
+    if (unfed.empty()) continue;
+    for (Finding& finding :
+         explanations.get(join(process->names(unfed), " "), [&] { return explain_starved(job, *process, unfed); })) {
+      // A run that an error cut short may simply not have come to them yet.
+      if (ended_early && (finding.cause.kind == "never-called" || finding.cause.kind == "unknown")) continue;
+      if (!findings.blames_line(finding.cause.site)) found.emplace_back(process.get(), std::move(finding));
+    }
+  }
+  for (auto& [process, finding] : found) findings.add_about_parameters(*process, std::move(finding));
+}
+
+}  // namespace gradblame

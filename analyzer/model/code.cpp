@@ -1,0 +1,157 @@
+#include "analyzer/model/code.h"
+
+#include <algorithm>
+
+#include "analyzer/wording.h"
+
+namespace gradblame {
+namespace {
+
+constexpr uint32_t kContextLines = 3;
+constexpr uint32_t kLongestExcerpt = 8;
+
+bool lies_in(std::string_view path, std::string_view folder) { return !folder.empty() && path.starts_with(folder); }
+
+// The part after site-packages/ or dist-packages/; empty if it lies elsewhere.
+std::string_view package_path(std::string_view path) {
+  constexpr std::string_view kMarker = "-packages/";
+  const size_t marker = path.rfind(kMarker);
+  const bool is_marker = marker != std::string_view::npos &&
+                         (path.substr(0, marker).ends_with("/site") || path.substr(0, marker).ends_with("/dist"));
+  return is_marker ? path.substr(marker + kMarker.size()) : std::string_view();
+}
+
+}  // namespace
+
+Origin Code::origin_of(trace::StringId file) const {
+  const auto [known, is_new] = origins_.try_emplace(file, Origin::User);
+  if (!is_new) return known->second;
+  const std::string_view path = trace_->text(file);
+  const bool is_package = !package_path(path).empty();
+  if (path.empty() || lies_in(path, trace_->property("torch_folder")) ||
+      lies_in(path, trace_->property("gradblame_folder")) || path.starts_with("<frozen") ||
+      path.starts_with("<eval_with_key") || contains(path, "/torchinductor_") ||
+      (!is_package && lies_in(path, trace_->property("stdlib_folder")))) {
+    return known->second = Origin::Torch;
+  }
+  return known->second = is_package ? Origin::Library : Origin::User;
+}
+
+Call Code::call(StackId stack) const {
+  const trace::StackNode& node = trace_->stack(stack);
+  const trace::Frame& frame = trace_->frame(node.frame);
+  return {stack,
+          node.module,
+          trace_->text(frame.file),
+          trace_->text(frame.function),
+          frame.line,
+          frame.function_line,
+          frame.file,
+          origin_of(frame.file)};
+}
+
+std::vector<Call> Code::calls(StackId stack) const {
+  std::vector<Call> found;
+  for (; stack != 0 && stack < trace_->stack_count(); stack = caller(stack)) found.push_back(call(stack));
+  return found;
+}
+
+std::vector<Call> Code::own_calls(StackId stack) const {
+  std::vector<Call> found = calls(stack);
+  std::erase_if(found, [](const Call& each) { return each.origin == Origin::Torch; });
+  std::reverse(found.begin(), found.end());
+  return found;
+}
+
+StackId Code::location(StackId stack) const {
+  while (stack != 0 && call(stack).origin == Origin::Torch) stack = caller(stack);
+  return stack;
+}
+
+bool Code::has_module(StackId stack, ModuleId module) const {
+  while (stack != 0 && trace_->stack(stack).module != module) stack = caller(stack);
+  return stack != 0;
+}
+
+bool Code::has_file(StackId stack, std::string_view path_part) const {
+  while (stack != 0 && !contains(call(stack).file, path_part)) stack = caller(stack);
+  return stack != 0;
+}
+
+bool Code::is_inside(StackId stack, std::string_view path_part) const {
+  for (; stack != 0 && call(stack).origin == Origin::Torch; stack = caller(stack)) {
+    if (contains(call(stack).file, path_part)) return true;
+  }
+  return false;
+}
+
+std::string Code::line_key(StackId stack) const {
+  std::string key;
+  for (const Call& each : own_calls(stack)) key.append(each.function).append(":" + std::to_string(each.line) + " ");
+  return key;
+}
+
+std::string_view Code::source_line(trace::StringId file, uint32_t line) const {
+  const auto [lines, is_new] = lines_.try_emplace(file);
+  const auto& sources = trace_->sources();
+  for (auto run = sources.lower_bound({file, 0}); is_new && run != sources.end() && run->first.first == file; ++run) {
+    uint32_t number = run->first.second;
+    for (std::string_view rest = run->second; !rest.empty(); ++number) {
+      const size_t end = std::min(rest.find('\n'), rest.size());
+      lines->second[number] = rest.substr(0, end);
+      rest.remove_prefix(std::min(end + 1, rest.size()));
+    }
+  }
+  const auto found = lines->second.find(line);
+  return found == lines->second.end() ? std::string_view() : found->second;
+}
+
+std::string Code::source_of(StackId stack) const {
+  const trace::Frame& frame = trace_->frame(trace_->stack(location(stack)).frame);
+  std::string text(source_line(frame.file, frame.line));
+  for (uint32_t extra = 1; extra < kLongestExcerpt && frame.line + extra <= frame.end_line; ++extra) {
+    text.append("\n").append(source_line(frame.file, frame.line + extra));
+  }
+  return text;
+}
+
+std::string Code::display_path(std::string_view file) const {
+  if (const std::string_view in_package = package_path(file); !in_package.empty()) return std::string(in_package);
+  const std::string folder = std::string(trace_->property("working_folder")) + "/";
+  if (folder.size() > 1 && file.starts_with(folder)) file.remove_prefix(folder.size());
+  while (file.starts_with("./")) file.remove_prefix(2);
+  return std::string(file);
+}
+
+void Code::add_source(Frame& frame, trace::StringId file) const {
+  const uint32_t first = frame.line > kContextLines ? frame.line - kContextLines : 1;
+  const uint32_t count =
+      frame.line - first + std::min(std::max(frame.end_line, frame.line) - frame.line, kLongestExcerpt) + kContextLines;
+  for (uint32_t offset = 0; offset <= count; ++offset) {
+    const std::string_view text = source_line(file, first + offset);
+    if (text.data() != nullptr) frame.source[first + offset] = text;
+  }
+}
+
+Frame Code::frame(StackId stack) const {
+  const trace::Frame& stored = trace_->frame(trace_->stack(stack).frame);
+  Frame frame{.file = display_path(trace_->text(stored.file)),
+              .function = std::string(trace_->text(stored.function)),
+              .module = {},
+              .line = stored.line,
+              .end_line = stored.end_line,
+              .column = stored.column,
+              .end_column = stored.end_column,
+              .origin = origin_of(stored.file)};
+  add_source(frame, stored.file);
+  return frame;
+}
+
+void Code::move_to_line(Frame& frame, trace::StringId file, uint32_t line) const {
+  frame.line = frame.end_line = line;
+  frame.column = frame.end_column = 0;
+  frame.source.clear();
+  add_source(frame, file);
+}
+
+}  // namespace gradblame

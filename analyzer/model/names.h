@@ -1,0 +1,14 @@
+// Names each parameter by its path in the outermost module that owns it, without any wrapper's prefix.
+#pragma once
+
+#include "analyzer/model/process.h"
+
+namespace gradblame {
+
+// Also settles each module's parent and path, and which parameters were replaced.
+void assign_names(Process& process);
+
+// The module inside any wrappers.
+ModuleId unwrapped(const Process& process, ModuleId module);
+
+}  // namespace gradblame

@@ -1,0 +1,103 @@
+#include "analyzer/model/process.h"
+
+#include "analyzer/model/names.h"
+#include "analyzer/model/process_builder.h"
+
+namespace gradblame {
+
+Process::Process(trace::Trace recorded, std::string path)
+    : trace(std::move(recorded)), code(trace), file(std::move(path)) {
+  build_from_landmarks(*this);
+  assign_names(*this);
+}
+
+const Meaning* Process::meaning(TensorId tensor) const {
+  const auto found = meanings.find(tensor);
+  return found == meanings.end() ? nullptr : &found->second;
+}
+
+std::optional<ParameterId> Process::parameter_named(const std::string& name) const {
+  if (by_name_.empty()) {
+    for (ParameterId each = 0; each < parameters.size(); ++each) {
+      if (!parameters[each].replaced || !by_name_.contains(parameters[each].name))
+        by_name_[parameters[each].name] = each;
+    }
+  }
+  const auto found = by_name_.find(name);
+  return found == by_name_.end() ? std::nullopt : std::optional(found->second);
+}
+
+std::vector<std::string> Process::names(const ParameterList& chosen) const {
+  std::vector<std::string> found;
+  found.reserve(chosen.size());
+  for (const ParameterId id : chosen) found.push_back(parameters[id].name);
+  return found;
+}
+
+const Module& Process::module(ModuleId id) const {
+  static const Module unknown;
+  const auto found = modules.find(id);
+  return found == modules.end() ? unknown : found->second;
+}
+
+std::string Process::module_label(ModuleId id) const {
+  const Module& labelled = module(unwrapped(*this, id));
+  return labelled.path.empty() ? std::string(labelled.type) : labelled.path;
+}
+
+bool Process::owns(ModuleId owner, ParameterId parameter) const {
+  owner = unwrapped(*this, owner);
+  ModuleId ancestor = parameters[parameter].module;
+  while (ancestor != 0 && ancestor != owner) ancestor = module(ancestor).parent;
+  return ancestor != 0;
+}
+
+Site Process::site(StackId stack) const {
+  Site built;
+  for (const Call& call : code.calls(stack)) {
+    built.stack.push_back(code.frame(call.stack));
+    built.stack.back().module = module(call.module).path;
+  }
+  return built;
+}
+
+Site Process::site_at_line(StackId stack, uint32_t line) const {
+  Site built = site(stack);
+  if (!built.stack.empty() && built.stack[0].line != line)
+    code.move_to_line(built.stack[0], code.call(stack).file_id, line);
+  return built;
+}
+
+Site Process::site_of(Ordinal event) const {
+  const std::optional<Event> found = event != 0 ? trace.event_at(event) : std::nullopt;
+  return found ? site(found->stack) : Site{};
+}
+
+Ordinal Process::last_event_with_stack() const {
+  constexpr Ordinal kLookBack = 20000;
+  Ordinal last = 0;
+  trace.visit(trace.end() > kLookBack ? trace.end() - kLookBack : 1, trace.end(),
+              [&](Ordinal ordinal, const Event& event) {
+                if (event.stack != 0) last = ordinal;
+              });
+  return last;
+}
+
+const Failure* Process::fatal_failure() const {
+  return !failures.empty() && failures.back().uncaught ? &failures.back() : nullptr;
+}
+
+std::map<ParameterId, Switch> Process::switches_before(Ordinal end) const {
+  std::map<ParameterId, Switch> switches;
+  const auto note = [&](Ordinal ordinal, const Event& event) {
+    if (event.kind != Kind::RequiresGrad || ordinal >= end || event.inputs.empty()) return;
+    const Meaning* switched = meaning(event.inputs[0].id);
+    if (switched == nullptr || code.is_inside(event.stack, "/distributed/fsdp/")) return;
+    for (const ParameterId id : switched->parameters)
+      switches[id] = {ordinal, event.stack, event.inputs[0].has(Operand::kRequiresGrad)};
+  };
+  trace.visit_landmarks(note, [](const trace::Tallies&) {});
+  return switches;
+}
+
+}  // namespace gradblame

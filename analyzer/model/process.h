@@ -1,0 +1,215 @@
+// One process's run, built from the landmarks of its trace. Ops are not here: ValueGraph expands them on demand.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "analyzer/model/code.h"
+
+namespace gradblame {
+
+using ParameterId = uint32_t;  // Index into Process::parameters.
+using ParameterList = std::vector<ParameterId>;
+using ListId = uint32_t;  // Steps repeat, so lists of parameters are interned. 0 is the empty list.
+inline constexpr uint32_t kNone = UINT32_MAX;
+
+// A buffer is kept as a Parameter too, for its name.
+struct Parameter {
+  TensorId tensor = 0;
+  std::string name{};
+  std::string_view shape{};
+  ModuleId module = 0;
+  StackId declared_at = 0;
+  bool is_buffer = false;
+  bool is_sharded = false;
+  bool updated = false;   // Something wrote it after it got a gradient.
+  bool replaced = false;  // Its module, or its place in it, now holds another.
+  StackId replaced_at = 0;
+  uint32_t wrap = kNone;  // The DDP wrapper whose module owns it.
+  uint64_t gradients = 0;
+  uint32_t first_gradient = kNone, last_gradient = kNone;  // Indices into backwards.
+};
+
+struct Module {
+  struct Member {
+    std::string_view name;
+    uint32_t id = 0;  // A ModuleId or a ParameterId.
+    bool is_child = false;
+    bool current = true;
+    StackId replaced_at = 0;
+  };
+  std::string_view type{};
+  StackId built_at = 0;
+  std::vector<Member> members{};
+  bool is_wrapper = false;
+  ModuleId parent = 0;
+  std::string path{};
+};
+
+// One call of backward() or grad(), with the backwards nested in it.
+struct Backward {
+  Ordinal begin = 0, end = 0;  // `end` is 0 if it never returned.
+  StackId stack = 0;
+  uint32_t flags = 0;
+  uint64_t step = 0;
+  ListId reached = 0;    // In the order that the gradients arrived.
+  ListId undefined = 0;  // Reached with None.
+  std::string_view error{};
+  Ordinal failed_op = 0;
+  ListId behind_failure = 0;
+
+  bool failed() const { return (flags & flag::kFailed) != 0; }
+  bool completed() const { return end != 0 && !failed(); }
+  bool accumulates() const { return (flags & flag::kReturnsGrads) == 0; }
+};
+
+struct Optimizer {
+  std::string_view type{};
+  StackId built_at = 0;
+  uint64_t steps = 0;
+  ListId held = 0;
+  ListId stand_ins = 0;  // Parameters that it holds through an object which FSDP does not train.
+};
+
+struct Step {
+  Ordinal ordinal = 0;
+  StackId stack = 0;
+  uint32_t optimizer = 0;
+  uint64_t step = 0;
+  ListId trainable = 0, with_gradient = 0;
+  ListId unreduced = 0;  // Under DDP, and holding a gradient that no reducer averaged.
+  uint32_t unreduced_backward = kNone;
+};
+
+struct Wrap {
+  Ordinal ordinal = 0;
+  StackId stack = 0;
+  std::string_view kind;
+  ModuleId wrapper = 0, module = 0;
+  ParameterList parameters{}, frozen{}, buffers{};
+  uint32_t reducer = 0;
+};
+
+struct Reducer {
+  StackId built_at = 0;
+  uint32_t group = 0;
+  ParameterList parameters{};
+};
+
+// From a reducer's being armed until it finishes or is armed again.
+struct Reduction {
+  uint32_t reducer = 0;
+  Ordinal armed = 0;
+  StackId armed_at = 0;
+  uint32_t flags = 0;
+  uint32_t first_backward = kNone, last_backward = kNone;  // Those that marked a parameter.
+  ListId marked = 0;
+  bool finished = false;
+};
+
+struct Group {
+  std::string key{};  // The same on every member.
+  int rank = 0, size = 0;
+};
+
+struct Collective {
+  Ordinal ordinal = 0;
+  uint64_t number = 0;  // Among the group's calls, from 0.
+  uint64_t bytes = 0;
+  uint32_t group = 0, flags = 0, step = 0, forwards = 0;
+  StackId stack = 0;
+  trace::StringId op = 0, purpose = 0;  // The purpose is "gradients" or "weights", where DDP or FSDP said so.
+  ListId payload = 0;
+  int peer = -1;  // Or the root.
+};
+
+struct StaleRead {
+  Ordinal ordinal = 0;
+  uint32_t backward = kNone;
+  Event event{};
+};
+
+struct Unit {
+  std::string_view kind{};
+  ModuleId module = 0;
+  StackId built_at = 0;
+  ParameterList parameters{};
+};
+
+struct Failure {
+  Ordinal ordinal = 0;
+  StackId stack = 0;
+  std::string_view message;
+  bool uncaught = false;
+};
+
+// What a tensor is to the user's parameters.
+struct Meaning {
+  enum class Role : uint8_t { Itself, Shard, Gathered };
+  ParameterList parameters{};
+  Role role = Role::Itself;
+};
+
+// The last change of a parameter's requires_grad.
+struct Switch {
+  Ordinal ordinal = 0;
+  StackId stack = 0;
+  bool trainable = false;
+};
+
+struct Process {
+  Process(trace::Trace recorded, std::string file);
+  Process(const Process&) = delete;
+  Process& operator=(const Process&) = delete;
+
+  trace::Trace trace;
+  Code code;
+  std::string file;
+
+  int rank = 0, world_size = 1;
+  bool joined = false, exited = false, has_gaps = false;
+  uint64_t backward_count = 0, step_count = 0, scaler_updates = 0;
+
+  std::vector<Parameter> parameters;
+  std::unordered_map<TensorId, Meaning> meanings;
+  std::map<ModuleId, Module> modules;
+  std::vector<Backward> backwards;
+  std::map<uint32_t, Optimizer> optimizers;
+  std::vector<Step> steps;
+  std::vector<Wrap> wraps;
+  std::map<uint32_t, Reducer> reducers;
+  std::vector<Reduction> reductions;
+  std::map<uint32_t, Group> groups;
+  std::vector<Collective> collectives;
+  std::vector<StaleRead> stale_reads;  // One for each pair of lines.
+  std::map<uint32_t, Unit> units;
+  std::vector<Failure> failures;
+  Ordinal last_failed_op = 0;
+  std::vector<Ordinal> labels;
+  std::map<std::string_view, StackId> unobserved;
+  std::vector<ParameterList> lists{1};
+
+  const ParameterList& list(ListId id) const { return lists[id]; }
+  const Meaning* meaning(TensorId tensor) const;
+  std::optional<ParameterId> parameter_named(const std::string& name) const;
+  std::vector<std::string> names(const ParameterList& chosen) const;
+  const Module& module(ModuleId id) const;
+  std::string module_label(ModuleId id) const;  // Its path, or its class if it is a root.
+  bool owns(ModuleId module, ParameterId parameter) const;
+
+  Site site(StackId stack) const;
+  Site site_at_line(StackId stack, uint32_t line) const;  // Another line of the stack's innermost function.
+  Site site_of(Ordinal event) const;
+  Ordinal last_event_with_stack() const;
+  const Failure* fatal_failure() const;
+  std::map<ParameterId, Switch> switches_before(Ordinal ordinal) const;
+
+ private:
+  mutable std::unordered_map<std::string, ParameterId> by_name_;
+};
+
+}  // namespace gradblame

@@ -1,0 +1,129 @@
+#include "analyzer/wording.h"
+
+#include <algorithm>
+#include <cctype>
+#include <map>
+#include <set>
+
+namespace gradblame {
+namespace {
+
+std::string number_ranges(std::vector<int> numbers, std::string_view separator) {
+  std::sort(numbers.begin(), numbers.end());
+  numbers.erase(std::unique(numbers.begin(), numbers.end()), numbers.end());
+  std::vector<std::string> ranges;
+  for (size_t first = 0, last = 0; first < numbers.size(); first = ++last) {
+    while (last + 1 < numbers.size() && numbers[last + 1] == numbers[last] + 1) ++last;
+    ranges.push_back(std::to_string(numbers[first]) + (last > first ? "-" + std::to_string(numbers[last]) : ""));
+  }
+  return join(ranges, separator);
+}
+
+// The shortest module path all of whose parameters are among the chosen.
+std::string fold_by_module(const std::string& name, const std::map<std::string, std::pair<int, int>>& chosen_of_all) {
+  for (size_t end = name.find_first_of("./"); end != std::string::npos; end = name.find_first_of("./", end + 1)) {
+    const auto counts = chosen_of_all.find(name.substr(0, end + 1));
+    if (counts != chosen_of_all.end() && counts->second.first == counts->second.second && counts->second.first > 1) {
+      return counts->first + "*";
+    }
+  }
+  return name;
+}
+
+// The first component that is a number, as [begin, end).
+std::pair<size_t, size_t> first_index(const std::string& name) {
+  for (size_t begin = 0; begin < name.size();) {
+    const size_t end = std::min(name.find('.', begin), name.size());
+    if (end > begin && end - begin < 7 && name.find_first_not_of("0123456789", begin) >= end) return {begin, end};
+    begin = end + 1;
+  }
+  return {0, 0};
+}
+
+bool is_identifier_letter(char letter) {
+  return std::isalnum(static_cast<unsigned char>(letter)) != 0 || letter == '_';
+}
+
+}  // namespace
+
+std::string counted(uint64_t count, std::string_view noun) {
+  return std::to_string(count).append(" ").append(noun).append(count == 1 ? "" : "s");
+}
+
+std::string join(const std::vector<std::string>& parts, std::string_view separator) {
+  std::string joined;
+  for (const std::string& part : parts) joined.append(&part == parts.data() ? "" : separator).append(part);
+  return joined;
+}
+
+std::string listed(std::vector<std::string> parts, size_t most) {
+  if (parts.size() > most) {
+    const size_t hidden = parts.size() - most + 1;
+    parts.resize(most - 1);
+    parts.push_back(std::to_string(hidden) + " more");
+  }
+  if (parts.size() < 2) return join(parts, "");
+  const std::string last = parts.back();
+  parts.pop_back();
+  return join(parts, ", ") + " and " + last;
+}
+
+std::string rank_phrase(std::vector<int> ranks) {
+  const bool single = std::set(ranks.begin(), ranks.end()).size() == 1;
+  return (single ? "rank " : "ranks ") + number_ranges(std::move(ranks), ", ");
+}
+
+std::vector<std::string> fold_names(const std::vector<std::string>& names, const std::vector<std::string>& all_names) {
+  const std::set<std::string> chosen(names.begin(), names.end());
+  std::set<std::string> all(all_names.begin(), all_names.end());
+  all.insert(names.begin(), names.end());
+  std::map<std::string, std::pair<int, int>> chosen_of_all;
+  for (const std::string& name : all) {
+    for (size_t end = name.find_first_of("./"); end != std::string::npos; end = name.find_first_of("./", end + 1)) {
+      auto& counts = chosen_of_all[name.substr(0, end + 1)];
+      counts.first += chosen.contains(name) ? 1 : 0;
+      ++counts.second;
+    }
+  }
+  std::vector<std::pair<std::string, std::string>> shapes;
+  std::map<std::pair<std::string, std::string>, std::set<int>> indices;
+  for (const std::string& name : names) {
+    const std::string folded = fold_by_module(name, chosen_of_all);
+    const auto [begin, end] = first_index(folded);
+    const auto [entry, is_new] = indices.try_emplace({folded.substr(0, begin), folded.substr(end)});
+    if (is_new) shapes.push_back(entry->first);
+    if (end > begin) entry->second.insert(std::stoi(folded.substr(begin, end - begin)));
+  }
+  std::vector<std::string> folded;
+  for (const auto& shape : shapes) {
+    const std::set<int>& numbers = indices[shape];
+    const std::string ranges = number_ranges({numbers.begin(), numbers.end()}, ",");
+    folded.push_back(shape.first + (numbers.size() > 1 ? "{" + ranges + "}" : ranges) + shape.second);
+  }
+  return folded;
+}
+
+std::string_view short_op_name(std::string_view name) {
+  const size_t colons = name.rfind("::");
+  return colons == std::string_view::npos ? name : name.substr(colons + 2);
+}
+
+std::string first_sentence(std::string_view message) {
+  constexpr size_t kLongest = 160;
+  const size_t end = std::min({message.find('\n'), message.find(". "), message.size()});
+  if (end > kLongest) return std::string(message.substr(0, std::min(message.rfind(' ', kLongest), kLongest))) + "...";
+  return std::string(message.substr(0, end > 0 && message[end - 1] == '.' ? end - 1 : end));
+}
+
+bool contains(std::string_view text, std::string_view part) { return text.find(part) != std::string_view::npos; }
+
+bool mentions(std::string_view text, std::string_view word) {
+  for (size_t at = text.find(word); at != std::string_view::npos; at = text.find(word, at + 1)) {
+    const size_t end = at + word.size();
+    if ((at == 0 || !is_identifier_letter(text[at - 1])) && (end == text.size() || !is_identifier_letter(text[end])))
+      return true;
+  }
+  return false;
+}
+
+}  // namespace gradblame

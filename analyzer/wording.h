@@ -1,0 +1,24 @@
+// Phrases that findings and reports share.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace gradblame {
+
+std::string counted(uint64_t count, std::string_view noun);  // "1 step", "20 steps"
+std::string join(const std::vector<std::string>& parts, std::string_view separator);
+std::string listed(std::vector<std::string> parts, size_t most = 4);  // "a, b and 3 more"
+std::string rank_phrase(std::vector<int> ranks);                      // "rank 1", "ranks 0-6, 9"
+
+// Folds `names` by module: "decoder.*" if they are all that `all_names` has below it, "layers.{0-11}.gate.*".
+std::vector<std::string> fold_names(const std::vector<std::string>& names, const std::vector<std::string>& all_names);
+
+std::string_view short_op_name(std::string_view name);  // "aten::add_" gives "add_"
+std::string first_sentence(std::string_view message);
+bool contains(std::string_view text, std::string_view part);
+bool mentions(std::string_view text, std::string_view word);  // As a whole identifier.
+
+}  // namespace gradblame

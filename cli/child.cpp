@@ -1,0 +1,57 @@
+#include "cli/child.h"
+
+#include <spawn.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <system_error>
+
+namespace gradblame::cli {
+
+Child::Child(const std::vector<std::string>& command) {
+  sigemptyset(&forwarded_);
+  for (const int signal : {SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGXCPU})
+    sigaddset(&forwarded_, signal);
+  std::signal(SIGCHLD, SIG_DFL);
+  sigprocmask(SIG_BLOCK, &forwarded_, &original_mask_);
+  std::vector<char*> arguments;
+  arguments.reserve(command.size() + 1);
+  for (const std::string& word : command) arguments.push_back(const_cast<char*>(word.c_str()));
+  arguments.push_back(nullptr);
+  posix_spawnattr_t attributes;
+  posix_spawnattr_init(&attributes);
+  posix_spawnattr_setsigmask(&attributes, &original_mask_);
+  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK);
+  const int error = posix_spawnp(&pid_, arguments[0], nullptr, &attributes, arguments.data(), environ);
+  posix_spawnattr_destroy(&attributes);
+  if (error != 0) throw std::system_error(error, std::generic_category(), "cannot run " + command[0]);
+  std::signal(SIGPIPE, SIG_IGN);  // A closed standard error must not end this process before the command.
+}
+
+std::optional<int> Child::wait(std::chrono::milliseconds patience) {
+  const timespec limit{patience.count() / 1000, (patience.count() % 1000) * 1'000'000};
+  siginfo_t received{};
+  const int signal = sigtimedwait(&forwarded_, &received, &limit);
+  // What the terminal sends (Ctrl-C) has reached the whole process group already.
+  if (signal > 0 && signal != SIGCHLD && received.si_code != SI_KERNEL && received.si_pid != pid_) send(signal);
+  int status = 0;
+  if (waitpid(pid_, &status, WNOHANG) != pid_) return std::nullopt;
+  for (const timespec now{}; sigtimedwait(&forwarded_, nullptr, &now) > 0;) {
+  }
+  sigprocmask(SIG_SETMASK, &original_mask_, nullptr);
+  return status;
+}
+
+void Child::send(int signal) const { kill(pid_, signal); }
+
+int end_like(int wait_status) {
+  if (!WIFSIGNALED(wait_status)) return WEXITSTATUS(wait_status);
+  const rlimit no_core{0, 0};
+  setrlimit(RLIMIT_CORE, &no_core);
+  std::signal(WTERMSIG(wait_status), SIG_DFL);
+  std::raise(WTERMSIG(wait_status));
+  return 128 + WTERMSIG(wait_status);
+}
+
+}  // namespace gradblame::cli

@@ -1,0 +1,31 @@
+// The user's command. It keeps this process's input, output and process group, and gets the signals sent here.
+#pragma once
+
+#include <sys/types.h>
+
+#include <chrono>
+#include <csignal>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace gradblame::cli {
+
+class Child {
+ public:
+  // Throws std::system_error if the command cannot be started.
+  explicit Child(const std::vector<std::string>& command);
+
+  // Its wait status, if it ends within `patience`.
+  std::optional<int> wait(std::chrono::milliseconds patience);
+  void send(int signal) const;
+
+ private:
+  pid_t pid_ = 0;
+  sigset_t forwarded_{}, original_mask_{};
+};
+
+// The exit code for a wait status. If a signal ended the command, the same signal ends this process.
+int end_like(int wait_status);
+
+}  // namespace gradblame::cli

@@ -1,0 +1,66 @@
+// Prints a trace's events, for work on gradblame itself. The output is not a stable format.
+#include <fmt/core.h>
+
+#include <array>
+
+#include "analyzer/model/process.h"
+#include "cli/command.h"
+#include "cli/output.h"
+#include "viz/plain_text.h"
+
+namespace gradblame::cli {
+namespace {
+
+constexpr std::array kKindNames = {
+    "Op",     "Function",   "Adopted",    "RequiresGrad", "BackwardBegin", "BackwardEnd", "Gradient",   "StaleRead",
+    "Module", "Child",      "Parameter",  "Buffer",       "Optimizer",     "Step",        "Updated",    "World",
+    "Group",  "Collective", "Payload",    "Wrap",         "Reducer",       "Armed",       "Marked",     "Reduced",
+    "Unit",   "UnitState",  "UnitOutput", "StandIn",      "Failure",       "Exit",        "Unobserved", "Label"};
+static_assert(kKindNames.size() == static_cast<size_t>(trace::kLastKind) + 1);
+
+std::string operand_list(const Process& process, const std::vector<Operand>& operands) {
+  std::string text;
+  for (const Operand& operand : operands) {
+    const Meaning* meaning = process.meaning(operand.id);
+    text += meaning != nullptr && meaning->parameters.size() == 1
+                ? " " + process.parameters[meaning->parameters[0]].name
+                : fmt::format(" %{}", operand.id);
+    text += fmt::format("{}{}{}", operand.has(Operand::kGradient) ? ".grad" : "",
+                        operand.has(Operand::kRequiresGrad) ? "*" : "", operand.has(Operand::kWritten) ? "!" : "");
+  }
+  return text;
+}
+
+void dump(const std::string& file) {
+  const Process process(trace::Trace::open(file), file);
+  process.trace.visit(1, process.trace.end(), [&](Ordinal ordinal, const Event& event) {
+    const Call call = process.code.call(process.code.location(event.stack));
+    const std::string line =
+        fmt::format("{} {} {} flags={:x} subject={} value={} other={} ({} ) -> ({} ) {}:{}", ordinal,
+                    kKindNames.at(static_cast<size_t>(event.kind)), process.trace.text(event.name), event.flags,
+                    event.subject, event.value, event.other, operand_list(process, event.inputs),
+                    operand_list(process, event.outputs), process.code.display_path(call.file), call.line);
+    print(stdout, printable(line) + "\n");
+  });
+}
+
+class DumpCommand : public Command {
+ public:
+  void declare(Arguments& arguments) override {
+    arguments.text("file", "FILE", file_, "One process's trace");
+    arguments.require("file");
+  }
+
+  int execute() override {
+    dump(file_);
+    return 0;
+  }
+
+ private:
+  std::string file_;
+};
+
+const bool kAdded = add_command<DumpCommand>({-1, "dump", "Print the events of one trace file", ""});
+
+}  // namespace
+}  // namespace gradblame::cli

@@ -1,0 +1,94 @@
+#include "cli/hang_watch.h"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <linux/magic.h>
+#include <sys/vfs.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "analyzer/analyze.h"
+#include "cli/output.h"
+#include "viz/text.h"
+
+namespace gradblame::cli {
+namespace {
+
+constexpr std::chrono::seconds kQuietBeforeLooking{3};
+constexpr std::chrono::seconds kBetweenLooks{4};
+constexpr int kIdleShare = 10;  // Looking takes at most this fraction of a core from a slow job.
+
+bool is_local(int descriptor) {
+  struct statfs system {};
+  if (fstatfs(descriptor, &system) != 0) return true;
+  const auto type = static_cast<unsigned long>(system.f_type);
+  return type == EXT4_SUPER_MAGIC || type == XFS_SUPER_MAGIC || type == BTRFS_SUPER_MAGIC || type == TMPFS_MAGIC ||
+         type == OVERLAYFS_SUPER_MAGIC;
+}
+
+}  // namespace
+
+HangWatch::HangWatch(std::filesystem::path folder, int run, std::chrono::seconds long_silence)
+    : folder_(std::move(folder)),
+      run_folder_(folder_ / fmt::format("run-{}", run)),
+      run_(run),
+      long_silence_(long_silence) {}
+
+// Reads only each file's header. On a network file system it also flushes, so that other machines see the tail.
+std::string HangWatch::progress() const {
+  std::string states;
+  std::error_code ignored;
+  for (const auto& entry : std::filesystem::directory_iterator(run_folder_, ignored)) {
+    const int descriptor =
+        entry.path().extension() == trace::kExtension ? open(entry.path().c_str(), O_RDONLY | O_CLOEXEC) : -1;
+    if (descriptor < 0) continue;
+    trace::FileHeader header;
+    if (read(descriptor, &header, sizeof header) == sizeof header) states += std::to_string(header.tail_state) + " ";
+    if (!is_local(descriptor)) fdatasync(descriptor);
+    close(descriptor);
+  }
+  return states;
+}
+
+bool HangWatch::poll() {
+  const Clock::time_point now = Clock::now();
+  if (std::string current = progress(); current != last_progress_) {
+    last_progress_ = std::move(current);
+    last_change_ = now;
+    proven_ = shown_whereabouts_ = false;
+  }
+  if (proven_ || last_progress_.empty() || now - last_change_ < kQuietBeforeLooking || now < next_look_) return proven_;
+  const bool after_long_silence = !shown_whereabouts_ && now - last_change_ >= long_silence_;
+  try {
+    proven_ = explain(after_long_silence);
+  } catch (const std::exception&) {
+    // Nothing to judge yet. Whatever it is, the command must go on, and the last report will tell.
+  }
+  shown_whereabouts_ = shown_whereabouts_ || after_long_silence;
+  next_look_ = now + std::max<Clock::duration>(kBetweenLooks, (Clock::now() - now) * kIdleShare);
+  return proven_;
+}
+
+bool HangWatch::explain(bool after_long_silence) const {
+  const std::vector<Job> jobs = load_jobs({folder_}, run_);
+  const Job& job = jobs.back();
+  const auto is_running = [](const auto& process) { return process->trace.writer_alive(); };
+  if (job.world_size() < 2 || std::none_of(job.processes.begin(), job.processes.end(), is_running)) return false;
+  const Report report = analyze(job);
+  const auto found = std::find_if(report.findings.begin(), report.findings.end(),
+                                  [](const Finding& finding) { return finding.blocks_ranks; });
+  if (found != report.findings.end()) {
+    print(stderr,
+          "\ngradblame: the job hangs, and this is why.\n\n" + render_finding(*found, wants_colour(stderr)) + "\n");
+    return true;
+  }
+  if (after_long_silence) {
+    say(fmt::format("nothing has happened for {} s. No mismatch is proven, so a rank may only be slow.",
+                    long_silence_.count()));
+    print(stderr, render_whereabouts(report, wants_colour(stderr)));
+  }
+  return false;
+}
+
+}  // namespace gradblame::cli

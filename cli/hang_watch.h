@@ -1,0 +1,31 @@
+// Watches a run's traces while it goes on, and explains a hang without waiting for the backend's time-out.
+#pragma once
+
+#include <chrono>
+#include <filesystem>
+#include <string>
+
+namespace gradblame::cli {
+
+class HangWatch {
+ public:
+  HangWatch(std::filesystem::path folder, int run, std::chrono::seconds long_silence);
+
+  // Call about once a second. True once the job is proven to hang, which has then been printed.
+  bool poll();
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  std::string progress() const;
+  bool explain(bool after_long_silence) const;
+
+  std::filesystem::path folder_, run_folder_;
+  int run_;
+  std::chrono::seconds long_silence_;
+  std::string last_progress_;
+  Clock::time_point last_change_ = Clock::now(), next_look_ = Clock::now();
+  bool proven_ = false, shown_whereabouts_ = false;
+};
+
+}  // namespace gradblame::cli

@@ -1,0 +1,43 @@
+#include "cli/output.h"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdlib>
+#include <cstring>
+#include <stdexcept>
+
+#include "viz/plain_text.h"
+
+namespace gradblame::cli {
+
+bool wants_colour(std::FILE* stream) {
+  const char *refusal = std::getenv("NO_COLOR"), *terminal = std::getenv("TERM");
+  return isatty(fileno(stream)) != 0 && (refusal == nullptr || *refusal == '\0') &&
+         (terminal == nullptr || std::string_view(terminal) != "dumb");
+}
+
+void print(std::FILE* stream, std::string_view text) {
+  std::fwrite(text.data(), 1, text.size(), stream);
+  std::fflush(stream);
+}
+
+void say(std::string_view message) { print(stderr, "gradblame: " + printable(message) + "\n"); }
+
+void write_file(const std::filesystem::path& path, std::string_view text) {
+  std::error_code ignored;
+  const auto existing = std::filesystem::symlink_status(path, ignored);
+  const bool in_place =
+      std::filesystem::exists(existing) && !std::filesystem::is_regular_file(existing);  // A pipe, a link.
+  const std::string draft = in_place ? path.string() : fmt::format("{}.{}.part", path.string(), getpid());
+  std::FILE* file = std::fopen(draft.c_str(), "wb");
+  bool written = file != nullptr && std::fwrite(text.data(), 1, text.size(), file) == text.size();
+  written = file != nullptr && std::fclose(file) == 0 && written;
+  if (written && (in_place || std::rename(draft.c_str(), path.c_str()) == 0)) return;
+  const std::string reason = std::strerror(errno);
+  if (!in_place) std::remove(draft.c_str());
+  throw std::runtime_error(fmt::format("cannot write {}: {}", path.string(), reason));
+}
+
+}  // namespace gradblame::cli

@@ -1,0 +1,105 @@
+"""Runs real programs under the real `gradblame`, as a user would."""
+
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+GRADBLAME = os.environ.get("GRADBLAME_PROGRAM") or str(Path(sys.executable).parent / "gradblame")
+PYTHON = os.environ.get("GRADBLAME_TEST_PYTHON") or sys.executable
+SETTINGS = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
+TIME_LIMIT_S = 600
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def environment(**changes):
+    inherited = {name: value for name, value in os.environ.items() if name not in ("GITHUB_ACTIONS", "NO_COLOR")}
+    return inherited | SETTINGS | {name: str(value) for name, value in changes.items()}
+
+
+def start(command, folder, env=None, **options):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.PIPE} | options
+    words = [str(word) for word in command]
+    env = environment(**(env or {}))
+    return subprocess.Popen(words, cwd=folder, env=env, text=True, errors="replace", start_new_session=True, **pipes)
+
+
+def finish(child, stdin=""):
+    try:
+        out, err = child.communicate(stdin, timeout=TIME_LIMIT_S)
+    except subprocess.TimeoutExpired:
+        os.killpg(child.pid, signal.SIGKILL)
+        raise
+    return subprocess.CompletedProcess(child.args, child.returncode, out, err)
+
+
+def execute(command, folder, env=None, stdin=""):
+    return finish(start(command, folder, env), stdin)
+
+
+def gradblame(*arguments, folder, env=None, stdin=""):
+    return execute([GRADBLAME, *arguments], folder, env, stdin)
+
+
+def launcher(ranks, script="train.py", *arguments):
+    """Starts the ranks directly, which saves torchrun's own import of torch."""
+    if ranks == 1:
+        return [PYTHON, script, *arguments]
+    return [PYTHON, ROOT / "tests/e2e/launch.py", ranks, free_port(), script, *arguments]
+
+
+def marked_lines(source, word):
+    return {number for number, line in enumerate(source.splitlines(), 1) if re.search(rf"(#|//).*\b{word}\b", line)}
+
+
+def blamed_line(place, file="train.py"):
+    """The innermost line in the program's own file."""
+    frames = [place["location"], *place["stack"]] if place and place["location"] else []
+    return next((frame["line"] for frame in frames if Path(frame["file"]).name == file), None)
+
+
+@dataclass
+class Recorded:
+    folder: Path
+    source: str
+    result: subprocess.CompletedProcess
+
+    def report(self):
+        shown = gradblame("report", "--format", "json", folder=self.folder)
+        assert shown.returncode == 0, shown.stderr + self.result.stderr
+        return json.loads(shown.stdout)
+
+    def problems(self):
+        return [finding for finding in self.report()["findings"] if finding["severity"] != "note"]
+
+    def assert_healthy(self):
+        assert self.result.returncode == 0, self.result.stderr
+        assert self.problems() == [], self.result.stderr
+
+    def assert_blames(self, kind, cause, marker="CAUSE"):
+        """There is one error or warning, and it blames a line that the source marks."""
+        problems = self.problems()
+        assert [(each["kind"], each["cause"]["kind"]) for each in problems] == [(kind, cause)], self.result.stderr
+        assert blamed_line(problems[0]["cause"]) in marked_lines(self.source, marker), self.result.stderr
+        assert problems[0]["fixes"]
+        return problems[0]
+
+
+def record(folder, source, *arguments, ranks=1, options=(), env=None):
+    """Writes `source` to train.py and runs it under `gradblame run`."""
+    source = textwrap.dedent(source)
+    (folder / "train.py").write_text(source)
+    command = launcher(ranks, "train.py", *arguments)
+    return Recorded(folder, source, gradblame("run", *options, "--", *command, folder=folder, env=env))

@@ -1,0 +1,90 @@
+#include "viz/json.h"
+
+#include <nlohmann/json.hpp>
+
+#include "viz/formats.h"
+
+namespace gradblame {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr int kSchemaVersion = 1;
+
+Json frame_json(const Frame& frame) {
+  Json json = {{"file", frame.file},
+               {"line", frame.line},
+               {"function", frame.function},
+               {"origin", frame.origin == Origin::User      ? "user"
+                          : frame.origin == Origin::Library ? "library"
+                                                            : "torch"}};
+  if (!frame.module.empty()) json["module"] = frame.module;
+  if (frame.column != 0)
+    json.update({{"column", frame.column}, {"end_line", frame.end_line}, {"end_column", frame.end_column}});
+  if (frame.source.contains(frame.line)) json["source"] = frame.source.at(frame.line);
+  return json;
+}
+
+Json with_site(Json json, const Site& site) {
+  json["location"] = site.location() != nullptr ? frame_json(*site.location()) : Json();
+  json["stack"] = Json::array();
+  for (const Frame& frame : site.stack) json["stack"].push_back(frame_json(frame));
+  return json;
+}
+
+Json finding_json(const Finding& finding) {
+  Json json = {{"kind", finding.kind},
+               {"severity", name_of(finding.severity)},
+               {"message", finding.message},
+               {"context", finding.context},
+               {"ranks", finding.ranks},
+               {"step", finding.step != 0 ? Json(finding.step) : Json()},
+               {"parameters", finding.parameters}};
+  json["cause"] =
+      with_site({{"kind", finding.cause.kind}, {"label", finding.cause.label}, {"ranks", finding.cause.ranks}},
+                finding.cause.site);
+  if (finding.victim) json["victim"] = with_site(Json::object(), *finding.victim);
+  json["trails"] = Json::array();
+  json["story"] = Json::array();
+  for (const Trail& trail : finding.trails) {
+    json["trails"].push_back({{"title", trail.title},
+                              {"stations", trail.stations},
+                              {"cut_after", trail.cut_after ? Json(*trail.cut_after) : Json()}});
+  }
+  for (const Evidence& evidence : finding.story)
+    json["story"].push_back(with_site({{"role", evidence.role}, {"label", evidence.label}}, evidence.site));
+  json["remarks"] = finding.remarks;
+  json["fixes"] = finding.fixes;
+  return json;
+}
+
+const bool kAdded =
+    add_format("json", [](const Job&, const Report& report, const RenderOptions&) { return render_json(report); });
+
+}  // namespace
+
+Json report_json(const Report& report) {
+  Json json = {{"schema", kSchemaVersion}, {"job", report.job},         {"torch", report.torch_version},
+               {"ranks", Json::array()},   {"findings", Json::array()}, {"not_judged", Json::array()}};
+  for (const RankSummary& rank : report.ranks) {
+    json["ranks"].push_back({{"rank", rank.rank},
+                             {"backwards", rank.backwards},
+                             {"steps", rank.steps},
+                             {"collectives", rank.collectives},
+                             {"parameters", rank.parameters},
+                             {"host", rank.host},
+                             {"state", rank.state}});
+    if (rank.last_seen.location() != nullptr)
+      json["ranks"].back()["last_seen"] = frame_json(*rank.last_seen.location());
+  }
+  for (const Finding& finding : report.findings) json["findings"].push_back(finding_json(finding));
+  for (const NotJudged& gap : report.not_judged)
+    json["not_judged"].push_back({{"kind", gap.kind}, {"message", gap.message}, {"remedy", gap.remedy}});
+  return json;
+}
+
+std::string render_json(const Report& report) {
+  return report_json(report).dump(2, ' ', true, Json::error_handler_t::replace) + "\n";
+}
+
+}  // namespace gradblame

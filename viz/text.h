@@ -1,0 +1,16 @@
+// The report for a terminal, in the manner of a compiler's errors.
+#pragma once
+
+#include <string>
+
+#include "analyzer/finding.h"
+
+namespace gradblame {
+
+std::string render_text(const Report& report, bool colour);
+std::string render_finding(const Finding& finding, bool colour);
+
+// Where each rank was last seen, with equal ranks grouped.
+std::string render_whereabouts(const Report& report, bool colour);
+
+}  // namespace gradblame
