@@ -122,9 +122,9 @@ def _stop_at_worker_exit() -> None:
 def _tell_run(folder: str, problem: str) -> None:
     """Leaves the reason where `gradblame run` and `report` find it, and prints it once for all processes."""
     with contextlib.suppress(FileExistsError):
-        with contextlib.suppress(FileNotFoundError, PermissionError):
-            with open(os.path.join(folder, "not-recorded.txt"), "x", encoding="utf-8") as note:
-                note.write(problem)
+        path = os.path.join(folder, "not-recorded.txt")
+        with contextlib.suppress(FileNotFoundError, PermissionError), open(path, "x", encoding="utf-8") as note:
+            note.write(problem)
         print(f"gradblame: not recording: {problem}. The program runs without it.", file=sys.stderr, flush=True)
 
 

@@ -16,6 +16,8 @@ GRADBLAME = os.environ.get("GRADBLAME_PROGRAM") or str(Path(sys.executable).pare
 PYTHON = os.environ.get("GRADBLAME_TEST_PYTHON") or sys.executable
 SETTINGS = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
 TIME_LIMIT_S = 600
+WARM_PYTHON = ROOT / "tests/e2e/warm_python.py"
+WARM_SOCKET = "GRADBLAME_TEST_WARM"
 
 
 def free_port():
@@ -53,8 +55,10 @@ def gradblame(*arguments, folder, env=None, stdin=""):
     return execute([GRADBLAME, *arguments], folder, env, stdin)
 
 
-def launcher(ranks, script="train.py", *arguments):
-    """Starts the ranks directly, which saves torchrun's own import of torch."""
+def launcher(ranks, script="train.py", *arguments, cold=False):
+    """Starts the ranks directly, which saves torchrun's own import of torch. Unless `cold`, they fork a warm Python."""
+    if not cold and os.environ.get(WARM_SOCKET):
+        script, arguments = WARM_PYTHON, (os.environ[WARM_SOCKET], script, *arguments)
     if ranks == 1:
         return [PYTHON, script, *arguments]
     return [PYTHON, ROOT / "tests/e2e/launch.py", ranks, free_port(), script, *arguments]
@@ -97,9 +101,9 @@ class Recorded:
         return problems[0]
 
 
-def record(folder, source, *arguments, ranks=1, options=(), env=None):
+def record(folder, source, *arguments, ranks=1, options=(), env=None, cold=False):
     """Writes `source` to train.py and runs it under `gradblame run`."""
     source = textwrap.dedent(source)
     (folder / "train.py").write_text(source)
-    command = launcher(ranks, "train.py", *arguments)
+    command = launcher(ranks, "train.py", *arguments, cold=cold)
     return Recorded(folder, source, gradblame("run", *options, "--", *command, folder=folder, env=env))

@@ -1,0 +1,28 @@
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+sys.path.insert(0, str(Path(__file__).parent / "e2e"))
+pytest.register_assert_rewrite("harness")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def warm_python():
+    """Starts the server that `harness.record` forks its programs from, unless one is named already."""
+    import harness
+
+    if os.environ.get(harness.WARM_SOCKET):
+        yield
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        address = os.path.join(folder, "socket")
+        server = harness.start([harness.PYTHON, harness.WARM_PYTHON, "--serve", address], folder)
+        assert server.stdout.readline() == "ready\n", server.stderr.read()
+        os.environ[harness.WARM_SOCKET] = address
+        yield
+        del os.environ[harness.WARM_SOCKET]
+        server.kill()
+        server.wait()
