@@ -54,7 +54,9 @@ def cache_key() -> str:
     core_library = torch_folder() / "lib" / "libtorch_cpu.so"
     build = (torch.version.git_version, core_library.stat().st_size if core_library.exists() else 0)
     digest.update(repr((build, torch.compiled_with_cxx11_abi(), _flags())).encode())
-    for path in sorted(path for folder in ("runtime", "trace") for path in (SOURCES / folder).rglob("*.[ch]*")):
+    patterns = [pattern for unit in UNITS.values() for pattern in unit]
+    patterns += ["runtime/recorder.h", *{f"{os.path.dirname(pattern)}/*.h" for pattern in patterns}]
+    for path in sorted(path for pattern in patterns for path in SOURCES.glob(pattern)):
         digest.update(path.read_bytes())
     return f"torch-{torch.__version__}-{sysconfig.get_config_var('SOABI')}-{digest.hexdigest()[:16]}"
 
