@@ -1,5 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
-project(gradblame VERSION 0.1.0 LANGUAGES CXX)
+file(STRINGS pyproject.toml version_line REGEX "^version = ")
+string(REGEX MATCH "[0-9.]+" version "${version_line}")
+project(gradblame VERSION ${version} LANGUAGES CXX)
 
 # As a subdirectory of a LibTorch program, only the runtime is built.
 if(NOT PROJECT_IS_TOP_LEVEL)
@@ -61,14 +63,19 @@ foreach(folder runtime trace)
   file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${folder} ${package}/src/${folder} SYMBOLIC)
 endforeach()
 
-# The recorder ships as source, and is compiled for the user's own torch.
-install(TARGETS gradblame DESTINATION gradblame/bin)
-install(DIRECTORY runtime trace DESTINATION gradblame/src)
+# Where the package is installed, below site-packages or below the prefix.
+if(SKBUILD)
+  set(GRADBLAME_HOME gradblame)
+else()
+  set(GRADBLAME_HOME lib/gradblame)
+endif()
 
 file(GLOB parts CONFIGURE_DEPENDS cmake/parts/*.cmake)
 foreach(part IN LISTS parts)
   include(${part})
 endforeach()
+
+include(cmake/install.cmake)
 
 if(GRADBLAME_TESTS)
   enable_testing()

@@ -1,37 +1,76 @@
-# TORCH picks another torch than the newest, as in: make test TORCH=torch==2.6.0
+# TORCH picks another torch than the newest, as in: make test TORCH=torch==2.6.0 VENV=.venv-2.6
 TORCH ?= torch
 PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= $(shell nproc)
+# The wheel, the unit tests and clang-tidy share this folder, so that the C++ is compiled once.
+BUILD ?= build-wheel
+# What `make matrix` runs, and where. See scripts/matrix.
+TESTS ?= -m core
+CELLS ?= $(shell grep -v '^\#' scripts/matrix.txt)
+
 INSTALL = $(VENV)/bin/uv pip install --quiet --python $(VENV)/bin/python
+PYTEST = $(VENV)/bin/python -m pytest -q -n $(JOBS) --durations 10
+PLATFORM = manylinux_$(shell getconf GNU_LIBC_VERSION | tr -dc 0-9. | tr . _)_$(shell uname -m)
+export CMAKE_BUILD_PARALLEL_LEVEL = $(JOBS)
 
-.PHONY: setup demo test unit-test e2e-test lint format
+.PHONY: tools wheel sdist setup demo test unit-test e2e-test slow-test oldest-test matrix gpu-check bench lint format
 
-setup:
+setup: wheel
+	$(INSTALL) '$(TORCH)' -r scripts/requirements.txt
+	$(INSTALL) --reinstall-package gradblame dist/gradblame-*.whl
+
+tools:
 	@scripts/system-packages build
 	@test -x $(VENV)/bin/uv || { $(PYTHON) -m venv $(VENV) && $(VENV)/bin/pip install --quiet uv; }
-	$(INSTALL) '$(TORCH)' -r scripts/requirements.txt
-	$(INSTALL) --no-build-isolation --reinstall-package gradblame .
+	@$(INSTALL) scikit-build-core
 
-# The sample is broken on purpose, so its failure is the expected end.
+wheel: tools
+	@echo "Building gradblame in $(BUILD) (some minutes the first time)"
+	@rm -f dist/gradblame-*.whl
+	@$(VENV)/bin/uv build --wheel --no-build-isolation --python $(VENV)/bin/python \
+	  -C build-dir=$(BUILD) -C wheel.tags=py3-none-$(PLATFORM) -C logging.level=ERROR
+
+sdist: tools
+	$(VENV)/bin/uv build --sdist --no-build-isolation --python $(VENV)/bin/python
+
+# The sample is broken on purpose: the demo has worked if `check` then finds an error, which is its exit code 1.
 demo: setup
-	! $(VENV)/bin/gradblame run -- $(VENV)/bin/torchrun --standalone --nproc-per-node 2 samples/gan_detach.py
+	$(VENV)/bin/gradblame run -- $(VENV)/bin/torchrun --standalone --nproc-per-node 2 samples/gan_detach.py || true
+	@$(VENV)/bin/gradblame check >/dev/null 2>&1; test $$? = 1
 
 test: setup
 	@scripts/system-packages test
 	$(MAKE) unit-test e2e-test
 
 unit-test:
-	cmake -S . -B build -G Ninja -DGRADBLAME_TESTS=ON
-	cmake --build build --target unit_tests
-	ctest --test-dir build --output-on-failure
+	cmake -S . -B $(BUILD) -G Ninja -DGRADBLAME_TESTS=ON
+	cmake --build $(BUILD) --target unit_tests
+	ctest --test-dir $(BUILD) --output-on-failure
 
 e2e-test:
-	$(VENV)/bin/python -m pytest -q -n $(JOBS) --durations 10
+	$(VENV)/bin/gradblame build
+	$(PYTEST)
+
+slow-test: setup
+	@scripts/system-packages test
+	$(PYTEST) -m slow
+
+oldest-test:
+	$(MAKE) matrix CELLS=pypi:2.6.0
+
+matrix: setup
+	scripts/matrix $(VENV) '$(CELLS)' $(TESTS)
+
+gpu-check:
+	@scripts/gpu-check $(VENV)
+
+bench: setup
+	PATH="$(abspath $(VENV))/bin:$$PATH" bench/run
 
 lint:
 	@scripts/system-packages test lint
-	scripts/lint $(VENV)
+	scripts/lint $(VENV) $(BUILD)
 
 format:
 	git ls-files '*.cpp' '*.h' | xargs clang-format -i
