@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 
@@ -28,16 +29,28 @@ Letter first_letter(std::string_view text) {
   return valid ? Letter{code, bytes} : Letter{};
 }
 
-// The last two ranges reorder the text around them.
+// The two ranges above 0x2000 reorder the text around them, and XML forbids the last two codes.
 bool is_control(uint32_t code) {
   return code < 0x20 || (code >= 0x7F && code < 0xA0) || (code >= 0x202A && code <= 0x202E) ||
-         (code >= 0x2066 && code <= 0x2069);
+         (code >= 0x2066 && code <= 0x2069) || code == 0xFFFE || code == 0xFFFF;
 }
 
 bool is_wide(uint32_t code) {
   return (code >= 0x1100 && code <= 0x115F) || (code >= 0x2E80 && code <= 0xA4CF) ||
          (code >= 0xAC00 && code <= 0xD7A3) || (code >= 0xF900 && code <= 0xFAFF) ||
          (code >= 0xFF00 && code <= 0xFF60) || (code >= 0x1F300 && code <= 0x3FFFD);
+}
+
+// The bytes of the longest start of `text` that fits.
+size_t fitting(std::string_view text, size_t width) {
+  size_t end = 0;
+  for (size_t used = 0; end < text.size();) {
+    const size_t bytes = std::max<size_t>(first_letter(text.substr(end)).bytes, 1);
+    used += display_width(text.substr(end, bytes));
+    if (used > width) break;
+    end += bytes;
+  }
+  return end;
 }
 
 }  // namespace
@@ -67,6 +80,44 @@ size_t display_width(std::string_view text) {
     text.remove_prefix(letter.bytes == 0 ? 1 : letter.bytes);
   }
   return width;
+}
+
+std::string clipped(std::string_view text, size_t width) {
+  if (display_width(text) <= width) return std::string(text);
+  return std::string(text.substr(0, fitting(text, width - 1))) + "…";
+}
+
+std::string clipped_in_middle(std::string_view text, size_t width) {
+  const size_t whole = display_width(text), head = width / 3;
+  if (whole <= width) return std::string(text);
+  return clipped(text, head).append(text.substr(fitting(text, whole - (width - head) + 1)));
+}
+
+std::vector<std::string> wrapped(std::string_view text, size_t width, size_t first_line_shorter_by) {
+  std::vector<std::string> lines(1);
+  for (size_t used = first_line_shorter_by; !text.empty();) {
+    const std::string_view word = text.substr(0, text.find(' '));
+    text.remove_prefix(std::min(word.size() + 1, text.size()));
+    if (!lines.back().empty() && used + 1 + display_width(word) > width) {
+      lines.emplace_back();
+      used = 0;
+    }
+    used += display_width(word) + (lines.back().empty() ? 0 : 1);
+    lines.back().append(lines.back().empty() ? "" : " ").append(word);
+  }
+  return lines;
+}
+
+std::string markup_escaped(std::string_view text) {
+  std::string escaped;
+  for (const char letter : text) {
+    if (std::string_view("<>&\"'").find(letter) == std::string_view::npos) {
+      escaped += letter;
+    } else {
+      escaped += fmt::format("&#{};", static_cast<int>(letter));
+    }
+  }
+  return escaped;
 }
 
 }  // namespace gradblame

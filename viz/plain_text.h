@@ -3,6 +3,7 @@
 
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace gradblame {
 
@@ -11,5 +12,13 @@ std::string printable(std::string_view text);
 
 // The number of terminal columns that printable text takes.
 size_t display_width(std::string_view text);
+
+// These take printable text, and count columns. A word that is too long for a line stays whole.
+std::string clipped(std::string_view text, size_t width);
+std::string clipped_in_middle(std::string_view text, size_t width);
+std::vector<std::string> wrapped(std::string_view text, size_t width, size_t first_line_shorter_by = 0);
+
+// For the text and the quoted attributes of HTML and SVG.
+std::string markup_escaped(std::string_view text);
 
 }  // namespace gradblame

@@ -1,0 +1,55 @@
+#include "viz/card.h"
+
+#include <algorithm>
+
+#include "viz/plain_text.h"
+
+namespace gradblame {
+namespace {
+
+// No font is at hand, so widths are per letter: exact for monospace, and enough for the widest common sans-serif.
+struct Style {
+  const char* name;
+  double letter, height;
+};
+constexpr Style kTag{"tag", 7.6, 16}, kTitle{"name", 7.9, 17}, kDetail{"detail", 6.3, 14}, kCode{"code", 7.3, 17},
+    kStatus{"status", 7.1, 15};
+constexpr size_t kLongestTitle = 44, kLongestCode = 60, kDetailWidth = 52, kMostDetailLines = 4;
+
+std::string quoted_line(const Site& site) {
+  const Frame* frame = site.location();
+  if (frame == nullptr || !frame->source.contains(frame->line)) return {};
+  const std::string& line = frame->source.at(frame->line);
+  const size_t indent = std::min(line.find_first_not_of(" \t"), line.size());
+  const bool hides_column =
+      frame->column > indent + kLongestCode / 2 && frame->column <= line.size() && line.size() > indent + kLongestCode;
+  return clipped(hides_column ? "…" + printable(line.substr(frame->column - 1)) : printable(line.substr(indent)),
+                 kLongestCode);
+}
+
+}  // namespace
+
+Card card_of(const Box& box) {
+  Card card{.height = 2 * Card::kPadding};
+  const auto add = [&](const Style& style, const std::string& text) {
+    if (text.empty()) return;
+    card.width = std::max(card.width, static_cast<double>(display_width(text)) * style.letter);
+    card.height += style.height;
+    card.lines.push_back({style.name, text, style.height});
+  };
+  add(kTag, printable(box.tag));
+  add(kTitle, clipped_in_middle(printable(box.title), kLongestTitle));
+  std::vector<std::string> details = wrapped(printable(box.detail), kDetailWidth);
+  if (details.size() > kMostDetailLines) {
+    details.resize(kMostDetailLines);
+    details.back() += " …";
+  }
+  for (const std::string& line : details) add(kDetail, clipped_in_middle(line, kDetailWidth + 2));
+  if (box.quotes_source && box.site) add(kCode, quoted_line(*box.site));
+  add(kStatus, clipped(printable(box.status), kDetailWidth));
+  const bool is_round = box.shape == Box::Shape::Parameter || box.shape == Box::Shape::Loss;
+  card.width += is_round ? 36 : 24;
+  return card;
+}
+
+}  // namespace gradblame

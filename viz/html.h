@@ -1,0 +1,17 @@
+// The report as one page that needs no other file. Its HTML, CSS and JavaScript are in viz/page/.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "analyzer/finding.h"
+#include "analyzer/model/job.h"
+
+namespace gradblame {
+
+// Near the start of every page.
+inline constexpr std::string_view kPageSignature = R"(<meta name="generator" content="gradblame">)";
+
+std::string render_html(const Job& job, const Report& report);
+
+}  // namespace gradblame
