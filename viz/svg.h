@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "viz/layout.h"
+#include "viz/graphviz.h"
 
 namespace gradblame {
 
