@@ -2,6 +2,9 @@
 
 #include <CLI/CLI.hpp>
 
+#include "cli/outline.h"
+#include "viz/plain_text.h"
+
 namespace gradblame::cli {
 namespace {
 
@@ -16,7 +19,61 @@ std::vector<std::string>& after_dashes() {
   return words;
 }
 
+using Declared = std::vector<std::pair<CLI::App*, std::unique_ptr<Command>>>;
+
+Declared declare_commands(CLI::App& app) {
+  std::sort(commands().begin(), commands().end(),
+            [](const auto& left, const auto& right) { return left.position < right.position; });
+  Declared declared;
+  for (const CommandInfo& info : commands()) {
+    CLI::App* parser = app.add_subcommand(info.name, info.summary);
+    if (info.position < 0) parser->group("");
+    parser->footer(info.examples.empty() ? "" : "Examples:\n" + info.examples);
+    Arguments arguments(*parser);
+    declared.emplace_back(parser, info.create()).second->declare(arguments);
+  }
+  return declared;
+}
+
+ArgumentOutline outline_of(const CLI::Option& option) {
+  ArgumentOutline outline{.names = {},
+                          .help = option.get_description(),
+                          .placeholder = option.get_type_name(),
+                          .choices = {},
+                          .takes_value = option.get_items_expected_max() > 0,
+                          .repeats = option.get_items_expected_max() > 1};
+  for (const std::string& name : option.get_snames()) outline.names.push_back("-" + name);
+  for (const std::string& name : option.get_lnames()) outline.names.push_back("--" + name);
+  if (outline.placeholder.starts_with('{'))
+    outline.choices = CLI::detail::split(outline.placeholder.substr(1, outline.placeholder.size() - 2), ',');
+  return outline;
+}
+
+// CLI11 says "a subcommand is required" of a mistyped one, and points to the top help for a subcommand's option.
+std::string explain_failure(const CLI::App* app, const CLI::Error& error) {
+  const std::vector<CLI::App*> chosen = app->get_subcommands();
+  if (!chosen.empty())
+    return "gradblame: " + std::string(error.what()) + "\nSee: gradblame " + chosen[0]->get_name() + " --help\n";
+  const std::vector<std::string> words = app->remaining();
+  std::string names;
+  for (const CommandOutline& command : outline_commands()) names += (names.empty() ? "" : ", ") + command.name;
+  return "gradblame: " +
+         (words.empty() ? error.what() : printable(words[0]) + " is not one of its commands: " + names) +
+         "\nTo record a program: gradblame run -- python train.py\n";
+}
+
 }  // namespace
+
+std::vector<CommandOutline> outline_commands() {
+  CLI::App app;
+  std::vector<CommandOutline> outlines;
+  for (const auto& [parser, command] : declare_commands(app)) {
+    if (parser->get_group().empty()) continue;
+    outlines.push_back({parser->get_name(), parser->get_description(), {}, parser->get_prefix_command()});
+    for (const CLI::Option* option : parser->get_options()) outlines.back().arguments.push_back(outline_of(*option));
+  }
+  return outlines;
+}
 
 void Arguments::flag(const std::string& names, bool& target, const std::string& help) {
   app_.add_flag(names, target, help);
@@ -34,7 +91,9 @@ void Arguments::texts(const std::string& names, const std::string& placeholder, 
 
 void Arguments::choice(const std::string& names, const std::vector<std::string>& choices, std::string& target,
                        const std::string& help) {
-  app_.add_option(names, target, help)->check(CLI::IsMember(choices))->type_name("");
+  app_.add_option(names, target, help)
+      ->check(CLI::IsMember(choices).description(""))
+      ->type_name("{" + CLI::detail::join(choices, ",") + "}");
 }
 
 void Arguments::count(const std::string& names, const std::string& placeholder, int& target, const std::string& help) {
@@ -68,17 +127,15 @@ int dispatch(int argc, char** argv) {
   CLI::App app("Names the line that broke a PyTorch run's gradients.", "gradblame");
   app.set_version_flag("--version", "gradblame " GRADBLAME_VERSION);
   app.require_subcommand(1);
-  std::sort(commands().begin(), commands().end(),
-            [](const auto& left, const auto& right) { return left.position < right.position; });
-  std::vector<std::pair<CLI::App*, std::unique_ptr<Command>>> declared;
-  for (const CommandInfo& info : commands()) {
-    CLI::App* parser = app.add_subcommand(info.name, info.summary);
-    if (info.position < 0) parser->group("");
-    if (!info.examples.empty()) parser->footer("Examples:\n" + info.examples);
-    Arguments arguments(*parser);
-    declared.emplace_back(parser, info.create()).second->declare(arguments);
-  }
-  app.footer("Start with:\n  gradblame run -- torchrun --nproc-per-node 2 train.py");
+  app.failure_message(explain_failure);
+  const Declared declared = declare_commands(app);
+  app.footer(
+      "Examples:\n"
+      "  gradblame run -- torchrun --nproc-per-node 2 train.py    record a job and print what broke its gradients\n"
+      "  gradblame report --format html -o report.html            one page to send to a colleague\n"
+      "  gradblame run --check --steps 5 -- python train.py       fail a CI job if a parameter does not learn\n"
+      "  gradblame doctor                                         why nothing was recorded\n\n"
+      "Each command's --help has more.");
   const bool takes_command = argc > 1 && std::any_of(declared.begin(), declared.end(), [&](const auto& each) {
                                return each.first->get_name() == argv[1] && each.first->get_prefix_command();
                              });

@@ -1,25 +1,27 @@
-"""Compiles the recorder for the torch of this process, once, and caches it."""
+"""Compiles the recorder for the torch of this process, once."""
 
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import hashlib
 import os
 import shlex
 import shutil
+import struct
 import subprocess
 import sys
 import sysconfig
-import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
+from . import _cache
+from ._cache import BuildError as BuildError
+
 SOURCES = Path(__file__).parent / "src"
 OLDEST_TORCH = (2, 6)
+NEWEST_TESTED_TORCH = (2, 16)
 
 # Each unit is compiled as one file, because torch's headers take most of the time.
 UNITS = {
@@ -29,9 +31,14 @@ UNITS = {
     "python": ["runtime/python/*.cpp"],
 }
 
+# Clusters often keep a newer compiler beside an old default.
+_COMPILERS = ["g++", "c++", "clang++", *(f"g++-{version}" for version in range(16, 10, -1))]
+_CXX20_PROBE = b"#include <version>\n#if !__cpp_lib_ranges || (!__clang__ && __GNUC__ < 11)\n#error\n#endif\n"
 
-class BuildError(Exception):
-    """Says what is missing and what to do about it."""
+
+def say(message: str) -> None:
+    with contextlib.suppress(OSError, ValueError):
+        print(f"gradblame: {message}", file=sys.stderr, flush=True)
 
 
 def torch_folder() -> Path:
@@ -42,10 +49,10 @@ def torch_release() -> tuple[int, ...]:
     return tuple(int(part) for part in torch.__version__.split(".")[:2])
 
 
-def cache_folder() -> Path:
-    if chosen := os.environ.get("GRADBLAME_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "gradblame"
+def require_supported_torch() -> None:
+    if torch_release() < OLDEST_TORCH:
+        oldest = ".".join(map(str, OLDEST_TORCH))
+        raise BuildError(f"torch {torch.__version__} is not supported: gradblame needs torch {oldest} or later")
 
 
 def cache_key() -> str:
@@ -61,32 +68,25 @@ def cache_key() -> str:
     return f"torch-{torch.__version__}-{sysconfig.get_config_var('SOABI')}-{digest.hexdigest()[:16]}"
 
 
+def library_name() -> str:
+    return f"{cache_key()}.so"
+
+
 def recorder_library() -> Path:
     """The path of the compiled recorder. Builds it if the cache lacks it."""
-    if torch_release() < OLDEST_TORCH:
-        raise BuildError(f"torch {torch.__version__} is not supported: gradblame needs torch 2.6 or later")
-    library = cache_folder() / f"{cache_key()}.so"
-    if not library.exists():
-        with _build_lock(library):
-            if not library.exists():
-                _build(library)
+    require_supported_torch()
+    library = _cache.produce(library_name(), _build)
+    if not _is_whole(library):
+        raise BuildError(f"{library} is damaged: copy it again, or run `gradblame build --force`")
     return library
 
 
-@contextlib.contextmanager
-def _build_lock(library: Path) -> Iterator[None]:
-    """The system releases this lock if its holder is killed."""
-    with contextlib.ExitStack() as stack:
-        try:
-            library.parent.mkdir(parents=True, exist_ok=True)
-            lock = stack.enter_context(library.with_suffix(".lock").open("a"))
-        except OSError as error:
-            raise BuildError(
-                f"cannot write the cache folder {library.parent} ({error.strerror}): set GRADBLAME_CACHE to another"
-            ) from None
-        with contextlib.suppress(OSError):  # Without locks each process builds; the rename keeps that safe.
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
+def _is_whole(library: Path) -> bool:
+    """Loading half a library kills the process. An ELF file ends with its table of sections."""
+    header = struct.Struct("=4s36xQ10xHH")
+    content = library.read_bytes()
+    magic, table, entry_size, entries = header.unpack_from(content.ljust(header.size))
+    return bool(magic == b"\x7fELF" and table + entry_size * entries <= len(content))
 
 
 def _flags() -> list[str]:
@@ -98,18 +98,27 @@ def _flags() -> list[str]:
 
 def find_compiler() -> list[str]:
     chosen = shlex.split(os.environ.get("CXX", ""))
-    for command in [chosen] if chosen else [["g++"], ["c++"], ["clang++"]]:
-        if shutil.which(command[0]):
+    present = [each for each in ([chosen] if chosen else [[name] for name in _COMPILERS]) if shutil.which(each[0])]
+    for command in present:
+        probe = [*command, "-std=c++20", "-E", "-x", "c++", "-"]
+        if subprocess.run(probe, input=_CXX20_PROBE, capture_output=True).returncode == 0:
             return command
-    missing = f"CXX names {chosen[0]}, which does not exist" if chosen else "there is no C++ compiler"
-    raise BuildError(f"{missing}: install g++ 11 or later (Debian and Ubuntu: apt install g++), or set CXX to one")
+    if present:
+        problem = f"{shlex.join(present[0])} cannot compile C++20"
+    else:
+        problem = f"CXX names {chosen[0]}, which does not exist" if chosen else "there is no C++ compiler"
+    raise BuildError(
+        f"{problem}: install g++ 11 or later (Debian and Ubuntu: apt install g++), set CXX to one, "
+        "or bring a cache from `gradblame build`"
+    )
 
 
 def include_folders() -> list[Path]:
     python_headers = Path(sysconfig.get_path("include"))
     if not (python_headers / "Python.h").exists():
+        package = f"python{sysconfig.get_python_version()}-dev"
         raise BuildError(
-            f"Python's headers are not in {python_headers}: install them (Debian and Ubuntu: apt install python3-dev)"
+            f"Python's headers are not in {python_headers}: install them (Debian and Ubuntu: apt install {package})"
         )
     # conda-forge keeps torch's headers in the environment's own include folder.
     candidates = [torch_folder() / "include", Path(sys.prefix) / "include", Path(sys.base_prefix) / "include"]
@@ -119,40 +128,48 @@ def include_folders() -> list[Path]:
     return [SOURCES, folders[0], folders[0] / "torch/csrc/api/include", python_headers]
 
 
-def _run_all(commands: list[list[str]], log: Path) -> None:
-    with log.open("w") as output:
-        compilers = [
-            subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output) for command in commands
-        ]
+def _run_all(commands: list[list[str]], scratch: Path, kept_log: Path) -> None:
+    log = scratch / "log"
+    options = {**os.environ, "TMPDIR": str(scratch)}  # Whatever a killed compiler leaves is swept with the rest.
+    with log.open("w") as output, contextlib.ExitStack() as running:
+        compilers = []
+        for command in commands:
+            compiler = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=options)
+            compilers.append(running.enter_context(compiler))
+            running.callback(compiler.terminate)
         statuses = [compiler.wait() for compiler in compilers]
     if any(statuses):
         lines = log.read_text(errors="replace").splitlines()
         first = next((line for line in lines if "error" in line), lines[0] if lines else "no message")
+        log.replace(kept_log)
+        advice = "This torch is newer than any tested: look for a newer gradblame. " if is_untested_torch() else ""
         raise BuildError(
-            f"the recorder does not compile for torch {torch.__version__} ({first.strip()}). It needs a C++20 "
-            f"compiler, g++ 11 or later; a newer torch may need a newer gradblame. The whole output is in {log}"
+            f"the recorder does not compile for torch {torch.__version__} ({first.strip()}). "
+            f"{advice}The compiler's whole output is in {kept_log}"
         )
-    log.unlink()
 
 
-def _build(library: Path) -> None:
+def is_untested_torch() -> bool:
+    return torch_release() > NEWEST_TESTED_TORCH
+
+
+def _build(draft: Path) -> None:
+    scratch, cache = draft.parent, draft.parent.parent
     compiler = find_compiler()
     flags = [*_flags(), *(f"-I{folder}" for folder in include_folders())]
-    print(f"gradblame: building the recorder for torch {torch.__version__} (once, about a minute)", file=sys.stderr)
-    sys.stderr.flush()
+    spare = f" in {cache}, as {_cache.usual_folder()} cannot be written" if cache != _cache.usual_folder() else ""
+    say(f"building the recorder for torch {torch.__version__}{spare} (once, about a minute)")
     started = time.monotonic()
-    log = library.with_suffix(f".{os.getpid()}.log")
-    with tempfile.TemporaryDirectory(dir=library.parent, prefix="building-") as scratch:
-        commands, objects = [], []
-        for unit, patterns in UNITS.items():
-            files = [path for pattern in patterns for path in sorted(SOURCES.glob(pattern))]
-            objects.append(os.path.join(scratch, f"{unit}.o"))
-            included = [word for path in files[:-1] for word in ("-include", str(path))]
-            commands.append([*compiler, *flags, *included, "-c", str(files[-1]), "-o", objects[-1]])
-        _run_all(commands, log)
-        # No run path: torch's libraries are loaded before this one, wherever they are installed.
-        draft = os.path.join(scratch, library.name)
-        libraries = [f"-L{torch_folder() / 'lib'}", f"-L{Path(sys.prefix) / 'lib'}", "-ltorch_cpu", "-lc10", "-ldl"]
-        _run_all([[*compiler, "-shared", *objects, *libraries, "-o", draft]], log)
-        os.replace(draft, library)
-    print(f"gradblame: built in {time.monotonic() - started:.0f} s", file=sys.stderr, flush=True)
+    log = cache / f"{draft.name}.log"
+    commands, objects = [], []
+    for unit, patterns in UNITS.items():
+        files = [path for pattern in patterns for path in sorted(SOURCES.glob(pattern))]
+        objects.append(str(scratch / f"{unit}.o"))
+        included = [word for path in files[:-1] for word in ("-include", str(path))]
+        commands.append([*compiler, *flags, *included, "-c", str(files[-1]), "-o", objects[-1]])
+    _run_all(commands, scratch, log)
+    # No run path: torch's libraries are loaded before this one, wherever they are installed.
+    libraries = [f"-L{torch_folder() / 'lib'}", f"-L{Path(sys.prefix) / 'lib'}", "-ltorch_cpu", "-lc10", "-ldl"]
+    _run_all([[*compiler, "-shared", *objects, *libraries, "-o", str(draft)]], scratch, log)
+    log.unlink(missing_ok=True)
+    say(f"built in {time.monotonic() - started:.0f} s")

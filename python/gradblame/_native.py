@@ -9,7 +9,7 @@ from enum import IntEnum
 from types import CodeType
 from typing import Protocol, cast
 
-from . import _build
+from . import _build, _self_test
 
 
 class Kind(IntEnum):
@@ -90,10 +90,11 @@ class Native(Protocol):
 @functools.cache
 def load() -> Native:
     library = _build.recorder_library()
+    _self_test.vouch_for_torch()
     spec = importlib.util.spec_from_file_location("gradblame_recorder", library)
     if spec is None:
         raise _build.BuildError(f"cannot load {library}")
     try:
         return cast(Native, importlib.util.module_from_spec(spec))
     except ImportError as error:
-        raise _build.BuildError(f"cannot load the recorder ({error}): delete {library} to build it again") from None
+        raise _build.BuildError(f"cannot load the recorder ({error}): run `gradblame build --force`") from None
