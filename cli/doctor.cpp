@@ -3,6 +3,7 @@
 #include "cli/command.h"
 #include "cli/output.h"
 #include "cli/package.h"
+#include "viz/graphviz.h"
 #include "viz/plain_text.h"
 
 namespace gradblame::cli {
@@ -19,6 +20,11 @@ class DoctorCommand : public Command {
 
   int execute() override {
     row("ok", "gradblame", fmt::format("{} in {}", GRADBLAME_VERSION, package_folder().string()));
+    if (const std::string version = graphviz_version(); !version.empty()) {
+      row("ok", "Graphviz", version + ", linked into the program");
+    } else {
+      row("note", "Graphviz", "reports have no pictures: install libgraphviz-dev and build gradblame again");
+    }
     tool_.become({"doctor"});
   }
 

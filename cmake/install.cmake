@@ -5,6 +5,7 @@ install(TARGETS gradblame DESTINATION ${GRADBLAME_HOME}/bin)
 # The recorder ships as source, and is compiled for the user's own torch.
 install(DIRECTORY runtime trace DESTINATION ${GRADBLAME_HOME}/src)
 
+set_target_properties(gradblame PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 if(GRADBLAME_BUNDLE)
   # DT_RPATH, unlike DT_RUNPATH, also serves the libraries' own needs, and goes before a cluster's LD_LIBRARY_PATH.
   set_target_properties(gradblame PROPERTIES INSTALL_RPATH "$ORIGIN/../lib")
@@ -14,8 +15,6 @@ if(GRADBLAME_BUNDLE)
     set(home \"\${CMAKE_INSTALL_PREFIX}/${GRADBLAME_HOME}\")
     set(header_libraries \"${fmt_DIR};${CLI11_DIR};${nlohmann_json_DIR};${tomlplusplus_DIR}\")")
   install(SCRIPT cmake/bundle.cmake)
-else()
-  set_target_properties(gradblame PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 endif()
 
 # In a wheel, scikit-build-core adds the Python files and pip writes bin/gradblame.
