@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "analyzer/native/native_stacks.h"
 #include "analyzer/wording.h"
 
 namespace gradblame {
@@ -23,7 +24,23 @@ std::string_view package_path(std::string_view path) {
 
 }  // namespace
 
-Origin Code::origin_of(trace::StringId file) const {
+Code::Code(const trace::Trace& trace, const std::string& file) : trace_(&trace) {
+  if (is_native(trace)) native_ = std::make_shared<NativeStacks>(trace, file);
+}
+
+const trace::StackNode& Code::node(StackId stack) const {
+  return native_ ? native_->node(stack) : trace_->stack(stack);
+}
+
+const trace::Frame& Code::stored_frame(StackId stack) const {
+  return native_ ? native_->frame(stack) : trace_->frame(trace_->stack(stack).frame);
+}
+
+std::string_view Code::text(trace::StringId id) const { return native_ ? native_->text(id) : trace_->text(id); }
+
+Origin Code::origin_of(StackId stack) const {
+  if (native_) return native_->origin(stack);
+  const trace::StringId file = stored_frame(stack).file;
   const auto [known, is_new] = origins_.try_emplace(file, Origin::User);
   if (!is_new) return known->second;
   const std::string_view path = trace_->text(file);
@@ -38,21 +55,20 @@ Origin Code::origin_of(trace::StringId file) const {
 }
 
 Call Code::call(StackId stack) const {
-  const trace::StackNode& node = trace_->stack(stack);
-  const trace::Frame& frame = trace_->frame(node.frame);
-  return {stack,
-          node.module,
-          trace_->text(frame.file),
-          trace_->text(frame.function),
+  const trace::Frame& frame = stored_frame(stack);
+  return {native_ ? native_->canonical(stack) : stack,
+          node(stack).module,
+          text(frame.file),
+          text(frame.function),
           frame.line,
           frame.function_line,
           frame.file,
-          origin_of(frame.file)};
+          origin_of(stack)};
 }
 
 std::vector<Call> Code::calls(StackId stack) const {
   std::vector<Call> found;
-  for (; stack != 0 && stack < trace_->stack_count(); stack = caller(stack)) found.push_back(call(stack));
+  for (; node(stack).frame != 0; stack = caller(stack)) found.push_back(call(stack));
   return found;
 }
 
@@ -64,12 +80,12 @@ std::vector<Call> Code::own_calls(StackId stack) const {
 }
 
 StackId Code::location(StackId stack) const {
-  while (stack != 0 && call(stack).origin == Origin::Torch) stack = caller(stack);
-  return stack;
+  while (stack != 0 && origin_of(stack) == Origin::Torch) stack = caller(stack);
+  return native_ ? native_->canonical(stack) : stack;
 }
 
 bool Code::has_module(StackId stack, ModuleId module) const {
-  while (stack != 0 && trace_->stack(stack).module != module) stack = caller(stack);
+  while (stack != 0 && node(stack).module != module) stack = caller(stack);
   return stack != 0;
 }
 
@@ -80,7 +96,7 @@ bool Code::has_file(StackId stack, std::string_view path_part) const {
 
 bool Code::is_inside(StackId stack, std::string_view path_part) const {
   for (; stack != 0 && call(stack).origin == Origin::Torch; stack = caller(stack)) {
-    if (contains(call(stack).file, path_part)) return true;
+    if (native_ ? is_counterpart(call(stack).function, path_part) : contains(call(stack).file, path_part)) return true;
   }
   return false;
 }
@@ -93,7 +109,7 @@ std::string Code::line_key(StackId stack) const {
 
 std::string_view Code::source_line(trace::StringId file, uint32_t line) const {
   const auto [lines, is_new] = lines_.try_emplace(file);
-  const auto& sources = trace_->sources();
+  const auto& sources = native_ ? native_->sources() : trace_->sources();
   for (auto run = sources.lower_bound({file, 0}); is_new && run != sources.end() && run->first.first == file; ++run) {
     uint32_t number = run->first.second;
     for (std::string_view rest = run->second; !rest.empty(); ++number) {
@@ -107,12 +123,12 @@ std::string_view Code::source_line(trace::StringId file, uint32_t line) const {
 }
 
 std::string Code::source_of(StackId stack) const {
-  const trace::Frame& frame = trace_->frame(trace_->stack(location(stack)).frame);
-  std::string text(source_line(frame.file, frame.line));
+  const trace::Frame& frame = stored_frame(location(stack));
+  std::string lines(source_line(frame.file, frame.line));
   for (uint32_t extra = 1; extra < kLongestExcerpt && frame.line + extra <= frame.end_line; ++extra) {
-    text.append("\n").append(source_line(frame.file, frame.line + extra));
+    lines.append("\n").append(source_line(frame.file, frame.line + extra));
   }
-  return text;
+  return lines;
 }
 
 std::string Code::display_path(std::string_view file) const {
@@ -128,21 +144,21 @@ void Code::add_source(Frame& frame, trace::StringId file) const {
   const uint32_t count =
       frame.line - first + std::min(std::max(frame.end_line, frame.line) - frame.line, kLongestExcerpt) + kContextLines;
   for (uint32_t offset = 0; offset <= count; ++offset) {
-    const std::string_view text = source_line(file, first + offset);
-    if (text.data() != nullptr) frame.source[first + offset] = text;
+    const std::string_view line = source_line(file, first + offset);
+    if (line.data() != nullptr) frame.source[first + offset] = line;
   }
 }
 
 Frame Code::frame(StackId stack) const {
-  const trace::Frame& stored = trace_->frame(trace_->stack(stack).frame);
-  Frame frame{.file = display_path(trace_->text(stored.file)),
-              .function = std::string(trace_->text(stored.function)),
+  const trace::Frame& stored = stored_frame(stack);
+  Frame frame{.file = display_path(text(stored.file)),
+              .function = std::string(text(stored.function)),
               .module = {},
               .line = stored.line,
               .end_line = stored.end_line,
               .column = stored.column,
               .end_column = stored.end_column,
-              .origin = origin_of(stored.file)};
+              .origin = origin_of(stack)};
   add_source(frame, stored.file);
   return frame;
 }

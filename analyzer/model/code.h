@@ -1,6 +1,7 @@
 // A trace's stacks and source text, in the terms that diagnoses ask about.
 #pragma once
 
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -29,12 +30,17 @@ struct Call {
   Origin origin = Origin::Torch;
 };
 
+class NativeStacks;
+
 class Code {
  public:
-  explicit Code(const trace::Trace& trace) : trace_(&trace) {}
+  // The lines of a C++ program lie beside the trace's `file`.
+  explicit Code(const trace::Trace& trace, const std::string& file = {});
+
+  const NativeStacks* native() const { return native_.get(); }  // Null for a Python program.
 
   Call call(StackId stack) const;
-  StackId caller(StackId stack) const { return trace_->stack(stack).caller; }
+  StackId caller(StackId stack) const { return node(stack).caller; }
   std::vector<Call> calls(StackId stack) const;      // Innermost first.
   std::vector<Call> own_calls(StackId stack) const;  // Outermost first, without torch's frames.
   StackId location(StackId stack) const;             // Less its innermost frames in torch; 0 if nothing is left.
@@ -57,10 +63,14 @@ class Code {
   void move_to_line(Frame& frame, trace::StringId file, uint32_t line) const;
 
  private:
-  Origin origin_of(trace::StringId file) const;
+  const trace::StackNode& node(StackId stack) const;
+  const trace::Frame& stored_frame(StackId stack) const;
+  std::string_view text(trace::StringId id) const;
+  Origin origin_of(StackId stack) const;
   void add_source(Frame& frame, trace::StringId file) const;
 
   const trace::Trace* trace_;
+  std::shared_ptr<const NativeStacks> native_;
   mutable std::map<trace::StringId, Origin> origins_;
   mutable std::map<trace::StringId, std::map<uint32_t, std::string_view>> lines_;
 };

@@ -1,0 +1,98 @@
+#include "cli/resolve.h"
+
+#include <fmt/core.h>
+
+#include "analyzer/model/job.h"
+#include "analyzer/native/native_stacks.h"
+#include "analyzer/wording.h"
+#include "cli/command.h"
+#include "cli/output.h"
+#include "resolver/resolver.h"
+
+namespace gradblame::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+struct Outcome {
+  size_t traces = 0;
+  std::set<std::string> failures{};
+};
+
+Lines lines_so_far(const fs::path& trace_file) {
+  try {
+    return Lines::read_beside(trace_file);
+  } catch (const trace::FormatError&) {
+    return {};
+  }
+}
+
+Outcome resolve_run(resolver::Resolver& resolver, const fs::path& folder) {
+  Outcome outcome;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    if (entry.path().extension() != trace::kExtension) continue;
+    try {
+      const trace::Trace trace = trace::Trace::open(entry.path());
+      if (!is_native(trace)) continue;
+      ++outcome.traces;
+      const Lines before = lines_so_far(entry.path());
+      Lines lines = before;
+      outcome.failures.merge(resolver.complete(trace, lines));
+      if (lines == before) continue;
+      const fs::path target = Lines::path_beside(entry.path());
+      if (!fs::is_regular_file(fs::symlink_status(target))) fs::remove(target);  // Never write through a link.
+      write_file(target, lines.serialize());
+    } catch (const trace::FormatError& error) {
+      outcome.failures.insert(fmt::format("cannot read {}: {}", entry.path().string(), error.what()));
+    }
+  }
+  return outcome;
+}
+
+class ResolveCommand : public Command {
+ public:
+  void declare(Arguments& arguments) override {
+    arguments.text("folder", "DIR", folder_, "Output folder, or one run's folder in it (default: gradblame-out)");
+    arguments.texts("--binary", "FILE", binaries_, "Where a binary that ran is now, if it was moved or stripped");
+  }
+
+  // Every run, because ranks that were started directly have one each. Only the latest decides the exit code.
+  int execute() override {
+    if (!fs::is_directory(folder_)) throw NoTrace(fmt::format("there is no folder {}", folder_));
+    auto runs = run_folders(folder_);
+    if (runs.empty()) runs = {{0, folder_}};
+    resolver::Resolver resolver(binaries_);
+    size_t traces = 0;
+    Outcome latest;
+    for (const auto& [number, folder] : runs) {
+      latest = resolve_run(resolver, folder);
+      traces += latest.failures.empty() ? latest.traces : 0;
+      for (const std::string& failure : latest.failures) say(fmt::format("{}: {}", folder.string(), failure));
+    }
+    if (!latest.failures.empty()) return kCouldNotJudge;
+    say(traces == 0 ? fmt::format("{} holds no trace of a C++ program, so there is nothing to resolve", folder_)
+                    : fmt::format("{} resolved", counted(traces, "trace")));
+    return 0;
+  }
+
+ private:
+  std::string folder_ = kDefaultFolder;
+  std::vector<std::string> binaries_;
+};
+
+const bool kAdded = add_command<ResolveCommand>(
+    {70, "resolve", "Add the source lines to the trace of a C++ program that was started directly",
+     "  ./train; gradblame resolve && gradblame report\n  gradblame resolve traces/ --binary build/train"});
+
+}  // namespace
+
+void resolve_own_run(const fs::path& run_folder) noexcept {
+  try {
+    resolver::Resolver resolver;
+    resolve_run(resolver, run_folder);
+  } catch (const std::exception& error) {
+    say(fmt::format("cannot add source lines to the trace: {}", error.what()));
+  }
+}
+
+}  // namespace gradblame::cli

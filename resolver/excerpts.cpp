@@ -1,0 +1,76 @@
+#include "resolver/excerpts.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cctype>
+#include <fstream>
+
+namespace gradblame::resolver {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr uintmax_t kLargestSource = 4U << 20;
+constexpr uint32_t kLinesAfter = 12, kLinesBeforeInLambda = 40;
+
+bool is_name_part(char letter) { return std::isalnum(static_cast<unsigned char>(letter)) != 0 || letter == '_'; }
+
+// Each line keeps its end, so that an empty one is not taken for a missing one.
+std::vector<std::string> read_lines(const fs::path& path) {
+  std::error_code error;
+  if (!fs::is_regular_file(path, error) || fs::file_size(path, error) > kLargestSource) return {};
+  std::vector<std::string> lines;
+  std::ifstream file(path);
+  for (std::string line; std::getline(file, line);) {
+    if (line.ends_with('\r')) line.pop_back();
+    lines.push_back(line + "\n");
+  }
+  return lines;
+}
+
+}  // namespace
+
+void mark_call(Place& place, std::string_view line) {
+  if (place.column == 0 || place.column > line.size()) return;
+  // GCC points at the opening bracket, and Clang at the name.
+  size_t first = place.column - 1, end = first;
+  while (end < line.size() && (is_name_part(line[end]) || line[end] == ':')) ++end;
+  if (line[first] == '(') {
+    if (first > 0 && line[first - 1] == '>') first = std::min(line.rfind('<', first), first);
+    while (first > 0 && is_name_part(line[first - 1])) --first;
+  }
+  if (end == line.size() || line[end] != '(') return;
+  for (int depth = 0; end < line.size(); ++end) {
+    depth += line[end] == '(' ? 1 : line[end] == ')' ? -1 : 0;
+    if (depth > 0) continue;
+    place.column = first + 1;
+    place.end_column = end + 2;
+    return;
+  }
+}
+
+void Excerpts::add(Place& place, const fs::path& binary, Lines& lines) {
+  if (place.origin == Origin::Torch || place.line == 0) return;
+  const auto [known, is_new] = files_.try_emplace(place.file);
+  if (is_new) known->second = read_lines(place.file);
+  const std::vector<std::string>& text = known->second;
+  std::error_code error;
+  if (text.empty()) {
+    lines.problems[place.file] = fmt::format("{} could not be read, so its text is not shown.", place.file);
+    return;
+  }
+  if (fs::last_write_time(place.file, error) > fs::last_write_time(binary, error) || place.line > text.size()) {
+    lines.problems[place.file] =
+        fmt::format("{} was changed after {} was built, so its text is not shown: build and run the program again.",
+                    place.file, binary.filename().string());
+    return;
+  }
+  if (place.function_line == 0 || place.function_line > place.line)
+    place.function_line = place.line - std::min(place.line - 1, kLinesBeforeInLambda);
+  mark_call(place, text[place.line - 1]);
+  const auto last = std::min<uint32_t>(place.line + kLinesAfter, text.size());
+  for (uint32_t line = place.function_line; line <= last; ++line) lines.source[{place.file, line}] = text[line - 1];
+}
+
+}  // namespace gradblame::resolver

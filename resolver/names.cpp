@@ -1,0 +1,82 @@
+#include "resolver/names.h"
+
+#include <cxxabi.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <memory>
+
+#include "analyzer/native/lines.h"
+#include "analyzer/wording.h"
+
+namespace gradblame::resolver {
+namespace {
+
+std::string demangled(const char* symbol) {
+  // A plain name such as "f" would be read as a type's.
+  const std::unique_ptr<char, void (*)(void*)> name(
+      std::string_view(symbol).starts_with("_Z") ? abi::__cxa_demangle(symbol, nullptr, nullptr, nullptr) : nullptr,
+      std::free);
+  return name ? name.get() : symbol;
+}
+
+// The length of the operator's sign that starts `text`, whose brackets do not nest.
+size_t operator_sign(std::string_view text) {
+  if (text.starts_with("()") || text.starts_with("[]")) return 2;
+  return std::min(text.find_first_not_of("<>=+-*/!&|^%~,"), text.size());
+}
+
+bool lies_in_system(std::string_view path) {
+  return path.starts_with("/usr/include/") || path.starts_with("/usr/local/include/") || path.starts_with("/usr/lib") ||
+         path.starts_with("/lib/") || path.starts_with("/lib64/");
+}
+
+}  // namespace
+
+std::string plain_function_name(const char* symbol) {
+  const std::string full = demangled(symbol);
+  std::string name;
+  int depth = 0;
+  for (size_t at = 0; at < full.size(); ++at) {
+    const std::string_view rest = std::string_view(full).substr(at);
+    if (const size_t sign = depth == 0 && name.ends_with("operator") ? operator_sign(rest) : 0; sign > 0) {
+      name += rest.substr(0, sign);
+      at += sign - 1;
+    } else if (contains("<([{", rest.substr(0, 1))) {
+      if (depth++ == 0 && rest.starts_with("{lambda")) name += "lambda";
+    } else if (contains(">)]}", rest.substr(0, 1))) {
+      depth = std::max(depth - 1, 0);
+    } else if (depth == 0 && rest.starts_with(" const")) {
+      at += 5;
+    } else if (depth == 0 && !(rest[0] == ':' && (name.empty() || name.ends_with(' ') || name.ends_with("::")))) {
+      name += rest[0];
+    }
+  }
+  name.erase(name.find_last_not_of(" &") + 1);
+  if (name.ends_with("lambda::operator()")) name.erase(name.rfind("::"));
+  return name.substr(name.rfind(' ', name.rfind("operator ")) + 1);
+}
+
+Origin origin_of_source(std::string_view file) {
+  constexpr std::array kTorchFolders = {"/torch/csrc/",
+                                        "/torch/headeronly/",
+                                        "/torch/include/",
+                                        "/include/ATen/",
+                                        "/include/c10/",
+                                        "/include/c++/",
+                                        "/include/gradblame/annotations.h"};
+  if (std::any_of(kTorchFolders.begin(), kTorchFolders.end(), [&](const char* part) { return contains(file, part); }))
+    return Origin::Torch;
+  return lies_in_system(file) ? Origin::Library : Origin::User;
+}
+
+Origin origin_of_symbol(std::string_view binary, std::string_view function) {
+  constexpr std::array kNamespaces = {"at::", "c10::", "c10d::", "torch::", "std::", "__gnu_cxx::", "gradblame::"};
+  const bool is_torch = std::any_of(kNamespaces.begin(), kNamespaces.end(),
+                                    [&](const char* start) { return function.starts_with(start); });
+  if (is_torch || function == "_start" || is_torch_or_system_binary(binary)) return Origin::Torch;
+  return lies_in_system(binary) ? Origin::Library : Origin::User;
+}
+
+}  // namespace gradblame::resolver
