@@ -37,6 +37,9 @@ void record_optimizer(Session& session, Kind kind, uint32_t optimizer, std::stri
 void record_stand_in(Session& session, c10::TensorImpl* tensor, trace::StandInRole role,
                      std::span<const trace::TensorId> parameters);
 
+// A front end that has no wrapper to watch describes the model when a c10d::Reducer takes these parameters.
+inline void (*before_new_reducer)(Session& session, Tensors parameters) = nullptr;
+
 // Brackets one call of backward() or grad() on the calling thread. Takes the lock itself.
 class BackwardCall {
  public:

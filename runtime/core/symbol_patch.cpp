@@ -5,18 +5,23 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <mutex>
 #include <span>
 #include <string>
+#include <utility>
 
 namespace gradblame::runtime {
 namespace {
 
 #if defined(__x86_64__)
 constexpr uint32_t kJumpSlot = R_X86_64_JUMP_SLOT, kDataSlot = R_X86_64_GLOB_DAT;
+constexpr uint32_t kPointer = R_X86_64_64, kCopy = R_X86_64_COPY;
 #elif defined(__aarch64__)
 constexpr uint32_t kJumpSlot = R_AARCH64_JUMP_SLOT, kDataSlot = R_AARCH64_GLOB_DAT;
+constexpr uint32_t kPointer = R_AARCH64_ABS64, kCopy = R_AARCH64_COPY;
 #else
 #error "gradblame's recorder supports x86-64 and AArch64"
 #endif
@@ -24,6 +29,7 @@ constexpr uint32_t kJumpSlot = R_AARCH64_JUMP_SLOT, kDataSlot = R_AARCH64_GLOB_D
 struct LoadedObject {
   std::string path;
   uintptr_t base = 0;
+  std::span<const ElfW(Phdr)> segments;
   const ElfW(Dyn) * dynamic = nullptr;
   uintptr_t read_only_begin = 0, read_only_end = 0;
 };
@@ -34,10 +40,28 @@ struct PatchedSlot {
   bool read_only;
 };
 
+struct Patched {
+  std::mutex mutex;
+  std::vector<SymbolPatch> patches;
+  std::vector<PatchedSlot> slots;
+  uint64_t loads = 0;
+};
+
 // Leaked, as a program may stop recording from an exit handler.
-std::vector<PatchedSlot>& patched_slots() {
-  static auto* slots = new std::vector<PatchedSlot>;
-  return *slots;
+Patched& patched() {
+  static auto* state = new Patched;
+  return *state;
+}
+
+uint64_t loads_so_far() {
+  uint64_t loads = 0;
+  dl_iterate_phdr(
+      [](dl_phdr_info* info, size_t, void* count) {
+        *static_cast<uint64_t*>(count) = info->dlpi_adds;
+        return 1;
+      },
+      &loads);
+  return loads;
 }
 
 uintptr_t page_size() { return static_cast<uintptr_t>(sysconf(_SC_PAGESIZE)); }
@@ -51,8 +75,9 @@ void store(const PatchedSlot& slot, void* value) {
 }
 
 int list_object(dl_phdr_info* info, size_t, void* objects) {
-  LoadedObject object{.path = info->dlpi_name, .base = info->dlpi_addr};
-  for (const ElfW(Phdr) & segment : std::span(info->dlpi_phdr, info->dlpi_phnum)) {
+  LoadedObject object{
+      .path = info->dlpi_name, .base = info->dlpi_addr, .segments = {info->dlpi_phdr, info->dlpi_phnum}};
+  for (const ElfW(Phdr) & segment : object.segments) {
     const uintptr_t begin = object.base + segment.p_vaddr;
     if (segment.p_type == PT_DYNAMIC) object.dynamic = reinterpret_cast<const ElfW(Dyn)*>(begin);
     if (segment.p_type == PT_GNU_RELRO) {
@@ -83,54 +108,136 @@ bool links_torch(const LoadedObject& object, const char* names) {
   for (const ElfW(Dyn)* entry = object.dynamic; entry->d_tag != DT_NULL; ++entry) {
     if (entry->d_tag != DT_NEEDED) continue;
     const std::string_view needed = names + entry->d_un.d_val;
-    if (needed.starts_with("libc10") || needed.starts_with("libtorch")) return true;
+    if (needed.starts_with("libc10") || needed.starts_with("libtorch") || needed.starts_with("libnccl")) return true;
   }
   return object.path.empty();
 }
 
-void patch_slot(const LoadedObject& object, uintptr_t address, const char* name, const SymbolPatch& patch) {
-  auto** slot = reinterpret_cast<void**>(address);
-  if (*slot == patch.replacement) return;
-  // Not the slot's own value: a lazily bound one points at the resolver, which would undo the patch.
-  void* handle = dlopen(object.path.empty() ? nullptr : object.path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
-  void* target = handle != nullptr ? dlsym(handle, name) : nullptr;
-  if (target == nullptr || (*patch.original != nullptr && *patch.original != target)) return;
-  *patch.original = target;
-  patched_slots().push_back({slot, *slot, address >= object.read_only_begin && address < object.read_only_end});
-  store(patched_slots().back(), patch.replacement);
+bool holds(const LoadedObject& object, uintptr_t address, uint32_t permissions) {
+  return std::ranges::any_of(object.segments, [&](const ElfW(Phdr) & segment) {
+    return segment.p_type == PT_LOAD && (segment.p_flags & permissions) == permissions &&
+           address - object.base - segment.p_vaddr < segment.p_memsz;
+  });
 }
-// NOLINTEND(performance-no-int-to-ptr)
 
-void patch_object(const LoadedObject& object, const std::vector<SymbolPatch>& patches) {
-  const auto* names = dynamic_table<char>(object, DT_STRTAB);
-  const auto* symbols = dynamic_table<ElfW(Sym)>(object, DT_SYMTAB);
-  if (names == nullptr || symbols == nullptr || !links_torch(object, names)) return;
-  for (const auto& [table, size] : {std::pair{DT_JMPREL, DT_PLTRELSZ}, std::pair{DT_RELA, DT_RELASZ}}) {
-    const size_t count = dynamic_value(object, size) / sizeof(ElfW(Rela));
-    for (const ElfW(Rela) & relocation : std::span(dynamic_table<ElfW(Rela)>(object, table), count)) {
-      const auto type = ELF64_R_TYPE(relocation.r_info);
-      if (type != kJumpSlot && type != kDataSlot) continue;
-      const char* name = names + symbols[ELF64_R_SYM(relocation.r_info)].st_name;
-      for (const SymbolPatch& patch : patches) {
-        if (std::strncmp(name, patch.mangled_prefix.data(), patch.mangled_prefix.size()) == 0) {
-          patch_slot(object, object.base + relocation.r_offset, name, patch);
+bool is_torch_or_recorder(const LoadedObject& object) {
+  const std::string_view name = std::string_view(object.path).substr(object.path.rfind('/') + 1);
+  return name.starts_with("libtorch") || name.starts_with("libc10") ||
+         holds(object, reinterpret_cast<uintptr_t>(&list_object), 0);
+}
+
+void* look_up(const LoadedObject& object, const char* name) {
+  void* handle = dlopen(object.path.empty() ? nullptr : object.path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+  return handle != nullptr ? dlsym(handle, name) : nullptr;
+}
+
+bool matches(const SymbolPatch& patch, const char* name) {
+  const std::string_view prefix = patch.mangled_prefix;
+  return std::strncmp(name, prefix.data(), prefix.size()) == 0 &&
+         (prefix.starts_with("_Z") || name[prefix.size()] == 0);
+}
+
+void patch_slot(const LoadedObject& object, uintptr_t address, const SymbolPatch& patch) {
+  auto** slot = reinterpret_cast<void**>(address);
+  if (*slot == patch.replacement || !holds(object, address, PF_W)) return;
+  patched().slots.push_back({slot, *slot, address >= object.read_only_begin && address < object.read_only_end});
+  store(patched().slots.back(), patch.replacement);
+}
+
+class Patcher {
+ public:
+  explicit Patcher(const std::vector<SymbolPatch>& patches) : patches_(patches) {
+    dl_iterate_phdr(list_object, &objects_);
+  }
+
+  void run() {
+    for (const LoadedObject& object : objects_) patch_object(object);
+    for (const CopiedVtable& vtable : copied_vtables_) patch_copy(vtable);
+  }
+
+ private:
+  // A program gets its own copy of a library's vtable that it names, and no relocation tells of the slots in it.
+  struct CopiedVtable {
+    const LoadedObject* object;
+    std::span<void*> slots;
+  };
+
+  // Not the slot's own value: a lazily bound one points at the resolver, which would undo the patch.
+  void* definition(const LoadedObject& object, const ElfW(Sym) & symbol, const char* name) const {
+    if (symbol.st_shndx != SHN_UNDEF || symbol.st_value == 0) return look_up(object, name);
+    // A program that is not position-independent gives its own stub as the function's address.
+    for (const LoadedObject& other : objects_) {
+      if (void* found = &other != &object && !other.path.empty() ? look_up(other, name) : nullptr) return found;
+    }
+    return nullptr;
+  }
+
+  void patch_object(const LoadedObject& object) {
+    const auto* names = dynamic_table<char>(object, DT_STRTAB);
+    const auto* symbols = dynamic_table<ElfW(Sym)>(object, DT_SYMTAB);
+    if (names == nullptr || symbols == nullptr || !links_torch(object, names)) return;
+    const bool is_torch = is_torch_or_recorder(object);
+    for (const auto& [table, size] : {std::pair{DT_JMPREL, DT_PLTRELSZ}, std::pair{DT_RELA, DT_RELASZ}}) {
+      const size_t count = dynamic_value(object, size) / sizeof(ElfW(Rela));
+      for (const ElfW(Rela) & relocation : std::span(dynamic_table<ElfW(Rela)>(object, table), count)) {
+        const auto type = ELF64_R_TYPE(relocation.r_info);
+        const bool is_pointer = type == kPointer && relocation.r_addend == 0;
+        if (type != kJumpSlot && type != kDataSlot && type != kCopy && !is_pointer) continue;
+        const ElfW(Sym)& symbol = symbols[ELF64_R_SYM(relocation.r_info)];
+        const char* name = names + symbol.st_name;
+        const uintptr_t address = object.base + relocation.r_offset;
+        if (type == kCopy && std::string_view(name).starts_with("_ZTV"))
+          copied_vtables_.push_back({&object, {reinterpret_cast<void**>(address), symbol.st_size / sizeof(void*)}});
+        for (const SymbolPatch& patch : patches_) {
+          if ((is_pointer && !patch.is_virtual) || (is_torch && patch.spares_torch) || !matches(patch, name)) continue;
+          void* target = definition(object, symbol, name);
+          if (target == nullptr || (*patch.original != nullptr && *patch.original != target)) continue;
+          *patch.original = target;
+          patch_slot(object, address, patch);
         }
       }
     }
   }
-}
+
+  void patch_copy(const CopiedVtable& vtable) const {
+    for (void*& slot : vtable.slots) {
+      for (const SymbolPatch& patch : patches_) {
+        if (patch.is_virtual && slot != nullptr && slot == *patch.original)
+          patch_slot(*vtable.object, reinterpret_cast<uintptr_t>(&slot), patch);
+      }
+    }
+  }
+
+  const std::vector<SymbolPatch>& patches_;
+  std::vector<LoadedObject> objects_;
+  std::vector<CopiedVtable> copied_vtables_;
+};
+// NOLINTEND(performance-no-int-to-ptr)
 
 }  // namespace
 
 void apply_patches(const std::vector<SymbolPatch>& patches) {
-  std::vector<LoadedObject> objects;
-  dl_iterate_phdr(list_object, &objects);
-  for (const LoadedObject& object : objects) patch_object(object, patches);
+  const std::lock_guard lock(patched().mutex);
+  patched().loads = loads_so_far();
+  for (const SymbolPatch& patch : patches) {
+    auto& known = patched().patches;
+    if (std::ranges::find(known, patch.original, &SymbolPatch::original) == known.end()) known.push_back(patch);
+  }
+  Patcher(patches).run();
+}
+
+void patch_new_objects() {
+  // No waiting: the caller may be a library's initializer, which holds the loader's lock that the other thread needs.
+  const std::unique_lock lock(patched().mutex, std::try_to_lock);
+  const uint64_t loads = loads_so_far();
+  if (lock && std::exchange(patched().loads, loads) != loads) Patcher(patched().patches).run();
 }
 
 void remove_patches() {
-  for (const PatchedSlot& slot : patched_slots()) store(slot, slot.previous);
-  patched_slots().clear();
+  const std::lock_guard lock(patched().mutex);
+  for (const PatchedSlot& slot : patched().slots) store(slot, slot.previous);
+  patched().slots.clear();
+  patched().patches.clear();
 }
 
 }  // namespace gradblame::runtime

@@ -8,9 +8,16 @@
 namespace gradblame::runtime {
 
 struct SymbolPatch {
-  std::string_view mangled_prefix;  // The rest, which spells the parameter types, differs between versions of torch.
+  // The rest, which spells the parameter types, differs between versions of torch. A C name must match whole.
+  std::string_view mangled_prefix;
   void* replacement;
   void** original;  // Set before any slot changes; stays null if no loaded object calls the function.
+  bool spares_torch = false;
+  bool is_virtual = false;
+
+  // Leaves the calls alone that torch's own libraries and the recorder make.
+  SymbolPatch only_from_program() const { return {mangled_prefix, replacement, original, true, is_virtual}; }
+  SymbolPatch also_in_vtables() const { return {mangled_prefix, replacement, original, spares_torch, true}; }
 };
 
 template <class Function>
@@ -21,5 +28,8 @@ SymbolPatch redirect(std::string_view mangled_prefix, Function* replacement, Fun
 // Patches every loaded object. It may be called again after more were loaded.
 void apply_patches(const std::vector<SymbolPatch>& patches);
 void remove_patches();
+
+// Applies the patches so far to what was loaded since. Cheap if nothing was.
+void patch_new_objects();
 
 }  // namespace gradblame::runtime

@@ -1,0 +1,102 @@
+// What each torch::optim optimizer holds, and when it steps.
+#include <c10/util/ScopeExit.h>
+#include <torch/optim/optimizer.h>
+
+#include <array>
+
+#include "runtime/core/stacks.h"
+#include "runtime/native/hooks/module_tree.h"
+#include "runtime/native/native.h"
+
+namespace gradblame::runtime::native {
+namespace {
+
+using torch::optim::Optimizer;
+using torch::optim::OptimizerParamGroup;
+
+constexpr std::array kStepSymbols = {"_ZN5torch5optim3SGD4stepE",     "_ZN5torch5optim4Adam4stepE",
+                                     "_ZN5torch5optim5AdamW4stepE",   "_ZN5torch5optim5LBFGS4stepE",
+                                     "_ZN5torch5optim7Adagrad4stepE", "_ZN5torch5optim7RMSprop4stepE"};
+
+// By the address of their defaults, which stays the same when an optimizer is moved.
+struct Optimizers {
+  std::unordered_map<const void*, uint32_t> numbers;
+  uint32_t count = 0;
+};
+
+void (*torch_add_param_group)(Optimizer*, const OptimizerParamGroup&) = nullptr;
+template <size_t index>
+at::Tensor (*torch_step)(Optimizer*, Optimizer::LossClosure) = nullptr;
+
+// In the constructor an optimizer has no type of its own yet, but its options do.
+std::string optimizer_name(const Optimizer& optimizer) {
+  if (typeid(optimizer) != typeid(Optimizer) || !optimizer.defaults_) return class_name(typeid(optimizer));
+  const auto& defaults = *optimizer.defaults_;
+  const std::string options = class_name(typeid(defaults));
+  return options.substr(0, options.rfind("Options"));
+}
+
+void tell_optimizer(Session& session, Kind kind, const Optimizer& optimizer) {
+  tell_modules(session);
+  auto& known = session.table<Optimizers>();
+  uint32_t& number = known.numbers[optimizer.defaults_.get()];
+  if (number == 0 || (kind == Kind::Optimizer && optimizer.param_groups_.size() == 1)) number = ++known.count;
+  std::vector<c10::TensorImpl*> held;
+  for (const OptimizerParamGroup& group : optimizer.param_groups_) {
+    for (const at::Tensor& parameter : group.params_) {
+      if (parameter.defined()) held.push_back(parameter.unsafeGetTensorImpl());
+    }
+  }
+  for (size_t index = 0; kind == Kind::Optimizer && index < held.size(); ++index)
+    add_to_memory_map(session, held[index]);
+  record_optimizer(session, kind, number, optimizer_name(optimizer), held);
+}
+
+void add_param_group(Optimizer* optimizer, const OptimizerParamGroup& group) {
+  torch_add_param_group(optimizer, group);
+  with_session([&](Session& session) { tell_optimizer(session, Kind::Optimizer, *optimizer); });
+}
+
+// One stack for all of a step's arithmetic, which tells the observers that only its writes matter.
+StackId stack_inside_step(Session& session) {
+  auto& stacks = session.table<Stacks>();
+  const trace::Frame frame{.file = session.intern("torch/optim"),
+                           .function = session.intern("torch::optim::Optimizer::step")};
+  return stacks.extend(session, current_stack(session), stacks.intern(session, frame, {.in_optimizer = true}), 0);
+}
+
+auto pin_stack(StackId stack) {
+  return c10::make_scope_exit([before = std::exchange(pinned_stack, stack)] { pinned_stack = before; });
+}
+
+template <size_t index>
+at::Tensor step(Optimizer* optimizer, Optimizer::LossClosure closure) {
+  StackId stack = 0;
+  with_session([&](Session& session) { stack = stack_inside_step(session); });
+  Optimizer::LossClosure unpinned;
+  if (closure) {
+    unpinned = [&] {
+      const auto pinned = pin_stack(0);
+      return closure();
+    };
+  }
+  const auto pinned = pin_stack(stack);
+  at::Tensor loss = torch_step<index>(optimizer, std::move(unpinned));
+  with_session([&](Session& session) { tell_optimizer(session, Kind::Step, *optimizer); });
+  return loss;
+}
+
+template <size_t... index>
+std::vector<SymbolPatch> step_patches(std::index_sequence<index...>) {
+  return {redirect(kStepSymbols[index], step<index>, torch_step<index>).also_in_vtables()...};
+}
+
+}  // namespace
+
+std::vector<SymbolPatch> optimizer_patches() {
+  std::vector<SymbolPatch> patches = step_patches(std::make_index_sequence<kStepSymbols.size()>());
+  patches.push_back(redirect("_ZN5torch5optim9Optimizer15add_param_groupE", add_param_group, torch_add_param_group));
+  return patches;
+}
+
+}  // namespace gradblame::runtime::native
