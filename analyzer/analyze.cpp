@@ -6,6 +6,7 @@
 #include <array>
 
 #include "analyzer/diagnoses/diagnoses.h"
+#include "analyzer/native/adapt.h"
 #include "analyzer/wording.h"
 
 namespace gradblame {
@@ -95,6 +96,7 @@ Report analyze(const Job& job) {
     for (const auto diagnose : kDiagnoses) diagnose(job, findings);
   }
   report.findings = std::move(findings).finish();
+  adapt_to_native(job, report);
   return report;
 }
 

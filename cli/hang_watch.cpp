@@ -10,6 +10,7 @@
 
 #include "analyzer/analyze.h"
 #include "cli/output.h"
+#include "cli/resolve.h"
 #include "viz/text.h"
 
 namespace gradblame::cli {
@@ -71,6 +72,7 @@ bool HangWatch::poll() {
 }
 
 bool HangWatch::explain(bool after_long_silence) const {
+  resolve_own_run(run_folder_);
   const std::vector<Job> jobs = load_jobs({folder_}, run_);
   const Job& job = jobs.back();
   const auto is_running = [](const auto& process) { return process->trace.writer_alive(); };

@@ -9,6 +9,7 @@
 #include "cli/hang_watch.h"
 #include "cli/output.h"
 #include "cli/package.h"
+#include "cli/resolve.h"
 #include "viz/formats.h"
 #include "viz/text.h"
 
@@ -95,6 +96,7 @@ int run(const RunOptions& options) {
     return error.code() == std::errc::no_such_file_or_directory ? kNotFound : kCannotExecute;
   }
   const int status = supervise(*child, options, folder.number);
+  resolve_own_run(folder.path);
   try {
     print_diagnosis(options, folder.number);
   } catch (const std::exception& error) {

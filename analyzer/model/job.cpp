@@ -111,7 +111,8 @@ void merge(std::vector<Job>& jobs, Job arriving) {
   if (!reason.empty()) throw NoTrace("nothing was recorded: " + reason);
   throw NoTrace(
       fmt::format("nothing was recorded in {}: no process called backward or joined a process group. A Python that "
-                  "runs with -I, -E or -S, or whose PYTHONPATH is replaced, cannot be reached",
+                  "runs with -I, -E or -S, or whose PYTHONPATH is replaced, cannot be reached; "
+                  "a C++ program must link gradblame::runtime",
                   folder.string()));
 }
 

@@ -87,6 +87,11 @@ class Builder {
   }
 
   void finish() {
+    // Nothing says which ranks an unnamed subgroup joins, so it is compared with no other.
+    for (auto& [id, group] : process_.groups) {
+      if (group.size < process_.world_size && group.key.find('#') != std::string::npos)
+        group.key += "@" + std::to_string(process_.rank);
+    }
     close_backward();
     for (const auto& [reducer, open] : open_reductions_) process_.reductions[open.index].marked = intern(open.marked);
     if (process_.step_count > 0) return;
@@ -298,8 +303,9 @@ class Builder {
 
   // Names start again at "0" when a program destroys its groups and makes new ones.
   void add_group(const Event& event) {
-    const std::string key =
-        std::to_string(worlds_) + "/" + std::string(text(event.name)) + "/" + std::to_string(event.other);
+    std::string key = std::to_string(worlds_) + "/" + std::string(text(event.name)) + "/" + std::to_string(event.other);
+    // A C++ program need not name its groups. They are then paired in the order of their first use.
+    if (event.name == 0) key += "#" + std::to_string(++unnamed_groups_[key]);
     process_.groups[event.subject] = {key, bounded(event.value), bounded(event.other)};
     if (world_is_declared_ || (process_.joined && bounded(event.other) <= process_.world_size)) return;
     process_.joined = true;
@@ -343,8 +349,8 @@ class Builder {
       const ParameterList& meant = declare(operand.id).parameters;
       if (!operand.has(Operand::kRequiresGrad)) wrap.frozen.insert(wrap.frozen.end(), meant.begin(), meant.end());
     }
-    if (wrap.wrapper != 0) {
-      process_.modules[wrap.wrapper].is_wrapper = true;
+    if (wrap.wrapper != 0) process_.modules[wrap.wrapper].is_wrapper = true;
+    if (wrap.wrapper != 0 || wrap.kind == "DDP") {  // A C++ program has a reducer and no wrapper.
       for (const ParameterId id : wrap.parameters)
         process_.parameters[id].wrap = static_cast<uint32_t>(process_.wraps.size());
     }
@@ -431,6 +437,7 @@ class Builder {
 
   bool world_is_declared_ = false;
   int worlds_ = 0;
+  std::map<std::string, int> unnamed_groups_;
   std::map<uint32_t, uint64_t> collective_counts_;
   std::map<uint32_t, OpenReduction> open_reductions_;
   trace::StringId purpose_ = 0;

@@ -57,6 +57,7 @@ size_t Session::next_slot() {
 }
 
 trace::Writer& Session::open_writer() {
+  if (settings_.before_opening != nullptr) settings_.folder = settings_.before_opening();
   writer_.emplace(settings_.folder, settings_.writer);
   for (const auto& [key, value] : settings_.properties) writer_->set_property(key, value);
   return *writer_;

@@ -28,6 +28,7 @@ struct Settings {
   bool embed_source = true;
   trace::WriterOptions writer{};
   std::map<std::string, std::string> properties{};
+  std::string (*before_opening)() = nullptr;  // If set, it is asked for the folder when the file is first needed.
 
   // Reads the GRADBLAME_* switches and the launcher's rank variables, and nothing else.
   static Settings from_environment(std::string folder);

@@ -35,9 +35,12 @@ const Reducers::Known& known_reducer(Session& session, const Reducer* reducer) {
   Reducers::Known& known = reducers.by_address[reducer];
   if (known.id != 0) return known;
   known.id = ++reducers.count;
+  std::vector<c10::TensorImpl*> tensors;
   for (const at::Tensor& parameter : reducer->params_) {
-    known.parameters.push_back(identify_lasting(session, parameter.unsafeGetTensorImpl()));
+    tensors.push_back(parameter.unsafeGetTensorImpl());
+    known.parameters.push_back(identify_lasting(session, tensors.back()));
   }
+  if (before_new_reducer != nullptr) before_new_reducer(session, tensors);
   session.emit({.kind = Kind::Reducer,
                 .stack = current_stack(session),
                 .subject = known.id,
