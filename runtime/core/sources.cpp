@@ -1,11 +1,18 @@
 #include "runtime/core/sources.h"
 
 #include <fcntl.h>
-#include <iconv.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
+
+// The C library's. conda keeps another <iconv.h> beside torch's headers, which renames them into a library of its own.
+extern "C" {
+using iconv_t = void*;
+iconv_t iconv_open(const char* to, const char* from);
+size_t iconv(iconv_t converter, char** input, size_t* input_left, char** output, size_t* output_left);
+int iconv_close(iconv_t converter);
+}
 
 namespace gradblame::runtime {
 namespace {
