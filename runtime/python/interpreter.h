@@ -57,6 +57,9 @@ void for_each_frame(Visit&& visit) {
 #if PY_VERSION_HEX >= 0x030D0000
     auto* code = reinterpret_cast<PyCodeObject*>(object_of(frame->f_executable));
     const auto* instruction = reinterpret_cast<const char*>(frame->instr_ptr);
+    // A hot constructor call has a shim frame under its __init__, which never reaches a traceable instruction.
+    const auto* first_traceable = code->co_code_adaptive + code->_co_firsttraceable * sizeof(*frame->instr_ptr);
+    if (frame->owner != FRAME_OWNED_BY_GENERATOR && instruction < first_traceable) continue;
 #else
     PyCodeObject* code = frame->f_code;
     const auto* instruction = reinterpret_cast<const char*>(frame->prev_instr);
