@@ -1,5 +1,6 @@
 """Runs real programs under the real `gradblame`, as a user would."""
 
+import functools
 import json
 import os
 import re
@@ -15,7 +16,7 @@ ROOT = Path(__file__).resolve().parents[2]
 GRADBLAME = os.environ.get("GRADBLAME_PROGRAM") or str(Path(sys.executable).parent / "gradblame")
 PYTHON = os.environ.get("GRADBLAME_TEST_PYTHON") or sys.executable
 SETTINGS = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
-TIME_LIMIT_S = 600
+TIME_LIMIT_S = int(os.environ.get("GRADBLAME_TEST_LIMIT", "400"))
 WARM_PYTHON = ROOT / "tests/e2e/warm_python.py"
 WARM_SOCKET = "GRADBLAME_TEST_WARM"
 
@@ -107,3 +108,10 @@ def record(folder, source, *arguments, ranks=1, options=(), env=None, cold=False
     (folder / "train.py").write_text(source)
     command = launcher(ranks, "train.py", *arguments, cold=cold)
     return Recorded(folder, source, gradblame("run", *options, "--", *command, folder=folder, env=env))
+
+
+@functools.cache
+def torch_release():
+    """Of the Python under test, which need not be the one that runs pytest."""
+    asked = execute([PYTHON, "-c", "from importlib.metadata import version; print(version('torch'))"], ROOT)
+    return tuple(int(part) for part in asked.stdout.split(".")[:2])
