@@ -7,7 +7,7 @@ namespace gradblame {
 
 Process::Process(trace::Trace recorded, std::string path)
     : trace(std::move(recorded)), code(trace, path), file(std::move(path)) {
-  build_from_landmarks(*this);
+  ProcessBuilder::build(*this);
   assign_names(*this);
 }
 

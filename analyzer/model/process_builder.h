@@ -1,10 +1,103 @@
+// Fills a Process from the landmarks of its trace, in one pass.
 #pragma once
+
+#include <set>
 
 #include "analyzer/model/process.h"
 
 namespace gradblame {
 
-// Fills in everything but the names, in one pass over the trace's landmarks.
-void build_from_landmarks(Process& process);
+class ProcessBuilder {
+ public:
+  static void build(Process& process);
+
+ private:
+  struct ListHash {
+    size_t operator()(const ParameterList& list) const {
+      return std::hash<std::string_view>{}(
+          {reinterpret_cast<const char*>(list.data()), list.size() * sizeof(ParameterId)});
+    }
+  };
+  struct OpenBackward {
+    uint64_t lane = 0;
+    uint32_t index = 0;
+    ParameterList reached{}, undefined{};
+  };
+  struct OpenReduction {
+    size_t index = 0;
+    ParameterList marked;
+  };
+  // Of one parameter's gradient.
+  struct Progress {
+    uint32_t reached_in = kNone, unreduced_in = kNone;  // Indices into Process::backwards.
+    bool accumulated_since_step = false;
+    bool frozen_in_flat_parameter = false;
+  };
+
+  explicit ProcessBuilder(Process& process) : process_(process) {}
+
+  std::string_view text(uint64_t id) const { return process_.trace.text(id); }
+  Ordinal back(uint64_t distance) const { return distance != 0 && distance < ordinal_ ? ordinal_ - distance : 0; }
+  bool in_backward() const { return !open_backwards_.empty(); }
+  uint32_t current_backward() const { return in_backward() ? open_backwards_.back().index : kNone; }
+
+  void add(Ordinal ordinal, const Event& event);
+  void resume_after_gap(const trace::Tallies& tallies);
+  void finish();
+  ListId intern(const ParameterList& list);
+  const Meaning& declare(TensorId tensor);
+  ParameterList declare_all(const std::vector<Operand>& operands, uint8_t required_flags = 0);
+  void add_remark(const Event& event);
+
+  // build_modules.cpp
+  void note_creation(const Event& event);
+  void note_flat_switch(const Event& event);
+  void add_module(const Event& event);
+  void add_member(const Event& event);
+  void add_wrap(const Event& event);
+  void add_unit(const Event& event);
+  void add_stand_in(const Event& event);
+
+  // build_steps.cpp
+  OpenBackward* open_backward(uint64_t lane);
+  void begin_backward(const Event& event);
+  void add_gradient(const Event& event);
+  void end_backward(const Event& event);
+  void close_backward(const OpenBackward& open);
+  void add_stale_read(const Event& event);
+  void add_optimizer_event(const Event& event);
+  uint64_t count_step(uint64_t number);
+  void add_update(const Event& event);
+
+  // build_ranks.cpp
+  void join_world(const Event& event);
+  void add_group(const Event& event);
+  void set_payload(const Event& event);
+  void add_collective(const Event& event);
+  void add_reducer(const Event& event);
+  void close_reduction(uint32_t reducer);
+  void arm(const Event& event);
+  void add_mark(const Event& event);
+  void finish_reduction(const Event& event);
+
+  Process& process_;
+  Ordinal ordinal_ = 0;
+  std::unordered_map<ParameterList, ListId, ListHash> list_ids_;
+  std::unordered_map<TensorId, StackId> created_at_;
+  std::map<std::pair<ModuleId, trace::StringId>, size_t> slots_;
+
+  std::vector<OpenBackward> open_backwards_;
+  std::vector<Progress> progress_;
+  std::map<uint32_t, uint64_t> steps_before_;  // By optimizer, the steps that were done when it was built.
+  std::set<std::tuple<StackId, trace::StringId, TensorId, bool>> stale_lines_;
+
+  bool world_is_declared_ = false;
+  int worlds_ = 0;
+  std::map<std::string, int> unnamed_groups_;
+  std::map<uint32_t, uint64_t> collective_counts_;
+  std::map<uint32_t, OpenReduction> open_reductions_;
+  trace::StringId purpose_ = 0;
+  ListId payload_ = 0;
+};
 
 }  // namespace gradblame

@@ -60,7 +60,8 @@ void initialize_buckets(Reducer* reducer, BucketIndices indices) {
 
 // prepare_for_backward() calls this. Python holds that one's address from import on, so it cannot be redirected.
 void reset_bucket_counting(Reducer* reducer) {
-  if (reducer->expect_autograd_hooks_ && !reducer->first_autograd_hook_called_) {
+  // A static graph calls it from a hook as well.
+  if (reducer->expect_autograd_hooks_ && (!in_backward() || !reducer->first_autograd_hook_called_)) {
     with_session([&](Session& session) {
       session.emit({.kind = Kind::Armed,
                     .flags = (reducer->find_unused_parameters_ ? flag::kFindUnused : 0) |

@@ -1,0 +1,100 @@
+// Process groups, collectives and DDP's reducer.
+#include <algorithm>
+#include <utility>
+
+#include "analyzer/model/process_builder.h"
+
+namespace gradblame {
+namespace {
+
+constexpr uint64_t kMaxWorldSize = 1U << 20;
+
+int bounded(uint64_t number) { return static_cast<int>(std::min(number, kMaxWorldSize)); }
+
+}  // namespace
+
+void ProcessBuilder::join_world(const Event& event) {
+  process_.joined = world_is_declared_ = true;
+  process_.rank = bounded(event.value);
+  process_.world_size = bounded(event.other);
+  ++worlds_;
+}
+
+// Names start again at "0" when a program destroys its groups and makes new ones.
+void ProcessBuilder::add_group(const Event& event) {
+  std::string key = std::to_string(worlds_) + "/" + std::string(text(event.name)) + "/" + std::to_string(event.other);
+  // A C++ program need not name its groups. They are then paired in the order of their first use.
+  if (event.name == 0) key += "#" + std::to_string(++unnamed_groups_[key]);
+  process_.groups[event.subject] = {key, bounded(event.value), bounded(event.other)};
+  if (world_is_declared_ || (process_.joined && bounded(event.other) <= process_.world_size)) return;
+  process_.joined = true;
+  process_.rank = bounded(event.value);
+  process_.world_size = bounded(event.other);
+}
+
+void ProcessBuilder::set_payload(const Event& event) {
+  purpose_ = event.name;
+  payload_ = intern(declare_all(event.inputs));
+}
+
+void ProcessBuilder::add_collective(const Event& event) {
+  if (!process_.groups.contains(event.subject)) return;
+  Collective collective{.ordinal = ordinal_,
+                        .number = collective_counts_[event.subject]++,
+                        .bytes = event.value,
+                        .group = event.subject,
+                        .flags = event.flags,
+                        .step = static_cast<uint32_t>(process_.step_count + 1),
+                        .forwards = static_cast<uint32_t>(process_.reductions.size()),
+                        .stack = event.stack,
+                        .op = event.name,
+                        .purpose = purpose_,
+                        .payload = payload_,
+                        .peer = bounded(event.other) - 1};
+  const Meaning* direct = payload_ == 0 && event.inputs.size() == 1 ? process_.meaning(event.inputs[0].id) : nullptr;
+  if (direct != nullptr && event.inputs[0].has(Operand::kGradient)) collective.payload = intern(direct->parameters);
+  process_.collectives.push_back(collective);
+}
+
+void ProcessBuilder::add_reducer(const Event& event) {
+  process_.reducers[event.subject] = {event.stack, static_cast<uint32_t>(event.value), declare_all(event.inputs)};
+  if (!process_.wraps.empty() && process_.wraps.back().reducer == 0) process_.wraps.back().reducer = event.subject;
+}
+
+void ProcessBuilder::close_reduction(uint32_t reducer) {
+  const auto open = open_reductions_.find(reducer);
+  if (open == open_reductions_.end()) return;
+  process_.reductions[open->second.index].marked = intern(open->second.marked);
+  open_reductions_.erase(open);
+}
+
+void ProcessBuilder::arm(const Event& event) {
+  if (!process_.reducers.contains(event.subject)) return;
+  close_reduction(event.subject);
+  open_reductions_[event.subject].index = process_.reductions.size();
+  process_.reductions.push_back(
+      {.reducer = event.subject, .armed = ordinal_, .armed_at = event.stack, .flags = event.flags});
+}
+
+void ProcessBuilder::add_mark(const Event& event) {
+  const auto open = open_reductions_.find(event.subject);
+  const Meaning* meaning = event.inputs.empty() ? nullptr : process_.meaning(event.inputs[0].id);
+  if (open == open_reductions_.end() || !in_backward() || meaning == nullptr || meaning->parameters.empty()) return;
+  Reduction& reduction = process_.reductions[open->second.index];
+  reduction.last_backward = current_backward();
+  if (reduction.first_backward == kNone) reduction.first_backward = reduction.last_backward;
+  open->second.marked.push_back(meaning->parameters[0]);
+}
+
+void ProcessBuilder::finish_reduction(const Event& event) {
+  if (!process_.reducers.contains(event.subject)) return;
+  for (const ParameterId id : process_.reducers[event.subject].parameters) progress_[id].unreduced_in = kNone;
+  if (const auto open = open_reductions_.find(event.subject); open != open_reductions_.end()) {
+    Reduction& reduction = process_.reductions[open->second.index];
+    reduction.finished = true;
+    if (reduction.first_backward == kNone) reduction.first_backward = reduction.last_backward = current_backward();
+  }
+  close_reduction(event.subject);
+}
+
+}  // namespace gradblame

@@ -1,0 +1,157 @@
+// Backwards, the gradients that they give, and optimizer steps.
+#include <algorithm>
+#include <utility>
+
+#include "analyzer/model/process_builder.h"
+
+namespace gradblame {
+namespace {
+
+constexpr size_t kMaxStaleReads = 256;
+constexpr size_t kMaxOpenBackwards = 256;
+
+}  // namespace
+
+// Threads may be in backward at once. Device threads have no lane of their own, and serve the newest backward.
+ProcessBuilder::OpenBackward* ProcessBuilder::open_backward(uint64_t lane) {
+  const auto found = std::ranges::find(open_backwards_, lane, &OpenBackward::lane);
+  return found != open_backwards_.end() ? &*found : open_backwards_.empty() ? nullptr : &open_backwards_.back();
+}
+
+void ProcessBuilder::begin_backward(const Event& event) {
+  if (event.has(flag::kInBackward)) return;
+  if (const OpenBackward* stale = open_backward(event.other);
+      stale != nullptr && (stale->lane == event.other || open_backwards_.size() == kMaxOpenBackwards)) {
+    close_backward(*stale);
+  }
+  OpenBackward& open = open_backwards_.emplace_back(
+      OpenBackward{.lane = event.other, .index = static_cast<uint32_t>(process_.backwards.size())});
+  ++process_.backward_count;
+  process_.backwards.push_back(
+      {.begin = ordinal_, .stack = event.stack, .flags = event.flags, .step = process_.step_count + 1});
+  if (!event.has(flag::kReturnsGrads)) return;
+  for (const Operand& requested : event.outputs) {
+    const Meaning* meaning = process_.meaning(requested.id);
+    if (meaning == nullptr) continue;
+    for (const ParameterId id : meaning->parameters) {
+      open.reached.push_back(id);
+      if (!progress_[id].accumulated_since_step) progress_[id].unreduced_in = open.index;
+    }
+  }
+}
+
+void ProcessBuilder::add_gradient(const Event& event) {
+  OpenBackward* open = open_backward(event.other);
+  const Meaning* meaning = open != nullptr && !event.inputs.empty() ? process_.meaning(event.inputs[0].id) : nullptr;
+  if (meaning == nullptr || meaning->parameters.size() != 1) return;
+  const ParameterId id = meaning->parameters[0];
+  Parameter& parameter = process_.parameters[id];
+  // A flat parameter's gradient is zeros where a view got none, so only the views count.
+  if (meaning->role == Meaning::Role::Shard && parameter.tensor != event.inputs[0].id) return;
+  Progress& progress = progress_[id];
+  if (progress.frozen_in_flat_parameter) return;
+  if (event.has(flag::kUndefined)) {
+    open->undefined.push_back(id);
+    return;
+  }
+  const uint32_t backward = progress.unreduced_in = open->index;
+  progress.accumulated_since_step = true;
+  if (std::exchange(progress.reached_in, backward) == backward) return;
+  open->reached.push_back(id);
+  ++parameter.gradients;
+  parameter.last_gradient = backward;
+  if (parameter.first_gradient == kNone) parameter.first_gradient = backward;
+}
+
+void ProcessBuilder::end_backward(const Event& event) {
+  const OpenBackward* open = open_backward(event.other);
+  if (event.has(flag::kInBackward) || open == nullptr) return;
+  Backward& backward = process_.backwards[open->index];
+  backward.end = ordinal_;
+  if (event.has(flag::kFailed)) {
+    backward.flags |= flag::kFailed;
+    backward.error = text(event.name);
+    backward.failed_op = back(event.value);
+    ParameterList behind;
+    for (const Operand& leaf : event.inputs) {
+      if (const Meaning* meaning = process_.meaning(leaf.id))
+        behind.insert(behind.end(), meaning->parameters.begin(), meaning->parameters.end());
+    }
+    std::sort(behind.begin(), behind.end());
+    backward.behind_failure = intern(behind);
+  }
+  close_backward(*open);
+}
+
+void ProcessBuilder::close_backward(const OpenBackward& open) {
+  process_.backwards[open.index].reached = intern(open.reached);
+  process_.backwards[open.index].undefined = intern(open.undefined);
+  open_backwards_.erase(open_backwards_.begin() + (&open - open_backwards_.data()));
+}
+
+void ProcessBuilder::add_stale_read(const Event& event) {
+  const bool is_noticed = event.has(flag::kNoticed);
+  if (!in_backward() || (!is_noticed && process_.stale_reads.size() >= kMaxStaleReads)) return;
+  const TensorId written =
+      !event.outputs.empty() && process_.meaning(event.outputs[0].id) != nullptr ? event.outputs[0].id : 0;
+  // FSDP frees the gathered weights after forward and fills them again for backward.
+  if (!is_noticed && process_.code.is_inside(event.stack, "/distributed/fsdp/")) return;
+  if (stale_lines_.insert({event.stack, event.name, written, is_noticed}).second) {
+    process_.stale_reads.push_back({ordinal_, current_backward(), event});
+  }
+}
+
+void ProcessBuilder::add_optimizer_event(const Event& event) {
+  Optimizer& optimizer = process_.optimizers[event.subject];
+  optimizer.type = text(event.name);
+  if (event.kind == Kind::Optimizer) {
+    optimizer.built_at = event.stack;
+    steps_before_.try_emplace(event.subject, process_.step_count);
+  }
+  ParameterList held, stand_ins, trainable, with_gradient, unreduced;
+  Step step{.ordinal = ordinal_, .stack = event.stack, .optimizer = event.subject};
+  for (const Operand& operand : event.inputs) {
+    const Meaning& meaning = declare(operand.id);
+    for (const ParameterId id : meaning.parameters) {
+      const bool is_trained = !process_.parameters[id].is_sharded || meaning.role == Meaning::Role::Shard;
+      (is_trained ? held : stand_ins).push_back(id);
+      if (!is_trained || event.kind != Kind::Step) continue;
+      if (operand.has(Operand::kRequiresGrad)) trainable.push_back(id);
+      progress_[id].accumulated_since_step = false;
+      const uint32_t unreduced_in = std::exchange(progress_[id].unreduced_in, kNone);
+      if (!operand.has(Operand::kGradient)) continue;
+      with_gradient.push_back(id);
+      if (unreduced_in == kNone || process_.reducers.empty()) continue;
+      unreduced.push_back(id);
+      step.unreduced_backward = unreduced_in;
+    }
+  }
+  optimizer.held = intern(held);
+  optimizer.stand_ins = intern(stand_ins);
+  if (event.kind != Kind::Step) return;
+  step.step = count_step(steps_before_[event.subject] + ++optimizer.steps);
+  step.trainable = intern(trainable);
+  step.with_gradient = intern(with_gradient);
+  step.unreduced = intern(unreduced);
+  process_.steps.push_back(step);
+}
+
+// A second optimizer, as in a GAN, finishes the step that the first began, and the work in between belongs to it.
+uint64_t ProcessBuilder::count_step(uint64_t number) {
+  if (number > process_.step_count) return process_.step_count = number;
+  const Ordinal previous = process_.steps.empty() ? 0 : process_.steps.back().ordinal;
+  for (auto each = process_.backwards.rbegin(); each != process_.backwards.rend() && each->begin > previous; ++each)
+    each->step = process_.step_count;
+  for (auto each = process_.collectives.rbegin(); each != process_.collectives.rend() && each->ordinal > previous;
+       ++each)
+    each->step = static_cast<uint32_t>(process_.step_count);
+  return process_.step_count;
+}
+
+void ProcessBuilder::add_update(const Event& event) {
+  const Meaning* meaning = event.inputs.empty() ? nullptr : process_.meaning(event.inputs[0].id);
+  if (meaning != nullptr && meaning->role == Meaning::Role::Itself)
+    process_.parameters[meaning->parameters[0]].updated = true;
+}
+
+}  // namespace gradblame
