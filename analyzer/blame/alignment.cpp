@@ -25,6 +25,15 @@ bool can_pair(const Process& one, const Collective& left, const Process& other, 
   return op == op_of(other, right) && left.peer == right.peer && (left.bytes == right.bytes || sizes_may_differ(op));
 }
 
+// One rank may hold its model in a further module, such as a moving average, which gives the names a prefix there.
+bool same_parameter(const Process& one, ParameterId our, const Process& other, ParameterId their) {
+  const auto is_prefixed = [](const Process& owner, const std::string& longer, const std::string& shorter) {
+    return (longer.ends_with("." + shorter) || longer.ends_with("/" + shorter)) && !owner.parameter_named(shorter);
+  };
+  const std::string &left = one.parameters[our].name, &right = other.parameters[their].name;
+  return left == right || is_prefixed(one, left, right) || is_prefixed(other, right, left);
+}
+
 // Compares what two calls carry by name, once for each pair of lists.
 class PayloadComparer {
  public:
@@ -33,9 +42,9 @@ class PayloadComparer {
     const auto [known, is_new] = known_.try_emplace({&one, left.payload, &other, right.payload});
     if (is_new) {
       const ParameterList &ours = one.list(left.payload), &theirs = other.list(right.payload);
-      known->second = !std::equal(
-          ours.begin(), ours.end(), theirs.begin(), theirs.end(),
-          [&](ParameterId our, ParameterId their) { return one.parameters[our].name == other.parameters[their].name; });
+      known->second =
+          !std::equal(ours.begin(), ours.end(), theirs.begin(), theirs.end(),
+                      [&](ParameterId our, ParameterId their) { return same_parameter(one, our, other, their); });
     }
     return known->second;
   }

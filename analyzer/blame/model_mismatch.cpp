@@ -29,7 +29,7 @@ std::vector<Entry> entries_of(const Process& process, const Wrap& wrap) {
     for (const ParameterId id : *list) {
       std::string name = process.parameters[id].name;
       name.erase(0, name.rfind('/') + 1);
-      if (!prefix.empty() && name.starts_with(prefix)) name.erase(0, prefix.size());
+      if (!prefix.empty() && name.starts_with(prefix + ".")) name.erase(0, prefix.size() + 1);
       entries.push_back({name, process.parameters[id].shape, frozen.contains(id), id});
     }
   }

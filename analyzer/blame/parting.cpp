@@ -2,181 +2,251 @@
 
 #include <algorithm>
 #include <cctype>
-#include <unordered_map>
 
 #include "analyzer/wording.h"
 
 namespace gradblame {
 namespace {
 
-constexpr Ordinal kLongestStretch = 2'000'000;
-
-using Rounds = std::vector<std::set<uint32_t>>;
-
-bool same_function(const Call& left, const Call& right) {
-  return left.function == right.function && left.function_line == right.function_line;
-}
-
-// The stacks that a rank went through, without torch's frames.
-class Route {
- public:
-  explicit Route(const Stretch& stretch)
-      : process(*stretch.process), goal(process.code.own_calls(stretch.destination)) {
-    const Ordinal first = std::max(stretch.first, stretch.last > kLongestStretch ? stretch.last - kLongestStretch : 1);
-    process.trace.visit(first, stretch.last, [&](Ordinal, const Event& event) {
-      const bool is_work = event.kind == Kind::Op || event.kind == Kind::Collective ||
-                           event.kind == Kind::BackwardBegin || event.kind == Kind::Step;
-      if (!is_work || event.stack == 0) return;
-      const auto [known, is_new] = calls_.try_emplace(event.stack);
-      if (is_new) known->second = process.code.own_calls(event.stack);
-      if (visited_.empty() || visited_.back() != &known->second) visited_.push_back(&known->second);
-    });
-  }
-
-  // The statements that ran in the function of `path[depth]`, called along `path`, split where control went back
-  // to an earlier line of a loop around `path[depth]`, or into the function anew.
-  Rounds rounds(const std::vector<Call>& path, size_t depth, const ControlFlow& flow) const {
-    Rounds found;
-    uint32_t previous = 0;
-    for (const std::vector<Call>* calls : visited_) {
-      const auto same_line = [](const Call& left, const Call& right) {
-        return same_function(left, right) && left.line == right.line;
-      };
-      if (calls->size() <= depth || !same_function((*calls)[depth], path[depth]) ||
-          !std::equal(path.begin(), path.begin() + static_cast<long>(depth), calls->begin(), same_line))
-        continue;
-      const uint32_t line = flow.statement_line((*calls)[depth].line);
-      if (found.empty() || (line < previous && goes_round(flow, previous, line, path[depth].line)))
-        found.emplace_back();
-      found.back().insert(previous = line);
-    }
-    return found;
-  }
-
-  const Process& process;
-  std::vector<Call> goal;  // Outermost first.
-
- private:
-  static bool goes_round(const ControlFlow& flow, uint32_t from, uint32_t to, uint32_t target) {
-    // Leaving a `with` block runs its first line again.
-    if (flow.statement_text(to).starts_with("with ")) return false;
-    for (const Guard& loop : flow.loops_around(to)) {
-      if (flow.encloses(loop, from)) return flow.encloses(loop, target);
-    }
-    return true;
-  }
-
-  std::unordered_map<StackId, std::vector<Call>> calls_;
-  std::vector<const std::vector<Call>*> visited_;
-};
-
 size_t shared_depth(const Route& one, const Route& other) {
   const auto same_place = [&](const Call& left, const Call& right) {
     return same_function(left, right) && left.line == right.line &&
-           one.process.module(left.module).path == other.process.module(right.module).path;
+           one.process().module(left.module).path == other.process().module(right.module).path;
   };
-  return static_cast<size_t>(
-      std::mismatch(one.goal.begin(), one.goal.end(), other.goal.begin(), other.goal.end(), same_place).first -
-      one.goal.begin());
+  const Path &ours = one.goal(), &theirs = other.goal();
+  return static_cast<size_t>(std::mismatch(ours.begin(), ours.end(), theirs.begin(), theirs.end(), same_place).first -
+                             ours.begin());
 }
 
-// A loop whose bounds are the same everywhere cannot be uneven by itself.
-bool has_fixed_length(const Guard& loop) {
-  const size_t range = loop.text.find(" in range(");
-  return range != std::string::npos && !depends_on_rank(loop) && !contains(loop.text, "len(") &&
-         std::none_of(loop.text.begin() + static_cast<long>(range) + 10, loop.text.end(),
-                      [](char letter) { return std::islower(static_cast<unsigned char>(letter)) != 0; });
+// `local_rank != -1` asks whether the job is distributed, and is the same on every rank.
+bool singles_out_ranks(const Guard& guard) {
+  return depends_on_rank(guard) && !contains(guard.text, "= -1") && !contains(guard.text, ">= 0");
 }
 
-Branch uneven_loop(const Route& taker, size_t depth, const ControlFlow& flow, const Guard& loop) {
-  std::vector<Guard> guards = flow.jumps_in(loop);
-  for (const Guard& guard : flow.guards(taker.goal[depth].line, {})) {
-    if (guard.type == Guard::Type::Condition && flow.encloses(loop, guard.line)) guards.push_back(guard);
+uint32_t last_statement(const ControlFlow& flow, const Guard& block) {
+  uint32_t last = block.line;
+  for (uint32_t line = last; flow.encloses(block, line); ++line) {
+    if (!flow.statement_text(line).empty()) last = flow.statement_line(line);
   }
-  std::stable_partition(guards.begin(), guards.end(), depends_on_rank);
-  const bool jump_is_likelier =
-      !guards.empty() && !depends_on_rank(loop) &&
-      (depends_on_rank(guards[0]) || has_fixed_length(loop) || loop.text.starts_with("while True"));
-  guards.insert(jump_is_likelier ? guards.end() : guards.begin(), loop);
-  if (jump_is_likelier) guards.pop_back();
-  Branch branch = branch_from(taker.process, taker.goal[depth], guards);
-  branch.guard->type = Guard::Type::Loop;
-  return branch;
+  return last;
 }
 
-// The taker began another round of a loop that the skipper has left.
-std::optional<Branch> extra_round(const Route& taker, const Route& skipper, size_t shared) {
-  bool went_round = false;
-  for (size_t depth = taker.goal.size(); depth-- > 0;) {
-    const ControlFlow flow(taker.process.code, taker.goal[depth]);
-    const Rounds ours = taker.rounds(taker.goal, depth, flow), theirs = skipper.rounds(taker.goal, depth, flow);
-    went_round = went_round || (!theirs.empty() && ours.size() > theirs.size());
-    const std::vector<Guard> loops = flow.loops_around(taker.goal[depth].line);
-    if (!went_round || loops.empty()) continue;
-    const bool skipper_is_inside = depth <= shared && depth < skipper.goal.size() &&
-                                   same_function(skipper.goal[depth], taker.goal[depth]) &&
-                                   flow.encloses(loops[0], skipper.goal[depth].line);
-    if (skipper_is_inside) return std::nullopt;
-    return uneven_loop(taker, depth, flow, loops[0]);
+bool leaves_loop(const ControlFlow& flow, const Guard& jump) {
+  const std::string_view text = flow.statement_text(last_statement(flow, jump));
+  return jump.type == Guard::Type::Jump && !flow.loops_around(jump.line).empty() &&
+         (mentions(text, "break") || mentions(text, "return"));
+}
+
+// The handlers that may have swallowed an exception on the way to `target`. One that jumps is shown at its jump.
+std::vector<Guard> handlers_after(const ControlFlow& flow, const Guard& loop, uint32_t target) {
+  std::vector<Guard> handlers;
+  for (uint32_t line = loop.line + 1; flow.encloses(loop, line); ++line) {
+    const Guard handler{Guard::Type::Jump, line, std::string(flow.statement_text(line))};
+    if (flow.statement_line(line) != line || !handler.text.starts_with("except")) continue;
+    const uint32_t last = last_statement(flow, handler);
+    if (mentions(flow.statement_text(last), "continue")) {
+      handlers.push_back({Guard::Type::Jump, last, handler.text});
+    } else if (line > target && !mentions(flow.statement_text(last), "raise")) {
+      handlers.push_back(handler);
+    }
+  }
+  return handlers;
+}
+
+// How likely a loop's own header is to give the ranks different numbers of rounds, on the scale of likelihood().
+int unevenness(const Guard& loop) {
+  if (loop.text.starts_with("while True") || loop.text.starts_with("while (true")) return 0;
+  const size_t range = loop.text.find(" in range(");
+  if (range == std::string::npos) return singles_out_ranks(loop) ? 9 : 5;
+  const std::string_view bounds = std::string_view(loop.text).substr(range + 10);
+  if (contains(bounds, "len(") || (singles_out_ranks(loop) && !bounds.starts_with("rank,"))) return 7;
+  const bool is_named =
+      std::any_of(bounds.begin(), bounds.end(), [](unsigned char each) { return std::islower(each); });
+  return !is_named ? 0 : contains(bounds, "epoch") ? 1 : 3;
+}
+
+// A limit on a counter is the same on every rank, and a jump that follows ops would have shown as an extra round.
+int likelihood(const ControlFlow& flow, const Guard& guard, bool follows_ops) {
+  if (singles_out_ranks(guard)) return 8;
+  if (!leaves_loop(flow, guard)) return follows_ops || guard.type != Guard::Type::Jump ? 2 : 6;
+  for (const char* counter : {"step", "iter", "idx", "index", "max_", "limit", "dry_run", "debug"}) {
+    if (contains(guard.text, counter)) return 2;
+  }
+  return 6;
+}
+
+struct Suspect {
+  int likelihood;
+  size_t depth;
+  Guard guard;
+  Parting::Type type;
+};
+
+void add_suspects(const Route& taker, size_t depth, const Guard& loop, std::vector<Suspect>& suspects) {
+  const Call& call = taker.goal()[depth];
+  const ControlFlow& flow = taker.flow(call);
+  const auto work = taker.work(taker.goal(), depth);
+  const auto first_op = work.lower_bound(loop.line);
+  const int discount = call.origin == Origin::User ? 0 : 2;
+  suspects.push_back({unevenness(loop) - discount, depth, loop, Parting::Type::LeftLoop});
+  std::vector<Guard> guards = flow.jumps_in(loop);
+  std::erase_if(guards, [&](const Guard& jump) {
+    return jump.text.starts_with("except") || (jump.line > call.line && !leaves_loop(flow, jump));
+  });
+  for (const auto& more : {flow.guards(call.line, {}), handlers_after(flow, loop, call.line)}) {
+    std::copy_if(more.begin(), more.end(), std::back_inserter(guards),
+                 [&](const Guard& guard) { return flow.encloses(loop, guard.line); });
+  }
+  for (const Guard& guard : guards) {
+    const auto is_known = [&](const Suspect& known) { return known.depth == depth && known.guard.line == guard.line; };
+    if (std::any_of(suspects.begin(), suspects.end(), is_known)) continue;
+    const bool follows_ops = first_op != work.end() && first_op->first <= guard.line;
+    suspects.push_back({likelihood(flow, guard, follows_ops) - 2 * discount, depth, guard,
+                        leaves_loop(flow, guard) ? Parting::Type::LeftLoop : Parting::Type::DroppedRound});
+  }
+}
+
+// The trace cannot tell these apart, so the likeliest is blamed and its close rivals are shown with it.
+Parting likeliest(const Route& taker, std::vector<Suspect> suspects) {
+  constexpr size_t kMostShown = 3;
+  std::stable_sort(suspects.begin(), suspects.end(),
+                   [](const Suspect& left, const Suspect& right) { return left.likelihood > right.likelihood; });
+  Parting parting{.branch = branch_from(taker.process(), taker.goal()[suspects[0].depth], {suspects[0].guard}),
+                  .type = suspects[0].type};
+  for (size_t index = 1; index < std::min(suspects.size(), kMostShown) && suspects[index].likelihood > 1; ++index) {
+    parting.branch.other_guards.push_back(
+        taker.process().site_at_line(taker.goal()[suspects[index].depth].stack, suspects[index].guard.line));
+  }
+  return parting;
+}
+
+// The guard, in the deepest function that both were in, of the call that the skipper passed over.
+Parting passed_over(const Route& taker, const Route& skipper, size_t shared) {
+  const Path& goal = taker.goal();
+  if (goal.empty()) return {};
+  const auto at = [&](size_t depth, const std::vector<Guard>& guards) {
+    const bool left = !guards.empty() && leaves_loop(taker.flow(goal[depth]), guards[0]);
+    return Parting{.branch = branch_from(taker.process(), goal[depth], guards),
+                   .type = left ? Parting::Type::LeftLoop : Parting::Type::Branch};
+  };
+  for (size_t depth = goal.size(); depth-- > std::min(shared, goal.size() - 1);) {
+    const Route::Rounds ours = taker.rounds(goal, depth), theirs = skipper.rounds(goal, depth);
+    if (theirs.empty() && depth > shared) continue;
+    const std::set<uint32_t> ran =
+        theirs.empty() ? std::set<uint32_t>() : theirs[std::min(std::max<size_t>(ours.size(), 1), theirs.size()) - 1];
+    const std::vector<Guard> guards = taker.flow(goal[depth]).guards(goal[depth].line, ran);
+    // A condition that singles out ranks further in says more than one here that both may have met.
+    const bool is_weak = !guards.empty() && !singles_out_ranks(guards[0]) && theirs.size() < 2;
+    for (size_t inner = depth + 1; (guards.empty() || is_weak) && inner < goal.size(); ++inner) {
+      if (!skipper.rounds(goal, inner).empty()) continue;
+      const std::vector<Guard> within = taker.flow(goal[inner]).guards(goal[inner].line, {});
+      if (!within.empty() && singles_out_ranks(within[0]) && goal[inner].origin == Origin::User)
+        return at(inner, within);
+    }
+    if (!guards.empty()) return at(depth, guards);
+  }
+  return at(goal.size() - 1, {});
+}
+
+// The taker has been inside some loops all along, and the skipper has left them.
+std::optional<Parting> left_loop(const Route& taker, const Route& skipper, const Parting& guarded) {
+  std::vector<Suspect> suspects;
+  bool went_round = false, skipper_is_inside = false;
+  for (size_t depth = taker.goal().size(); depth-- > 0 && !skipper_is_inside;) {
+    const Call& call = taker.goal()[depth];
+    for (const Guard& loop : taker.flow(call).loops_around(call.line)) {
+      skipper_is_inside = skipper.ends_in(taker.goal(), depth, loop);
+      if (skipper_is_inside) break;
+      if (!taker.stayed_in(taker.goal(), depth, loop)) continue;
+      const size_t theirs = skipper.rounds(taker.goal(), depth).size();
+      went_round = went_round || (theirs > 0 && taker.rounds(taker.goal(), depth).size() > theirs);
+      add_suspects(taker, depth, loop, suspects);
+    }
+  }
+  if (suspects.empty() || (!went_round && guarded.branch.guard)) return std::nullopt;
+  return likeliest(taker, std::move(suspects));
+}
+
+// The skipper's loop had no round at all, as over an empty loader.
+std::optional<Parting> empty_loop(const Route& taker, const Route& skipper, size_t shared) {
+  for (size_t depth = shared; depth < taker.goal().size(); ++depth) {
+    const Call& call = taker.goal()[depth];
+    for (const Guard& loop : taker.flow(call).loops_around(call.line)) {
+      if (call.origin == Origin::User && unevenness(loop) > 1 && !skipper.ends_in(taker.goal(), depth, loop))
+        return Parting{.branch = branch_from(taker.process(), call, {loop}), .type = Parting::Type::LeftLoop};
+    }
   }
   return std::nullopt;
 }
 
-// The guard, in the deepest function that both were in, of the call that the skipper passed over.
-Branch passed_over(const Route& taker, const Route& skipper, size_t shared) {
-  for (size_t depth = taker.goal.size(); depth-- > std::min(shared, taker.goal.size() - 1);) {
-    const ControlFlow flow(taker.process.code, taker.goal[depth]);
-    const Rounds ours = taker.rounds(taker.goal, depth, flow), theirs = skipper.rounds(taker.goal, depth, flow);
-    if (theirs.empty() && depth > shared) continue;
-    const std::set<uint32_t> ran =
-        theirs.empty() ? std::set<uint32_t>() : theirs[std::min(std::max<size_t>(ours.size(), 1), theirs.size()) - 1];
-    const std::vector<Guard> guards = flow.guards(taker.goal[depth].line, ran);
-    if (!guards.empty()) return branch_from(taker.process, taker.goal[depth], guards);
-  }
-  // A function that returns before its first op leaves no line behind.
-  for (size_t depth = shared + 1; depth < taker.goal.size(); ++depth) {
-    const ControlFlow flow(taker.process.code, taker.goal[depth]);
-    const std::vector<Guard> guards = flow.guards(taker.goal[depth].line, {});
-    if (!guards.empty() && depends_on_rank(guards[0]) && taker.goal[depth].origin == Origin::User)
-      return branch_from(taker.process, taker.goal[depth], guards);
-  }
-  return branch_from(taker.process, taker.goal.back(), {});
-}
-
 // Of two ranks in the same function, the one that is less far along made the call that the other passed over.
 bool is_behind(const Route& one, const Route& other, size_t shared) {
-  if (other.goal.empty() || one.goal.empty()) return other.goal.empty();
-  for (size_t depth = 0; depth <= shared && depth < std::min(one.goal.size(), other.goal.size()); ++depth) {
-    const ControlFlow flow(one.process.code, one.goal[depth]);
-    const size_t ours = one.rounds(one.goal, depth, flow).size(), theirs = other.rounds(one.goal, depth, flow).size();
+  if (other.goal().empty() || one.goal().empty()) return other.goal().empty();
+  for (size_t depth = 0; depth <= shared && depth < std::min(one.goal().size(), other.goal().size()); ++depth) {
+    const size_t ours = one.rounds(one.goal(), depth).size(), theirs = other.rounds(one.goal(), depth).size();
     if (ours != theirs) return ours < theirs;
-    if (depth == shared) return one.goal[depth].line <= other.goal[depth].line;
+    if (depth == shared) return one.goal()[depth].line <= other.goal()[depth].line;
   }
   return true;
 }
 
+bool is_plainly_extra(const Side& side, const Parting& guarded) {
+  return !side.call_paired_before && guarded.branch.guard && singles_out_ranks(*guarded.branch.guard);
+}
+
+Parting taken_by(bool first, Parting parting) {
+  parting.first_is_taker = first;
+  return parting;
+}
+
+// The statements of a round that `skipper` ran beyond the taker's, where no line runs backwards to show it.
+std::set<uint32_t> doubled_statements(const Route& taker, const Route& skipper, size_t depth, const Guard& loop) {
+  const auto ours = taker.work(taker.goal(), depth), theirs = skipper.work(taker.goal(), depth);
+  const auto opening = ours.lower_bound(loop.line);
+  std::set<uint32_t> doubled;
+  for (const auto& [line, ops] : theirs) {
+    if (!ours.contains(line) || ops > ours.at(line)) doubled.insert(line);
+  }
+  return opening != ours.end() && doubled.contains(opening->first) ? doubled : std::set<uint32_t>();
+}
+
 }  // namespace
 
-Parting find_parting(const Stretch& first, const Stretch& second) {
-  const Route one(first), other(second);
-  if (one.goal.empty() && other.goal.empty()) return {};
+Parting find_parting(const Side& first, const Side& second) {
+  const Route one(first.stretch), other(second.stretch);
   const size_t shared = shared_depth(one, other);
-  if (auto branch = extra_round(one, other, shared)) return {true, *branch};
-  if (auto branch = extra_round(other, one, shared)) return {false, *branch};
-  const bool first_is_taker = is_behind(one, other, shared);
-  return {first_is_taker, first_is_taker ? passed_over(one, other, shared) : passed_over(other, one, shared)};
+  const Parting ours = passed_over(one, other, shared), theirs = passed_over(other, one, shared);
+  if (const bool extra = is_plainly_extra(first, ours); extra != is_plainly_extra(second, theirs))
+    return taken_by(extra, extra ? ours : theirs);
+  if (auto parting = left_loop(one, other, ours)) return taken_by(true, *parting);
+  if (auto parting = left_loop(other, one, theirs)) return taken_by(false, *parting);
+  const bool behind = is_behind(one, other, shared);
+  if ((behind ? ours : theirs).branch.guard) return taken_by(behind, behind ? ours : theirs);
+  if (auto parting = behind ? empty_loop(one, other, shared) : empty_loop(other, one, shared))
+    return taken_by(behind, *parting);
+  const bool first_is_taker = (behind ? theirs : ours).branch.guard ? !behind : behind;
+  return taken_by(first_is_taker, first_is_taker ? ours : theirs);
 }
 
 std::optional<Branch> find_skipped_round(const Stretch& taker_stretch, const Stretch& skipper_stretch) {
   const Route taker(taker_stretch), skipper(skipper_stretch);
-  for (size_t depth = taker.goal.size(); depth-- > 0;) {
-    const ControlFlow flow(taker.process.code, taker.goal[depth]);
-    const Rounds ours = taker.rounds(taker.goal, depth, flow), theirs = skipper.rounds(taker.goal, depth, flow);
-    if (ours.empty() || theirs.size() <= ours.size()) continue;
-    const std::set<uint32_t>& skipped = theirs[theirs.size() - 2];
-    if (skipped.contains(flow.statement_line(taker.goal[depth].line))) continue;
-    const std::vector<Guard> guards = flow.guards(taker.goal[depth].line, skipped);
-    if (!guards.empty()) return branch_from(taker.process, taker.goal[depth], guards);
+  for (size_t depth = taker.goal().size(); depth-- > 0;) {
+    const Call& call = taker.goal()[depth];
+    const ControlFlow& flow = taker.flow(call);
+    const std::vector<Guard> loops = flow.loops_around(call.line);
+    const Route::Rounds ours = taker.rounds(taker.goal(), depth), theirs = skipper.rounds(taker.goal(), depth);
+    if (ours.empty() || (theirs.size() <= ours.size() && loops.empty())) continue;
+    const std::set<uint32_t> skipped =
+        theirs.size() > ours.size() ? theirs[theirs.size() - 2] : doubled_statements(taker, skipper, depth, loops[0]);
+    if (skipped.empty()) continue;
+    std::vector<Guard> guards;
+    if (!skipped.contains(flow.statement_line(call.line))) guards = flow.guards(call.line, skipped);
+    std::erase_if(guards, [&](const Guard& guard) { return leaves_loop(flow, guard); });
+    if (!loops.empty()) {
+      const std::vector<Guard> handlers = handlers_after(flow, loops[0], call.line);
+      if (guards.empty() || guards[0].text.starts_with("except")) guards = handlers;
+    }
+    if (!guards.empty()) return branch_from(taker.process(), call, guards);
   }
   return std::nullopt;
 }

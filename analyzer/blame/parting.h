@@ -4,22 +4,27 @@
 #include <optional>
 
 #include "analyzer/blame/branch.h"
+#include "analyzer/blame/route.h"
 
 namespace gradblame {
 
-// One rank from the last collective that paired up until the one that did not, or until its trace ends.
-struct Stretch {
-  const Process* process = nullptr;
-  Ordinal first = 1, last = 0;
-  StackId destination = 0;  // Of the call that did not pair; 0 if there was none.
+struct Side {
+  Stretch stretch;
+  bool call_paired_before = false;  // Its last call is one that it has made before, and that found partners then.
 };
 
 struct Parting {
-  bool first_is_taker = true;  // The taker made a call that the other passed over.
+  enum class Type : uint8_t {
+    Branch,       // The skipper passed over the call.
+    LeftLoop,     // The skipper has left a loop that the taker is still in.
+    DroppedRound  // It has left the loop because it must have passed over the call in an earlier round.
+  };
+  bool first_is_taker = true;  // The taker made a call that the other did not.
   Branch branch{};
+  Type type = Type::Branch;
 };
 
-Parting find_parting(const Stretch& first, const Stretch& second);
+Parting find_parting(const Side& first, const Side& second);
 
 // Both stretches end in calls that paired up, but `skipper` went round its loop once more on the way. Finds what
 // made it pass over the call in that round.

@@ -80,6 +80,16 @@ std::optional<size_t> first_unsettled_backward(const Process& process) {
   return found;
 }
 
+std::optional<Event> first_unit_activity(const Process& process) {
+  std::optional<Event> first;
+  visit_landmarks(process, [&](Ordinal, const Event& event) {
+    if (!first && is_of(event, StateOwner::Unit) && process.units.contains(event.subject) &&
+        process.trace.text(event.name) != "IDLE")
+      first = event;
+  });
+  return first;
+}
+
 bool is_gathered(const Process& process, uint32_t unit, Ordinal at) {
   bool gathered = false;
   visit_landmarks(process, [&](Ordinal ordinal, const Event& event) {

@@ -23,6 +23,9 @@ std::map<uint32_t, UnitHistory> unit_history(const Process& process, Ordinal fro
 // The first backward that failed, or that left a unit in another state than IDLE.
 std::optional<size_t> first_unsettled_backward(const Process& process);
 
+// The first change of a unit's own state to another than IDLE.
+std::optional<Event> first_unit_activity(const Process& process);
+
 bool is_gathered(const Process& process, uint32_t unit, Ordinal at);
 
 Trail expected_states(const Unit& unit);

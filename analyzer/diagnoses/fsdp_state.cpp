@@ -98,6 +98,29 @@ std::optional<Finding> read_while_sharded(const Process& process) {
   return std::nullopt;
 }
 
+// The unit that runs first makes itself the root, and the real root then refuses to start.
+std::optional<Finding> inner_unit_ran_first(const Process& process) {
+  const Failure* failure = process.fatal_failure();
+  if (failure == nullptr || !(contains(failure->message, "`_is_root` should not") ||
+                              contains(failure->message, "already been lazily initialized")))
+    return std::nullopt;
+  const std::optional<Event> first = first_unit_activity(process);
+  if (!first) return std::nullopt;
+  const StackId entry = call_into(process, first->stack, process.units.rbegin()->second.module);
+  const bool is_fsdp2 = process.units.at(first->subject).kind == "FSDP2";
+  Finding finding =
+      about(process, first->subject, "ran before the root unit ever had, and so took itself for the root",
+            {"wrapper-bypassed", "This reaches the inner unit past the root",
+             process.site(entry != 0 ? entry : first->stack)},
+            {is_fsdp2 ? "do this inside the root's forward, or in a method registered with register_fsdp_forward_method"
+                      : "do this inside the root's forward",
+             "or call the root once before this line"});
+  finding.context = fmt::format("The root then failed with \"{}\".", first_sentence(failure->message));
+  finding.story = {{"failed", "The root is called here", process.site(failure->stack)}};
+  finding.trails = {{"should be", {"root: FORWARD", "unit: FORWARD"}}, {"was", {"unit: FORWARD", "root: error"}, 0}};
+  return finding;
+}
+
 // Finds what put one backward wrong, from the states that the units went through.
 class BackwardExaminer {
  public:
@@ -249,6 +272,7 @@ std::vector<Finding> examine(const Process& process) {
     if (suspect && !is_another_diagnosis(process.backwards[*suspect]))
       finding = BackwardExaminer(process, *suspect).examine();
     if (!finding) finding = read_while_sharded(process);
+    if (!finding) finding = inner_unit_ran_first(process);
   }
   return finding ? std::vector{*finding} : std::vector<Finding>();
 }

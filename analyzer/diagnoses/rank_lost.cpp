@@ -4,19 +4,12 @@
 #include <algorithm>
 #include <set>
 
+#include "analyzer/blame/waits.h"
 #include "analyzer/diagnoses/diagnoses.h"
 #include "analyzer/wording.h"
 
 namespace gradblame {
 namespace {
-
-bool is_about_a_peer(std::string_view message) {
-  for (const char* sign : {"gloo", "Gloo", "NCCL", "DistNetworkError", "DistBackendError", "DistStoreError", "by peer",
-                           "Timed out waiting"}) {
-    if (contains(message, sign)) return true;
-  }
-  return false;
-}
 
 // Also a backward's error: the launcher may end the process before it can say that nothing caught it.
 std::optional<Failure> last_failure(const Process& process) {

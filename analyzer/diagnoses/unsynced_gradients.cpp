@@ -15,41 +15,11 @@ namespace {
 constexpr size_t kMostCallSites = 16;
 
 bool only_moves_values(const ValueGraph& graph, NodeId id) {
-  static const std::set<std::string_view> movers = {"cat",
-                                                    "stack",
-                                                    "view",
-                                                    "reshape",
-                                                    "flatten",
-                                                    "flatten_dense_tensors",
-                                                    "contiguous",
-                                                    "clone",
-                                                    "detach",
-                                                    "data",
-                                                    "to",
-                                                    "copy_",
-                                                    "slice",
-                                                    "narrow",
-                                                    "select",
-                                                    "div",
-                                                    "div_",
-                                                    "mul",
-                                                    "mul_",
-                                                    "sub",
-                                                    "sub_",
-                                                    "add",
-                                                    "add_",
-                                                    "neg",
-                                                    "half",
-                                                    "float",
-                                                    "alias",
-                                                    "unsqueeze",
-                                                    "_foreach_copy_",
-                                                    "_foreach_div_",
-                                                    "pad",
-                                                    "constant_pad_nd",
-                                                    "sign",
-                                                    "coalesce"};
-  return movers.contains(graph.node(id).name);
+  constexpr std::string_view kMovers =
+      " cat stack view reshape flatten flatten_dense_tensors contiguous clone detach data to copy_ slice narrow select"
+      " div div_ mul mul_ sub sub_ add add_ neg half float alias unsqueeze _foreach_copy_ _foreach_div_ pad"
+      " constant_pad_nd sign coalesce ";
+  return contains(kMovers, fmt::format(" {} ", graph.node(id).name));
 }
 
 // The parameters whose values or gradients the program exchanges by itself: hand-written all_reduce, local SGD.
@@ -88,6 +58,21 @@ bool reduces_in_hooks(const Process& process, const Backward& backward) {
   });
 }
 
+// What autograd.grad returns cannot be tied to a parameter either.
+bool may_reduce_returned_gradients(const Process& process, const Backward& backward, const Step& step) {
+  return !backward.accumulates() &&
+         std::any_of(process.collectives.begin(), process.collectives.end(), [&](const Collective& each) {
+           return each.ordinal > backward.begin && each.ordinal < step.ordinal;
+         });
+}
+
+// A parameter that is unused leaves its whole bucket unreduced, which is that finding's consequence.
+bool left_reduction_unfinished(const Process& process, uint32_t backward) {
+  return std::any_of(process.reductions.begin(), process.reductions.end(), [&](const Reduction& each) {
+    return !each.finished && each.first_backward <= backward && backward <= each.last_backward;
+  });
+}
+
 // The wrapper that the parameter belongs under, also if it was put into the module later.
 const Wrap* wrap_around(const Process& process, ParameterId id, Ordinal before) {
   for (auto wrap = process.wraps.rbegin(); wrap != process.wraps.rend(); ++wrap) {
@@ -117,6 +102,14 @@ Reason reason_for(const Process& process, const ValueGraph& graph, const Step& s
              process.site(process.parameters[id].declared_at)},
             {"do this before the model is wrapped"}};
   }
+  const Backward& backward = process.backwards[step.unreduced_backward];
+  if (!backward.accumulates()) {
+    return {{"wrapper-bypassed",
+             "autograd.grad returns the gradients past DDP, which sees only those that backward() accumulates",
+             process.site(backward.stack)},
+            {"call backward(inputs=...) in its place",
+             "or all_reduce the returned gradients, and divide by the world size"}};
+  }
   const StackId read = first_read(graph, step.unreduced_backward, id);
   if (read == 0)
     return {{.label = "The forward that used them was not seen"},
@@ -128,7 +121,6 @@ Reason reason_for(const Process& process, const ValueGraph& graph, const Step& s
              process.site(entry != 0 ? entry : read)},
             {"call the wrapper itself; if this is another method of the model, reach it from forward"}};
   }
-  const Backward& backward = process.backwards[step.unreduced_backward];
   const auto spent = std::find_if(process.reductions.begin(), process.reductions.end(), [&](const Reduction& each) {
     return each.reducer == wrap.reducer && each.finished && each.last_backward < step.unreduced_backward &&
            each.armed > graph.forward_start(step.unreduced_backward) && each.armed < backward.begin;
@@ -142,13 +134,19 @@ Reason reason_for(const Process& process, const ValueGraph& graph, const Step& s
   for (const Call& each : process.code.calls(read)) {
     if (each.module == wrap.wrapper) call = each.stack;
   }
-  return {{"no-sync", "The last forward before the optimizer's step ran here, under no_sync", process.site(call)},
-          {"leave no_sync() for the last micro-batch of each window, the one just before the step"}};
+  return {
+      {"no-sync",
+       "The last forward before the optimizer's step ran here, under no_sync (or with require_backward_grad_sync off)",
+       process.site(call)},
+      {"leave no_sync() for the last micro-batch of each window, the one just before the step"}};
 }
 
 std::vector<Finding> explain(const Process& process, const Step& step, const ParameterList& unreduced) {
-  if (reduces_in_hooks(process, process.backwards[step.unreduced_backward])) return {};
-  const std::vector<bool> exchanged = exchanged_by_hand(process, process.backwards[step.unreduced_backward].begin);
+  const Backward& backward = process.backwards[step.unreduced_backward];
+  if (reduces_in_hooks(process, backward) || may_reduce_returned_gradients(process, backward, step) ||
+      left_reduction_unfinished(process, step.unreduced_backward))
+    return {};
+  const std::vector<bool> exchanged = exchanged_by_hand(process, backward.begin);
   const ValueGraph graph = ValueGraph::leading_to(process, step.unreduced_backward);
   std::vector<Finding> found;
   std::map<ModuleId, size_t> by_module;
@@ -175,7 +173,7 @@ std::vector<Finding> explain(const Process& process, const Step& step, const Par
 
 void diagnose_unsynced_gradients(const Job& job, Findings& findings) {
   constexpr size_t kMostExplainedSteps = 8;
-  // An unused parameter leaves its whole bucket unreduced, which is that finding's consequence.
+  // What follows an error is its consequence.
   uint64_t last_step = 0;
   while (last_step < job.processes[0]->step_count + 1 && !findings.has_error_by_step(last_step + 1)) ++last_step;
   OncePerLikeness explanations;

@@ -1,0 +1,334 @@
+#include "analyzer/blame/divergence.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <set>
+
+#include "analyzer/blame/lost_gradients.h"
+#include "analyzer/blame/parting.h"
+#include "analyzer/blame/skipped_steps.h"
+#include "analyzer/wording.h"
+
+namespace gradblame {
+namespace {
+
+// Ranks that did the same at the point in question.
+struct Camp {
+  const Lane* lane = nullptr;
+  const Collective* call = nullptr;  // Null if they made no further call.
+  std::vector<int> ranks{};
+
+  const Process& process() const { return *lane->process; }
+};
+
+std::vector<Camp> camps_at(const Channel& channel, uint64_t number, const Waits& waits) {
+  std::vector<Camp> camps;
+  std::map<std::string, size_t> by_conduct;
+  for (const Lane& lane : channel.lanes) {
+    // A rank without an answer on this channel may be stuck on another.
+    const Collective* call = number < lane.count() ? lane.call_number(number) : waits.pending_call(*lane.process);
+    const std::string conduct =
+        call == nullptr ? "" : signature_of(*lane.process, *call) + lane.process->code.line_key(call->stack);
+    const auto [known, is_new] = by_conduct.try_emplace(conduct, camps.size());
+    if (is_new) camps.push_back({&lane, call});
+    camps[known->second].ranks.push_back(lane.process->rank);
+  }
+  std::stable_sort(camps.begin(), camps.end(),
+                   [](const Camp& left, const Camp& right) { return left.ranks.size() > right.ranks.size(); });
+  return camps;
+}
+
+// Calls of equal size pair up even if they are different calls, so the ranks may have parted earlier.
+uint64_t first_of_different_lines(const Lane& one, const Lane& other, uint64_t number) {
+  for (; number > 0; --number) {
+    const Collective *left = one.call_number(number - 1), *right = other.call_number(number - 1);
+    if (left == nullptr || right == nullptr ||
+        one.process->code.line_key(left->stack) == other.process->code.line_key(right->stack))
+      break;
+    if (left->bytes == 0 || left->peer >= 0) break;  // Barriers and rooted calls are often written once for each side.
+  }
+  return number;
+}
+
+bool made_call_before(const Camp& skipper, const Camp& taker) {
+  if (taker.call == nullptr) return false;
+  const std::string key = taker.process().code.line_key(taker.call->stack);
+  std::set<StackId> seen;
+  return std::any_of(skipper.lane->calls.begin(), skipper.lane->calls.end(), [&](const Collective* call) {
+    return (skipper.call == nullptr || call->ordinal < skipper.call->ordinal) && seen.insert(call->stack).second &&
+           skipper.process().code.line_key(call->stack) == key;
+  });
+}
+
+// Whether the call is part of a training step, and not of an evaluation or of logging.
+bool trains(const Collective& call) {
+  return (call.flags & flag::kInBackward) != 0 || call.payload != 0 ||
+         ((call.flags & flag::kGradOff) == 0 && call.peer >= 0);
+}
+
+std::vector<std::string> parameters_in_dispute(const Camp& taker, const Camp& skipper, bool same_line) {
+  const std::vector<std::string> ours = taker.process().names(taker.process().list(taker.call->payload));
+  if (skipper.call == nullptr || taker.call->payload == 0 || skipper.call->payload == 0) return {};
+  if (!same_line) return ours;
+  const std::vector<std::string> theirs = skipper.process().names(skipper.process().list(skipper.call->payload));
+  const std::set<std::string> left(ours.begin(), ours.end()), right(theirs.begin(), theirs.end());
+  std::vector<std::string> disputed;
+  std::set_symmetric_difference(left.begin(), left.end(), right.begin(), right.end(), std::back_inserter(disputed));
+  return disputed;
+}
+
+void blame_branch(Finding& finding, const Branch& branch, std::string kind, std::string label, std::vector<int> ranks) {
+  finding.cause = {std::move(kind), std::move(label), branch.site, std::move(ranks)};
+  for (const Site& other : branch.other_guards)
+    finding.story.insert(finding.story.begin(), {"guard", "This condition could also be the reason", other});
+}
+
+// Both made the call at the same line, but for different parameters: the forwards used different modules.
+void blame_different_use(const Job& job, Finding& finding, const Camp& one, const Camp& other) {
+  finding.message = "the ranks' gradients were paired with those of other parameters";
+  finding.cause = {.label = "The ranks reduce different parameters in this call",
+                   .site = one.process().site(one.call->stack),
+                   .ranks = other.ranks};
+  finding.fixes = {
+      "use every parameter on every rank, for example by adding 0 * the idle modules' outputs to the loss"};
+  const std::vector<Call> calls = one.process().code.own_calls(one.call->stack);
+  if (one.call->purpose == 0 && !calls.empty()) {
+    const std::vector<Guard> guards = ControlFlow(one.process().code, calls.back()).guards(calls.back().line, {});
+    if (!guards.empty() && contains(guards[0].text, "grad")) {
+      finding.fixes = {"reduce every trainable parameter on every rank, with zeros where its gradient is None"};
+      return blame_branch(finding, branch_from(one.process(), calls.back(), guards), "branch",
+                          "The ranks have gradients for different parameters, so they take different sides here",
+                          other.ranks);
+    }
+  }
+  for (const auto& [user, idler] : {std::pair{&one, &other}, std::pair{&other, &one}}) {
+    const Process& process = idler->process();
+    const auto backward =
+        std::find_if(process.backwards.rbegin(), process.backwards.rend(),
+                     [&, call = idler->call](const Backward& each) { return each.begin < call->ordinal; });
+    ParameterList idle;
+    for (const std::string& name : finding.parameters) {
+      const auto id = process.parameter_named(name);
+      const ParameterList& carried = process.list(idler->call->payload);
+      if (id && std::find(carried.begin(), carried.end(), *id) == carried.end()) idle.push_back(*id);
+    }
+    if (backward == process.backwards.rend() || idle.empty()) continue;
+    const auto lost =
+        explain_lost_gradients(job, process, static_cast<size_t>(process.backwards.rend() - backward - 1), idle);
+    if (lost.empty() || lost[0].cut.cause.site.location() == nullptr) continue;
+    finding.cause = lost[0].cut.cause;
+    finding.cause.ranks = idler->ranks;
+    return;
+  }
+}
+
+class Divergence {
+ public:
+  Divergence(const Job& job, const Mismatch& mismatch, const Waits& waits)
+      : job_(job), mismatch_(mismatch), number_(mismatch.number), camps_(camps_at(*mismatch.channel, number_, waits)) {
+    if (camps_.size() < 2 || mismatch.channel->is_point_to_point) return;
+    number_ = first_of_different_lines(*camps_[0].lane, *camps_[1].lane, number_);
+    camps_ = camps_at(*mismatch.channel, number_, waits);
+  }
+
+  std::optional<Finding> explain() const {
+    if (camps_.size() < 2) return std::nullopt;
+    Finding finding = symptoms();
+    const Camp &one = camps_[0], &other = camps_[1];
+    if (one.call != nullptr && other.call != nullptr &&
+        one.process().code.line_key(one.call->stack) == other.process().code.line_key(other.call->stack) &&
+        is_same_module_call()) {
+      explain_same_line(finding);
+      return finding;
+    }
+    if (mismatch_.channel->is_point_to_point && explain_missing_partner(finding)) return finding;
+    const Parting parting = find_parting(side_of(one), side_of(other));
+    const Camp &taker = parting.first_is_taker ? one : other, &skipper = parting.first_is_taker ? other : one;
+    if (taker.call == nullptr) return std::nullopt;
+    finding.step = taker.call->step;
+    if (parting.type != Parting::Type::Branch) {
+      explain_uneven(finding, parting, taker, skipper);
+    } else {
+      explain_branch(finding, parting.branch, taker, skipper);
+    }
+    return finding;
+  }
+
+ private:
+  Side side_of(const Camp& camp) const {
+    return {stretch_to(*camp.lane, number_, camp.call), made_call_before(camp, camp)};
+  }
+
+  // FSDP gathers a unit's weights from the line that calls it; `layers[index](x)` is one line for many units.
+  bool is_same_module_call() const {
+    return (camps_[0].call->flags & flag::kInBackward) != 0 || camps_[0].call->payload == 0 ||
+           camps_[0].process().trace.text(camps_[0].call->purpose) != "weights";
+  }
+
+  Finding symptoms() const {
+    Finding finding{
+        .kind = "rank-divergence", .context = outcome(), .blocks_ranks = mismatch_.type != Mismatch::Type::Crossed};
+    for (const Camp& camp : camps_) {
+      const Process& process = camp.process();
+      finding.ranks.insert(finding.ranks.end(), camp.ranks.begin(), camp.ranks.end());
+      if (camp.call != nullptr) finding.step = camp.call->step;
+      std::string who = rank_phrase(camp.ranks);
+      who[0] = 'R';
+      finding.story.push_back(
+          camp.call != nullptr ? Evidence{"waits", fmt::format("{} called {}", who, describe_call(process, *camp.call)),
+                                          process.site(camp.call->stack)}
+                               : Evidence{"ended", fmt::format("{} made no further call, and was last seen here", who),
+                                          process.site_of(process.last_event_with_stack())});
+    }
+    for (const Lane& lane : mismatch_.channel->lanes) {
+      if (const Collective* call = lane.call_number(number_))
+        finding.focus.divergence[lane.process->rank] = call->ordinal;
+    }
+    return finding;
+  }
+
+  std::string outcome() const {
+    for (const auto& process : job_.processes) {
+      if (process->trace.writer_alive() && mismatch_.type != Mismatch::Type::Crossed)
+        return "These calls cannot pair up, so the job will hang or fail.";
+    }
+    for (const auto& process : job_.processes) {
+      if (process->fatal_failure() != nullptr)
+        return fmt::format("The error at {} on rank {} is only the consequence.",
+                           process->site(process->fatal_failure()->stack).brief(), process->rank);
+    }
+    return mismatch_.type == Mismatch::Type::Crossed
+               ? "The sizes happen to match, so nothing is raised, and the values are mixed."
+               : "These calls cannot pair up, so the job hung or was aborted.";
+  }
+
+  void explain_same_line(Finding& finding) const {
+    const Camp &one = camps_[0], &other = camps_[1];
+    finding.parameters = parameters_in_dispute(one, other, true);
+    if (!finding.parameters.empty()) return blame_different_use(job_, finding, one, other);
+    finding.cause = {.site = other.process().site(other.call->stack), .ranks = other.ranks};
+    const auto tell = [&](const char* kind, const char* message, const char* label, const char* fix) {
+      std::tie(finding.cause.kind, finding.message, finding.cause.label) = std::tuple(kind, message, label);
+      finding.fixes = {fix};
+    };
+    if (mismatch_.type == Mismatch::Type::Unanswered) {
+      tell("deadlock", "the ranks wait for each other",
+           "Each waits in this call for one that the other makes only later",
+           mismatch_.channel->is_point_to_point
+               ? "let one side send first, or post both calls together with batch_isend_irecv"
+               : "use the process groups in the same order on every rank");
+    } else if (one.call->peer != other.call->peer) {
+      tell("root-mismatch", "the ranks named different roots in one collective", "The root differs in this call",
+           "pass the same src or dst on every rank: it names the root, not the caller or its partner");
+    } else if (one.process().trace.text(one.call->op) != other.process().trace.text(other.call->op)) {
+      tell("branch", "the ranks made different calls from one line", "The ranks take different sides here",
+           "make the same call on every rank");
+    } else {
+      tell("size-mismatch", "the ranks passed tensors of different sizes to one collective",
+           "The sizes differ in this call", "pad the tensors to one size on every rank, or exchange the sizes first");
+    }
+  }
+
+  // A send and its receive lie on different sides of a condition anyway. What counts is why the usual partner failed.
+  bool explain_missing_partner(Finding& finding) const {
+    const bool first_called = camps_[0].lane->count() > number_;
+    const Camp &caller = camps_[first_called ? 0 : 1], &silent = camps_[first_called ? 1 : 0];
+    const Collective* usual = number_ > 0 ? silent.lane->call_number(number_ - 1) : nullptr;
+    if (usual == nullptr) return false;
+    const Process& process = silent.process();
+    const Ordinal end = silent.call != nullptr ? silent.call->ordinal : process.trace.end();
+    const Branch branch = find_branch(process, usual->stack, Coverage(process, usual->ordinal + 1, end));
+    if (!branch.guard || (depends_on_rank(*branch.guard) && silent.call == nullptr)) return false;
+    finding.message = fmt::format("{} left out the {} that {} waits for", rank_phrase(silent.ranks),
+                                  describe_call(process, *usual), rank_phrase(caller.ranks));
+    blame_branch(finding, branch, "branch", "This time it took the other side here", silent.ranks);
+    finding.fixes = {
+        "put the send and the receive under the same condition, or always send, with a flag in the message"};
+    return true;
+  }
+
+  void explain_uneven(Finding& finding, const Parting& parting, const Camp& taker, const Camp& skipper) const {
+    std::optional<Skip> skip = find_empty_backward(*taker.lane, *skipper.lane);
+    if (!skip) skip = find_earlier_skip(*taker.lane, *skipper.lane, number_);
+    if (!skip && parting.type == Parting::Type::DroppedRound) skip = Skip{parting.branch, number_};
+    if (skip && trains(*taker.call)) {
+      if (const Collective* call = taker.lane->call_number(skip->number)) finding.step = call->step;
+      finding.remarks = {
+          "From then on its gradients were averaged with those of another step, and the job stopped only when it ran "
+          "out of steps."};
+      return blame_skip(finding, skip->branch, skipper.ranks);
+    }
+    finding.message = fmt::format("{} ran fewer steps than {}", rank_phrase(skipper.ranks), rank_phrase(taker.ranks));
+    const Branch& branch = skip ? skip->branch : parting.branch;
+    const bool is_header = branch.guard && branch.guard->type == Guard::Type::Loop;
+    blame_branch(finding, branch, "uneven-steps",
+                 is_header ? "The number of steps differs here" : "Each rank decides this by itself",
+                 taker.ranks.size() < skipper.ranks.size() ? taker.ranks : skipper.ranks);
+    finding.fixes = {
+        is_header ? "give every rank the same number of batches: drop or pad the remainder, as DistributedSampler does"
+                  : "let the ranks decide together: all_reduce or broadcast the condition"};
+    if (!is_header) return;
+    if (!trains(*taker.call)) {
+      finding.fixes.emplace_back("or collect the results locally, and exchange them once after the loop");
+    } else if (!taker.process().reducers.empty()) {
+      finding.fixes.emplace_back("or run the loop inside `with ddp.join():`");
+    }
+  }
+
+  void explain_branch(Finding& finding, const Branch& branch, const Camp& taker, const Camp& skipper) const {
+    const Process& process = taker.process();
+    const bool skipper_is_odd = skipper.ranks.size() != taker.ranks.size() ? skipper.ranks.size() < taker.ranks.size()
+                                                                           : made_call_before(skipper, taker);
+    const bool is_jump = branch.guard && branch.guard->type == Guard::Type::Jump;
+    const bool in_backward = (taker.call->flags & flag::kInBackward) != 0;
+    const bool skips_unit = !in_backward && taker.call->payload != 0 && skipper.call != nullptr &&
+                            skipper.call->payload != 0 &&
+                            (!is_jump || branch.site.stack[0].function.ends_with("forward"));
+    if (!skips_unit && skipper_is_odd && (in_backward || (is_jump && taker.call->payload != 0)))
+      return blame_skip(finding, branch, skipper.ranks);
+    const std::string call = describe_call(process, *taker.call);
+    const std::vector<int>& odd = skipper_is_odd ? skipper.ranks : taker.ranks;
+    finding.message = skipper_is_odd ? fmt::format("{} left out the {}", rank_phrase(odd), call)
+                                     : fmt::format("only {} called the {}", rank_phrase(odd), call);
+    blame_branch(
+        finding, branch, "branch",
+        branch.guard ? "The ranks take different sides here" : "The ranks make this call a different number of times",
+        odd);
+    finding.fixes = {
+        "make this call on every rank: move it out of the condition, or give it a neutral value (zeros) where a rank "
+        "has nothing"};
+    if (skips_unit) {
+      finding.parameters = parameters_in_dispute(taker, skipper, false);
+      finding.fixes = {
+          "call the module on every rank, with a dummy input and its output times 0 where it is not needed",
+          "or do not make it an FSDP unit of its own"};
+    } else if (contains(call, "DDP's buffers") && !skipper_is_odd) {
+      finding.story.insert(finding.story.begin(), {"guard", "It runs under this condition", branch.site});
+      finding.cause = {"buffer-broadcast", "DDP's forward broadcasts the buffers, even under eval() and no_grad",
+                       process.site(taker.call->stack), odd};
+      finding.fixes = {"call the bare module here (ddp.module), not the wrapper", "or run this on every rank"};
+    }
+  }
+
+  const Job& job_;
+  const Mismatch& mismatch_;
+  uint64_t number_;
+  std::vector<Camp> camps_;
+};
+
+}  // namespace
+
+void blame_skip(Finding& finding, const Branch& branch, const std::vector<int>& ranks) {
+  finding.message = fmt::format("{} left out a step that the other ranks took", rank_phrase(ranks));
+  blame_branch(finding, branch, "backward-skipped", fmt::format("Here {} went another way", rank_phrase(ranks)), ranks);
+  finding.fixes = {"let the ranks decide together: all_reduce the condition, so that all skip or none does",
+                   "or run forward and backward on every rank, with the loss replaced by 0 * the model's output where "
+                   "it must not count"};
+}
+
+std::optional<Finding> explain_mismatch(const Job& job, const Mismatch& mismatch, const Waits& waits) {
+  return Divergence(job, mismatch, waits).explain();
+}
+
+}  // namespace gradblame

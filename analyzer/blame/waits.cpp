@@ -1,0 +1,73 @@
+#include "analyzer/blame/waits.h"
+
+#include <algorithm>
+
+#include "analyzer/wording.h"
+
+namespace gradblame {
+namespace {
+
+bool has_finished(const Process& process) { return process.exited && process.fatal_failure() == nullptr; }
+
+// The program did not wait for such a call where it made it, and may be busy with something else.
+bool is_asynchronous(const Process& process, const Collective& call) {
+  const Code& code = process.code;
+  const std::string source = code.source_of(call.stack);
+  if (contains(source, ".wait()") || code.is_inside(call.stack, "/pipelining/")) return false;
+  return contains(source, "isend") || contains(source, "irecv") || contains(source, "async_op");
+}
+
+bool is_held_up(const Process& process, const Collective& call) {
+  if (const Failure* failure = process.fatal_failure())
+    return is_about_a_peer(failure->message) || contains(failure->message, "KeyboardInterrupt");
+  return !process.trace.writer_alive() || !is_asynchronous(process, call);
+}
+
+}  // namespace
+
+Waits::Waits(const std::vector<Mismatch>& mismatches) {
+  for (const Mismatch& mismatch : mismatches) {
+    for (const Lane& lane : mismatch.channel->lanes) {
+      const Collective* call = mismatch.type == Mismatch::Type::Crossed ? nullptr : lane.call_number(mismatch.number);
+      if (call == nullptr) continue;
+      Wait& wait = waits_.try_emplace(lane.process, Wait{&mismatch, call}).first->second;
+      if (call->ordinal < wait.call->ordinal) wait = {&mismatch, call};
+    }
+  }
+  for (const auto& [process, wait] : waits_) {
+    if (is_held_up(*process, *wait.call)) stuck_.insert(process);
+  }
+  for (bool changed = true; changed;) {
+    changed = false;
+    for (const Mismatch& mismatch : mismatches) {
+      if (proves(mismatch)) continue;
+      for (const Lane& lane : mismatch.channel->lanes) {
+        const auto wait = waits_.find(lane.process);
+        if (wait != waits_.end() && wait->second.mismatch == &mismatch && stuck_.erase(lane.process) > 0)
+          changed = true;
+      }
+    }
+  }
+}
+
+bool Waits::proves(const Mismatch& mismatch) const {
+  if (mismatch.type != Mismatch::Type::Unanswered) return true;
+  return std::any_of(mismatch.channel->lanes.begin(), mismatch.channel->lanes.end(), [&](const Lane& lane) {
+    return lane.count() <= mismatch.number && (has_finished(*lane.process) || stuck_.contains(lane.process));
+  });
+}
+
+const Collective* Waits::pending_call(const Process& process) const {
+  const auto wait = waits_.find(&process);
+  return wait == waits_.end() ? nullptr : wait->second.call;
+}
+
+bool is_about_a_peer(std::string_view message) {
+  for (const char* sign : {"gloo", "Gloo", "NCCL", "DistNetworkError", "DistBackendError", "DistStoreError", "by peer",
+                           "Timed out waiting", "timeout caused pair closure", "monitoredBarrier"}) {
+    if (contains(message, sign)) return true;
+  }
+  return false;
+}
+
+}  // namespace gradblame

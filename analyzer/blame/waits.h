@@ -1,0 +1,35 @@
+// Who waits for whom. A call without an answer proves nothing while the silent rank may still come, or if that rank
+// died of something else. It does if that rank has finished, or itself waits for a rank that will never come.
+#pragma once
+
+#include <map>
+#include <set>
+#include <string_view>
+
+#include "analyzer/blame/alignment.h"
+
+namespace gradblame {
+
+class Waits {
+ public:
+  explicit Waits(const std::vector<Mismatch>& mismatches);
+
+  bool proves(const Mismatch& mismatch) const;
+
+  // The process's first call, on any channel, that has no partner; null if there is none.
+  const Collective* pending_call(const Process& process) const;
+
+ private:
+  struct Wait {
+    const Mismatch* mismatch;
+    const Collective* call;
+  };
+
+  std::map<const Process*, Wait> waits_;
+  std::set<const Process*> stuck_;
+};
+
+// Whether an exception's text is that of a communication backend, and so tells of another rank.
+bool is_about_a_peer(std::string_view message);
+
+}  // namespace gradblame
