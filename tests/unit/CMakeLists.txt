@@ -1,6 +1,6 @@
 find_package(doctest REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-add_executable(unit_tests ${sources})
+add_executable(unit_tests ${sources} ${PROJECT_SOURCE_DIR}/runtime/core/session.cpp)
 target_link_libraries(unit_tests PRIVATE gradblame_trace gradblame_analyzer gradblame_viz doctest::doctest)
 target_compile_definitions(unit_tests PRIVATE GRADBLAME_TEST_DATA="${PROJECT_SOURCE_DIR}/tests/data")
 add_test(NAME unit_tests COMMAND unit_tests)

@@ -1,0 +1,82 @@
+"""A fault inside a sharded model is blamed as in a plain one, under the user's own names."""
+
+import itertools
+
+import pytest
+from sharding import WAYS, record_sharded
+
+PROGRAM = """
+class DropsGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context, inputs):
+        return inputs * 2
+
+    @staticmethod
+    def backward(context, gradient):
+        return None
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = mlp()  {at_first}
+        self.second = mlp()
+        self.scale = nn.Parameter(torch.ones(4))
+
+    def forward(self, x):
+        {forward}
+        return self.second(x) * self.scale
+
+net = Net()
+model = shard(net, net.first, net.second)
+optimizer = torch.optim.SGD({held}, lr=0.1, foreach=False)  {at_optimizer}
+for step in range(3):
+    loss = model(batch()).square().mean()
+    {backward}
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+USUAL = {
+    "at_first": "",
+    "at_optimizer": "",
+    "forward": "x = self.first(x)",
+    "held": "model.parameters()",
+    "backward": "loss.backward()",
+}
+FIRST = {"first.0.weight", "first.0.bias", "first.2.weight", "first.2.bias"}
+UNUSED, NEXT = "unused-parameter", "\n        "
+
+FAULTS = {
+    "detach": (UNUSED, {"forward": "x = self.first(x).detach()  # CAUSE"}),
+    "data": (UNUSED, {"forward": "x = (self.first(x) + 1).data + 1  # CAUSE"}),
+    "no-grad": (UNUSED, {"forward": f"with torch.no_grad():  # CAUSE{NEXT}    x = self.first(x)"}),
+    "left-autograd": (UNUSED, {"forward": "x = x + self.first(x).mean().item()  # CAUSE"}),
+    "non-differentiable-op": (UNUSED, {"forward": "x = x * (self.first(x) > 0)  # CAUSE"}),
+    "custom-function": (UNUSED, {"forward": "x = DropsGradient.apply(self.first(x))  # CAUSE"}),
+    "output-dropped": (UNUSED, {"forward": "self.first(x)  # CAUSE"}),
+    "never-called": (UNUSED, {"forward": "pass", "at_first": "# CAUSE"}),
+    "not-in-optimizer": (
+        "optimizer-mismatch",
+        {"held": "[p for name, p in model.named_parameters() if 'first' not in name]", "at_optimizer": "# CAUSE"},
+    ),
+    "inplace-op": ("inplace-modification", {"forward": f"x = self.first(x).exp(){NEXT}x += 1  # CAUSE"}),
+    "earlier-backward": ("graph-freed", {"backward": "loss.backward()  # CAUSE\n    loss.backward()"}),
+}
+
+
+def combinations():
+    """Each fault runs under one way in the quick tests, and under all in the slow ones."""
+    for (row, cause), (column, way) in itertools.product(enumerate(FAULTS), enumerate(WAYS)):
+        yield pytest.param(cause, way, marks=[] if row % len(WAYS) == column else [pytest.mark.slow])
+
+
+@pytest.mark.parametrize(("cause", "way"), combinations())
+def test_fault_is_blamed_as_without_sharding(tmp_path, cause, way):
+    kind, changes = FAULTS[cause]
+    finding = record_sharded(tmp_path, way, PROGRAM.format(**USUAL | changes)).assert_blames(kind, cause)
+    if kind in (UNUSED, "optimizer-mismatch"):
+        assert set(finding["parameters"]) == FIRST
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_sound_program_is_healthy(tmp_path, way):
+    record_sharded(tmp_path, way, PROGRAM.format(**USUAL)).assert_healthy()
