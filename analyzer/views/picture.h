@@ -12,6 +12,13 @@ namespace gradblame {
 
 inline constexpr size_t kNoCluster = SIZE_MAX;
 
+// "train.py:32": without folders, for which a box has no room.
+inline std::string short_place(const Frame* frame) {
+  if (frame == nullptr) return {};
+  if (frame->line == 0) return frame->function;
+  return frame->file.substr(frame->file.rfind('/') + 1) + ":" + std::to_string(frame->line);
+}
+
 struct Box {
   enum class Shape : uint8_t { Ops, Module, Repeat, Parameter, Loss };
   enum class Tone : uint8_t {
@@ -34,6 +41,7 @@ struct Box {
   size_t cluster = kNoCluster;
   std::string module{};             // The path of the module, or of the first of several.
   std::vector<uint32_t> unfolds{};  // The parts of the Flow to open to see inside it.
+  size_t unfolded = 0;              // Among several pictures, the one that shows its inside; 0 if none does.
 };
 
 struct Arrow {

@@ -1,0 +1,230 @@
+#include "analyzer/views/ledger.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "analyzer/blame/alignment.h"
+#include "analyzer/model/value_graph.h"
+#include "analyzer/views/flow.h"
+#include "analyzer/wording.h"
+
+namespace gradblame {
+namespace {
+
+constexpr size_t kMostLosses = 16, kMostTerms = 8, kLongestTerm = 48, kRecentBackwards = 4;
+constexpr Ordinal kLongestSplit = 500'000;
+
+void add_entries(Ledger& ledger, const Job& job) {
+  std::unordered_map<std::string_view, uint32_t> by_name;
+  for (const auto& process : job.processes) {
+    auto& entry_of = ledger.entry_of.emplace_back(process->parameters.size(), kNone);
+    for (ParameterId id = 0; id < process->parameters.size(); ++id) {
+      const Parameter& parameter = process->parameters[id];
+      if (parameter.is_buffer) continue;
+      const auto [known, is_new] = by_name.try_emplace(parameter.name, static_cast<uint32_t>(ledger.entries.size()));
+      if (is_new) ledger.entries.push_back({process.get(), id});
+      entry_of[id] = known->second;
+      if (Ledger::Entry& entry = ledger.entries[known->second]; entry.parameter().replaced && !parameter.replaced)
+        entry = {process.get(), id};
+    }
+  }
+}
+
+// A helper that calls backward for several losses is told apart by its callers.
+void label_losses(Ledger& ledger) {
+  std::vector<std::vector<std::string>> lines;
+  for (const Ledger::Loss& loss : ledger.losses) {
+    const Site site = loss.process->site(loss.process->backwards[loss.backward].stack);
+    std::vector<std::string>& own = lines.emplace_back();
+    for (const Frame& frame : site.stack) {
+      if (frame.origin == Origin::User) own.push_back(Site{{frame}}.brief());
+    }
+    if (own.empty()) own.push_back(site.brief());
+  }
+  for (size_t index = 0; index < lines.size(); ++index) {
+    Ledger::Loss& loss = ledger.losses[index];
+    if (!loss.label.empty()) continue;
+    const std::vector<std::string>& own = lines[index];
+    size_t differs = 0;
+    for (const std::vector<std::string>& other : lines) {
+      const auto depth =
+          static_cast<size_t>(std::mismatch(own.begin(), own.end(), other.begin(), other.end()).first - own.begin());
+      if (depth < own.size()) differs = std::max(differs, depth);
+    }
+    loss.label =
+        fmt::format("{} at {}{}", loss.process->backwards[loss.backward].accumulates() ? "backward" : "autograd.grad",
+                    own[0], differs > 0 ? " from " + own[differs] : "");
+  }
+}
+
+void add_losses(Ledger& ledger, const Job& job) {
+  std::map<std::string, size_t> by_line;
+  for (const auto& process : job.processes) {
+    auto& loss_at = ledger.loss_at.emplace_back();
+    for (size_t index = 0; index < process->backwards.size(); ++index) {
+      const StackId stack = process->backwards[index].stack;
+      const auto [loss, is_new] = loss_at.try_emplace(stack);
+      if (is_new) {
+        loss->second =
+            by_line.try_emplace(process->code.line_key(stack), std::min(by_line.size(), kMostLosses)).first->second;
+        if (loss->second == ledger.losses.size())
+          ledger.losses.push_back({loss->second == kMostLosses ? "all other backwards" : "", process.get(), index});
+      }
+      ++ledger.losses[loss->second].count;
+    }
+  }
+  label_losses(ledger);
+}
+
+void count_gradients(Ledger& ledger, const Job& job) {
+  for (Ledger::Entry& entry : ledger.entries) entry.reached.resize(ledger.losses.size());
+  for (size_t index = 0; index < job.processes.size(); ++index) {
+    const Process& process = *job.processes[index];
+    std::map<std::pair<size_t, ListId>, uint64_t> times;
+    for (const Backward& backward : process.backwards) ++times[{ledger.loss_of(index, backward), backward.reached}];
+    for (const auto& [key, count] : times) {
+      for (const ParameterId id : process.list(key.second)) {
+        const uint32_t entry = ledger.entry_of[index][id];
+        if (entry == kNone) continue;
+        uint64_t& reached = ledger.entries[entry].reached[key.first];
+        reached = std::min(reached + count, ledger.losses[key.first].count);
+      }
+    }
+  }
+}
+
+void add_facts(Ledger& ledger, const Process& process, const std::vector<uint32_t>& entry_of) {
+  std::map<std::pair<std::string, std::string>, size_t> known;
+  const auto tell = [&](const ParameterList& about, const char* role, const std::string& label, StackId stack) {
+    const auto [fact, is_new] = known.try_emplace({label, process.code.line_key(stack)}, ledger.facts.size());
+    if (is_new) ledger.facts.push_back({role, label, process.site(stack)});
+    for (const ParameterId id : about) {
+      if (entry_of[id] == kNone) continue;
+      Ledger::Entry& entry = ledger.entries[entry_of[id]];
+      if (entry.process == &process && entry.id == id &&
+          std::find(entry.facts.begin(), entry.facts.end(), fact->second) == entry.facts.end())
+        entry.facts.push_back(fact->second);
+    }
+  };
+  for (const auto& [number, reducer] : process.reducers) {
+    const auto group = process.groups.find(reducer.group);
+    const int size = group != process.groups.end() ? group->second.size : process.world_size;
+    tell(reducer.parameters, "reduced", "by DDP over " + counted(size, "rank"), reducer.built_at);
+  }
+  for (const auto& [number, unit] : process.units)
+    tell(unit.parameters, "reduced", fmt::format("by {}, which also shards it", unit.kind), unit.built_at);
+  std::set<std::pair<StackId, ListId>> seen;
+  for (const Collective& call : process.collectives) {
+    if (call.payload == 0 || call.purpose != 0 || !seen.insert({call.stack, call.payload}).second) continue;
+    Collective bare = call;
+    bare.payload = bare.bytes = 0;
+    tell(process.list(call.payload), "reduced", "by the program's own " + describe_call(process, bare), call.stack);
+  }
+  for (const auto& [number, optimizer] : process.optimizers) {
+    tell(process.list(optimizer.held), "stepped",
+         fmt::format("by {}, which took {}", optimizer.type, counted(optimizer.steps, "step")), optimizer.built_at);
+  }
+  std::map<StackId, ParameterList> frozen_at;
+  // A GAN's loop freezes and thaws each player in turn. Looking for the switches takes a pass over the whole run.
+  const auto rests = [&](const Parameter& each) {
+    return !each.is_buffer &&
+           (each.last_gradient == kNone || each.last_gradient + kRecentBackwards < process.backwards.size());
+  };
+  if (std::none_of(process.parameters.begin(), process.parameters.end(), rests)) return;
+  for (const auto& [id, change] : process.switches_before(process.trace.end())) {
+    if (!change.trainable && rests(process.parameters[id])) frozen_at[change.stack].push_back(id);
+  }
+  for (const auto& [stack, frozen] : frozen_at) tell(frozen, "frozen", "requires_grad is switched off", stack);
+}
+
+std::vector<NodeId> sources_of(const ValueGraph& graph, NodeId id) {
+  std::vector<NodeId> sources;
+  for (const ValueEdge& edge : graph.inputs(id)) {
+    if (edge.from != kNone && graph.carries(id, edge)) sources.push_back(edge.from);
+  }
+  return sources;
+}
+
+// The expression itself, if it is short.
+std::string label_of(std::string_view op, const Site& site) {
+  const Frame* frame = site.location();
+  if (frame != nullptr && frame->column != 0 && frame->end_line == frame->line && frame->source.contains(frame->line)) {
+    const std::string& line = frame->source.at(frame->line);
+    const size_t length = frame->end_column - frame->column;
+    if (frame->column <= line.size() && length > 0 && length <= kLongestTerm)
+      return line.substr(frame->column - 1, length);
+  }
+  return fmt::format("{} at {}", op, site.brief());
+}
+
+// What a scalar is the sum of, past any weights; empty if it is no sum.
+std::vector<NodeId> summands_of(const ValueGraph& graph, NodeId id) {
+  static const std::set<std::string_view> sums = {"add", "add_", "sub", "sub_"};
+  static const std::set<std::string_view> weights = {"mul", "mul_", "div", "div_", "neg", "to", "clone"};
+  for (std::vector<NodeId> sources = sources_of(graph, id); !sources.empty(); sources = sources_of(graph, id)) {
+    const std::string_view op = graph.node(id).name;
+    if (sums.contains(op)) return sources;
+    if ((op == "sum" || op == "mean") && graph.node(sources[0]).name == "stack") return sources_of(graph, sources[0]);
+    if (sources.size() > 1 || !weights.contains(op)) break;
+    id = sources[0];
+  }
+  return {};
+}
+
+}  // namespace
+
+Ledger::Ledger(const Job& job) {
+  add_entries(*this, job);
+  add_losses(*this, job);
+  count_gradients(*this, job);
+  std::set<const Process*> holders;
+  for (const Entry& entry : entries) holders.insert(entry.process);
+  for (size_t index = 0; index < job.processes.size(); ++index) {
+    if (holders.contains(job.processes[index].get())) add_facts(*this, *job.processes[index], entry_of[index]);
+  }
+}
+
+bool Ledger::is_frozen(const Entry& entry) const {
+  return std::any_of(entry.facts.begin(), entry.facts.end(), [&](size_t fact) { return facts[fact].role == "frozen"; });
+}
+
+std::vector<LossTerm> terms_of(const Ledger::Loss& loss) {
+  const Process& process = *loss.process;
+  const Stretch stretch = stretch_of(process, {loss.backward, loss.backward});
+  if (stretch.length() > kLongestSplit) return {};
+  const ValueGraph graph(process, stretch.first, stretch.last);
+  std::vector<NodeId> open;
+  for (const NodeId root : graph.losses(process.backwards[loss.backward])) open = sources_of(graph, root);
+  std::set<NodeId> seen;
+  std::map<StackId, std::vector<NodeId>> by_place;
+  while (!open.empty()) {
+    const NodeId id = open.back();
+    open.pop_back();
+    if (!seen.insert(id).second) continue;
+    const std::vector<NodeId> summands = summands_of(graph, id);
+    open.insert(open.end(), summands.begin(), summands.end());
+    if (summands.empty()) by_place[process.code.location(graph.node(id).stack)].push_back(id);
+  }
+  if (by_place.size() < 2 || by_place.size() > kMostTerms) return {};
+  std::vector<LossTerm> terms;
+  for (const auto& [stack, nodes] : by_place) {
+    LossTerm term{{}, process.site(stack), {}};
+    term.label = label_of(graph.node(nodes[0]).name, term.site);
+    const std::vector<bool> live = graph.ancestors(nodes, true);
+    for (NodeId id = 0; id < live.size(); ++id) {
+      for (const ValueEdge& edge : graph.inputs(id)) {
+        if (live[id] && edge.parameter != kNone && graph.carries(id, edge)) term.reaches.insert(edge.parameter);
+      }
+    }
+    // What really arrived has the last word: a custom backward may return None.
+    const ParameterList& arrived = process.list(process.backwards[loss.backward].reached);
+    const std::set<ParameterId> reached(arrived.begin(), arrived.end());
+    std::erase_if(term.reaches, [&](ParameterId id) { return !reached.contains(id); });
+    terms.push_back(std::move(term));
+  }
+  return terms;
+}
+
+}  // namespace gradblame

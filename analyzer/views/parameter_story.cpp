@@ -1,0 +1,270 @@
+#include "analyzer/views/parameter_story.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <numeric>
+#include <tuple>
+
+#include "analyzer/blame/lost_gradients.h"
+#include "analyzer/name_patterns.h"
+#include "analyzer/views/activity.h"
+#include "analyzer/views/flow.h"
+#include "analyzer/wording.h"
+
+namespace gradblame {
+namespace {
+
+constexpr size_t kMostStories = 8, kMostPlaces = 3, kMostRanges = 6, kMostRankGroups = 4, kMostLossesExplained = 4;
+
+bool has(const ParameterList& list, ParameterId id) { return std::find(list.begin(), list.end(), id) != list.end(); }
+
+std::vector<size_t> matching(const Ledger& ledger, const std::string& glob) {
+  std::vector<std::string> names;
+  for (const Ledger::Entry& entry : ledger.entries) names.push_back(entry.parameter().name);
+  for (const std::string& tried : {glob, literal_pattern(glob), glob + ".*"}) {
+    const NamePattern pattern(tried);
+    std::vector<size_t> found;
+    for (size_t index = 0; index < names.size(); ++index) {
+      if (pattern.matches(names[index])) found.push_back(index);
+    }
+    if (!found.empty()) return found;
+  }
+  if (names.empty()) throw std::invalid_argument("the trace has no parameters");
+  std::set<std::string> paths;
+  for (const std::string& name : names) {
+    for (size_t dot = name.find('.'); dot != std::string::npos; dot = name.find('.', dot + 1))
+      paths.insert(name.substr(0, dot));
+  }
+  std::string suggestion = suggest_pattern(glob, names);
+  if (suggestion.empty()) suggestion = nearest_word(glob, {paths.begin(), paths.end()});
+  throw std::invalid_argument(fmt::format(
+      "no parameter matches '{}'. {}", glob,
+      suggestion.empty() ? "There are " + listed(fold_names(names, names), 8) : "Did you mean '" + suggestion + "'?"));
+}
+
+// "steps 1-3, 7 (4 of 20)"
+std::string steps_with_gradient(const Process& process, ParameterId id) {
+  std::map<ListId, bool> holds;
+  std::vector<std::pair<uint64_t, uint64_t>> ranges;
+  uint64_t steps = 0, fed = 0, previous = 0;
+  for (const Backward& backward : process.backwards) {
+    if (!backward.accumulates()) continue;
+    steps += backward.step != previous ? 1 : 0;
+    previous = backward.step;
+    const auto [known, is_new] = holds.try_emplace(backward.reached);
+    if (is_new) known->second = has(process.list(backward.reached), id);
+    if (!known->second || (!ranges.empty() && ranges.back().second == backward.step)) continue;
+    ++fed;
+    if (ranges.empty() || ranges.back().second + 1 != backward.step) ranges.emplace_back(backward.step, 0);
+    ranges.back().second = backward.step;
+  }
+  const std::string all = counted(steps, "step") + (process.has_gaps ? " that the trace kept" : "");
+  if (steps == 0) return "none, as no backward ran";
+  if (fed == 0) return "none in " + all;
+  if (fed == steps) return steps == 1 ? fmt::format("in step {}, the only one", previous) : "in all " + all;
+  std::vector<std::string> parts;
+  for (const auto& [first, last] : ranges)
+    parts.push_back(first == last ? std::to_string(first) : fmt::format("{}-{}", first, last));
+  if (parts.size() > kMostRanges) {
+    parts.erase(parts.begin() + kMostRanges - 1, parts.end() - 1);
+    parts[kMostRanges - 2] = "...";
+  }
+  return fmt::format("in {} of {}: {}", fed, all, join(parts, ", "));
+}
+
+class Teller {
+ public:
+  Teller(const Job& job, const Ledger& ledger, const std::vector<size_t>& group)
+      : job_(job), ledger_(ledger), entry_(ledger.entries[group[0]]), process_(*entry_.process) {
+    for (const size_t index : group) names_.push_back(ledger.entries[index].parameter().name);
+  }
+
+  ParameterStory tell(const Report& report, const std::vector<std::vector<LossTerm>>& terms) && {
+    const std::string_view shape = entry_.parameter().shape;
+    story_.subject = names_.size() == 1 ? names_[0] + (shape.empty() ? "" : fmt::format(" (shape {})", shape))
+                                        : fmt::format("{} ({})", listed(fold_names(names_, job_.parameter_names()), 3),
+                                                      counted(names_.size(), "parameter"));
+    tell_making();
+    tell_reading();
+    for (size_t loss = 0; loss < ledger_.losses.size(); ++loss) tell_loss(loss, terms[loss]);
+    tell_steps();
+    tell_facts("frozen", "");
+    tell_facts("reduced", job_.world_size() > 1 ? "by nothing that gradblame saw" : "");
+    tell_facts("stepped", entry_.parameter().updated ? "by no optimizer, but other code writes it" : "by no optimizer");
+    for (const Finding& finding : report.findings) {
+      if (std::find(finding.parameters.begin(), finding.parameters.end(), names_[0]) == finding.parameters.end())
+        continue;
+      add("finding", fmt::format("{}[{}]: {}", name_of(finding.severity), finding.kind, finding.message),
+          finding.cause.site);
+    }
+    return std::move(story_);
+  }
+
+ private:
+  void add(const char* role, std::string text, Site site = {}) {
+    story_.lines.push_back({role, std::move(text), std::move(site)});
+  }
+
+  ParameterList ids_in(const Process& process) const {
+    ParameterList ids;
+    for (const std::string& name : names_) {
+      if (const auto id = process.parameter_named(name)) ids.push_back(*id);
+    }
+    return ids;
+  }
+
+  // Each line once, and not too many.
+  void add_places(const char* role, const std::vector<std::pair<std::string, StackId>>& places) {
+    std::set<std::pair<std::string_view, uint32_t>> lines;
+    for (const auto& [text, stack] : places) {
+      const Call call = process_.code.call(process_.code.location(stack));
+      if (lines.insert({call.file, call.line}).second && lines.size() <= kMostPlaces)
+        add(role, text, process_.site(stack));
+    }
+    if (lines.size() > kMostPlaces) add(role, "and at " + counted(lines.size() - kMostPlaces, "more line"));
+  }
+
+  void tell_making() {
+    std::vector<std::pair<std::string, StackId>> places;
+    for (const ParameterId id : ids_in(process_)) {
+      const Parameter& parameter = process_.parameters[id];
+      const Module& owner = process_.module(parameter.module);
+      const StackId stack = parameter.declared_at != 0 ? parameter.declared_at : owner.built_at;
+      if (stack != 0)
+        places.emplace_back(owner.type.empty() ? "outside any module" : fmt::format("in {}", owner.type), stack);
+    }
+    add_places("made", places);
+  }
+
+  void tell_reading() {
+    if (process_.backwards.empty()) return;
+    const uint32_t fed = entry_.parameter().first_gradient;
+    const ParameterList ids = ids_in(process_);
+    const Flow::Request request{.backward = fed != kNone ? fed : 0, .harmed = {ids.begin(), ids.end()}};
+    std::vector<std::pair<std::string, StackId>> places;
+    for (const Part& part : Flow(process_, request).parts) {
+      const auto is_ours = [&](ParameterId id) { return request.harmed.contains(id); };
+      if (!part.ops.empty() && std::any_of(part.parameters.begin(), part.parameters.end(), is_ours))
+        places.emplace_back(fmt::format("by `{}`", part.ops[0]), part.stack);
+    }
+    add_places("read", places);
+    if (places.empty())
+      add("read",
+          fmt::format("by nothing on the way to a loss, in step {}", process_.backwards[request.backward].step));
+  }
+
+  void tell_loss(size_t index, const std::vector<LossTerm>& terms) {
+    const Ledger::Loss& loss = ledger_.losses[index];
+    const uint64_t reached = entry_.reached[index];
+    const bool accumulates = loss.process->backwards[loss.backward].accumulates();
+    const std::string times = counted(loss.count, "time") + (job_.processes.size() > 1 ? ", over all ranks" : "");
+    add("loss",
+        fmt::format("{} {}", loss.label,
+                    reached == 0 ? fmt::format("does not {} it (run {})", accumulates ? "reach" : "ask for", times)
+                    : reached == loss.count ? "always reaches it (run " + times + ")"
+                                            : fmt::format("reaches it {} of {}", reached, times)));
+    const auto id = loss.process->parameter_named(names_[0]);
+    for (const LossTerm& term : terms) {
+      if (id && has(loss.process->list(loss.process->backwards[loss.backward].reached), *id))
+        add("loss", fmt::format("- its term `{}` {}", term.label, term.reaches.contains(*id) ? "does" : "does not"));
+    }
+    if (reached < loss.count && index < kMostLossesExplained && !ledger_.is_frozen(entry_)) tell_cut(index);
+  }
+
+  // From the first backward of this loss that passed it by.
+  void tell_cut(size_t loss) {
+    const bool feeds_another = entry_.reached[loss] == 0 && std::any_of(entry_.reached.begin(), entry_.reached.end(),
+                                                                        [](uint64_t count) { return count > 0; });
+    for (size_t number = 0; number < job_.processes.size(); ++number) {
+      const Process& process = *job_.processes[number];
+      const ParameterList ids = ids_in(process);
+      std::set<ListId> checked;
+      for (size_t index = 0; index < process.backwards.size() && !ids.empty(); ++index) {
+        const Backward& backward = process.backwards[index];
+        if (!backward.completed() || !backward.accumulates() || ledger_.loss_of(number, backward) != loss ||
+            !checked.insert(backward.reached).second || has(process.list(backward.reached), ids[0]))
+          continue;
+        for (const LostGradient& lost : explain_lost_gradients(job_, process, index, ids)) {
+          // That one loss has nothing to do with another's parameters needs no reason.
+          if ((feeds_another && !lost.reaches_loss) || lost.cut.cause.site.location() == nullptr) continue;
+          const std::string rank = job_.world_size() > 1 ? fmt::format("rank {}, ", process.rank) : "";
+          add("cut", fmt::format("{}step {}. {}", rank, backward.step, lost.cut.cause.label), lost.cut.cause.site);
+        }
+        return;
+      }
+    }
+  }
+
+  void tell_steps() {
+    std::map<std::string, std::vector<int>> ranks_by_text;
+    for (const auto& process : job_.processes) {
+      const auto id = process->parameter_named(names_[0]);
+      ranks_by_text[id ? steps_with_gradient(*process, *id) : "has no such parameter"].push_back(process->rank);
+    }
+    std::map<std::vector<int>, std::string> by_ranks;
+    for (const auto& [text, ranks] : ranks_by_text) by_ranks[ranks] = text;
+    std::vector<int> others;
+    size_t told = 0;
+    for (const auto& [ranks, text] : by_ranks) {
+      if (++told <= kMostRankGroups) {
+        add("gradient", (job_.world_size() > 1 ? rank_phrase(ranks) + ": " : "") + text);
+      } else {
+        others.insert(others.end(), ranks.begin(), ranks.end());
+      }
+    }
+    if (!others.empty()) add("gradient", counted(others.size(), "more rank") + " in other steps: the page has a map");
+  }
+
+  void tell_facts(const char* role, const std::string& otherwise) {
+    const size_t before = story_.lines.size();
+    for (const size_t fact : entry_.facts) {
+      if (ledger_.facts[fact].role == role) story_.lines.push_back(ledger_.facts[fact]);
+    }
+    if (story_.lines.size() == before && !otherwise.empty()) add(role, otherwise);
+  }
+
+  const Job& job_;
+  const Ledger& ledger_;
+  const Ledger::Entry& entry_;
+  const Process& process_;
+  std::vector<std::string> names_;
+  ParameterStory story_;
+};
+
+}  // namespace
+
+ParameterStories stories_of(const Job& job, const Report& report, const std::string& glob) {
+  const Ledger ledger(job);
+  const std::vector<size_t> chosen = matching(ledger, glob);
+  const Activity activity = activity_of(job, ledger);
+  std::map<std::string_view, size_t> first_finding;
+  for (size_t index = 0; index < report.findings.size(); ++index) {
+    for (const std::string& name : report.findings[index].parameters) first_finding.try_emplace(name, index);
+  }
+  using Fate = std::tuple<size_t, bool, uint64_t, uint32_t, std::vector<uint64_t>, std::vector<size_t>>;
+  std::map<Fate, std::vector<size_t>> groups;
+  for (const size_t index : chosen) {
+    const Ledger::Entry& entry = ledger.entries[index];
+    const auto finding = first_finding.find(entry.parameter().name);
+    groups[{finding != first_finding.end() ? finding->second : SIZE_MAX, ledger.is_frozen(entry),
+            std::accumulate(entry.reached.begin(), entry.reached.end(), uint64_t{0}), activity.map_of[index],
+            entry.reached, entry.facts}]
+        .push_back(index);
+  }
+  std::vector<std::vector<LossTerm>> terms(ledger.losses.size());
+  for (size_t loss = 0; loss < std::min(terms.size(), kMostLossesExplained); ++loss)
+    terms[loss] = terms_of(ledger.losses[loss]);
+  ParameterStories told;
+  for (const auto& [fate, group] : groups) {
+    if (told.stories.size() < kMostStories) {
+      told.stories.push_back(Teller(job, ledger, group).tell(report, terms));
+    } else {
+      for (const size_t index : group) told.untold.push_back(ledger.entries[index].parameter().name);
+    }
+  }
+  told.untold = fold_names(told.untold, job.parameter_names());
+  return told;
+}
+
+}  // namespace gradblame

@@ -1,0 +1,297 @@
+#include "analyzer/views/timeline.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <span>
+
+#include "analyzer/blame/alignment.h"
+#include "analyzer/views/flow.h"
+#include "analyzer/wording.h"
+
+namespace gradblame {
+namespace {
+
+constexpr size_t kMostColumns = 6, kMostMoments = 1500, kBackwardsAfterDivergence = 1;
+constexpr Ordinal kLongestWindow = 2'000'000;
+
+struct Window {
+  Ordinal first = 1, last = 0;
+};
+
+// The first backward that begins after `ordinal`.
+size_t backward_after(const Process& process, Ordinal ordinal) {
+  const auto found = std::partition_point(process.backwards.begin(), process.backwards.end(),
+                                          [&](const Backward& each) { return each.begin <= ordinal; });
+  return static_cast<size_t>(found - process.backwards.begin());
+}
+
+// Where the work for this backward begins: after the one before it, and after the optimizer's steps on that.
+Ordinal start_of(const Process& process, size_t backward) {
+  if (backward == 0) return 1;
+  const Backward& before = process.backwards[backward - 1];
+  const Ordinal limit = backward < process.backwards.size() ? process.backwards[backward].begin : process.trace.end();
+  const auto after = std::partition_point(process.steps.begin(), process.steps.end(),
+                                          [&](const Step& each) { return each.ordinal < limit; });
+  return std::max({before.begin, before.end, after == process.steps.begin() ? 0 : std::prev(after)->ordinal}) + 1;
+}
+
+Ordinal end_before(const Process& process, size_t backward) {
+  return backward < process.backwards.size() ? start_of(process, backward) - 1 : process.trace.end();
+}
+
+std::span<const Collective> collectives_in(const Process& process, Window window) {
+  const auto from = [&](Ordinal ordinal) {
+    return std::partition_point(process.collectives.begin(), process.collectives.end(),
+                                [&](const Collective& each) { return each.ordinal < ordinal; });
+  };
+  return {from(window.first), from(std::max(window.first, window.last + 1))};
+}
+
+// Finds the same stretch of the run on every rank.
+class Windows {
+ public:
+  Windows(const Job& job, const Finding* finding) : reference_(job.processes[0].get()) {
+    if (finding != nullptr) {
+      reference_ = job.processes[finding->focus.process].get();
+      divergence = finding->focus.divergence;
+    }
+    if (finding != nullptr && divergence.empty() && finding->blocks_ranks) find_divergence(job);
+    for (const auto& process : job.processes) {
+      if (!divergence.empty() && process->rank == divergence.begin()->first) reference_ = process.get();
+    }
+    const size_t count = reference_->backwards.size();
+    size_t backward = finding != nullptr ? finding->focus.backward.value_or(count) : count;
+    // One step that went well is there to compare with.
+    if (!divergence.empty())
+      backward = std::max<size_t>(backward_after(*reference_, divergence.begin()->second), 2) - 2;
+    if (count == 0) return;
+    backward = std::min(backward, count - 1);
+    const Round round = round_around(*reference_, backward);
+    step = finding != nullptr && finding->step != 0 ? finding->step : reference_->backwards[backward].step;
+    first_ = round.first;
+    backwards_ = round.last - round.first + 1;
+    const auto earlier = collectives_in(*reference_, {1, start_of(*reference_, first_) - 1});
+    anchor_ = earlier.empty() ? nullptr : &earlier.back();
+  }
+
+  Window of(const Process& process) const {
+    size_t first = std::min(first_, process.backwards.size());
+    Ordinal start = start_of(process, first);
+    // A rank that skipped a backward is at another step when it makes the same call.
+    if (const Collective* anchor = anchor_on(process); anchor != nullptr && &process != reference_) {
+      first = backward_after(process, anchor->ordinal);
+      start = start_of(process, first);
+      const auto between = collectives_in(process, {anchor->ordinal + 1, start - 1});
+      if (start <= anchor->ordinal || !between.empty()) start = anchor->ordinal + 1;
+    }
+    Ordinal last = divergence.empty() ? end_before(process, first + backwards_) : process.trace.end();
+    if (const auto own = divergence.find(process.rank); own != divergence.end())
+      last = end_before(process, backward_after(process, own->second) + kBackwardsAfterDivergence);
+    return {std::max(start, last > kLongestWindow ? last - kLongestWindow : 1), last};
+  }
+
+  std::map<int, Ordinal> divergence;
+  uint64_t step = 0;
+
+ private:
+  void find_divergence(const Job& job) {
+    for (const Channel& channel : channels_of(job)) {
+      const std::optional<Mismatch> mismatch = divergence.empty() ? first_mismatch(channel) : std::nullopt;
+      for (const Lane& lane : channel.lanes) {
+        if (const Collective* call = mismatch ? lane.call_number(mismatch->number) : nullptr)
+          divergence[lane.process->rank] = call->ordinal;
+      }
+    }
+  }
+
+  const Collective* anchor_on(const Process& process) const {
+    if (anchor_ == nullptr) return nullptr;
+    const std::string& key = reference_->groups.at(anchor_->group).key;
+    const auto found =
+        std::find_if(process.collectives.rbegin(), process.collectives.rend(), [&](const Collective& each) {
+          return each.number == anchor_->number && process.groups.at(each.group).key == key;
+        });
+    return found == process.collectives.rend() ? nullptr : &*found;
+  }
+
+  const Process* reference_;
+  const Collective* anchor_ = nullptr;  // The reference's last before the window.
+  size_t first_ = 0, backwards_ = 1;
+};
+
+// Cheap, since it reads no events: only one rank of each signature is expanded.
+std::string signature_of(const Process& process, Window window, const RankSummary& summary) {
+  std::string signature = window.last >= process.trace.end() ? summary.state + summary.last_seen.brief() : "";
+  const auto add = [&](ListId id) {
+    const ParameterList& list = process.list(id);
+    signature += std::to_string(
+        std::hash<std::string_view>{}({reinterpret_cast<const char*>(list.data()), list.size() * sizeof(ParameterId)}));
+  };
+  for (const Collective& call : collectives_in(process, window)) {
+    signature += fmt::format(" {} {} {} ", process.trace.text(call.op), call.bytes, call.peer);
+    add(call.payload);
+  }
+  for (size_t index = backward_after(process, window.first - 1); index < backward_after(process, window.last);
+       ++index) {
+    signature += fmt::format(" {} {} ", process.backwards[index].step, process.backwards[index].completed());
+    add(process.backwards[index].reached);
+  }
+  return signature;
+}
+
+class Narrator {
+ public:
+  Narrator(const Process& process, const Finding* finding) : process_(process), finding_(finding) {}
+
+  std::vector<Moment> tell(Window window, const RankSummary& summary, const Windows& windows) && {
+    calls_ = collectives_in(process_, window);
+    const auto own = windows.divergence.find(process_.rank);
+    divergence_ = own != windows.divergence.end() ? own->second : 0;
+    process_.trace.visit(window.first, window.last, [&](Ordinal ordinal, const Event& event) { add(ordinal, event); });
+    if (window.last < process_.trace.end()) return std::move(moments_);
+    static const std::map<std::string_view, const char*> endings = {{"finished", "finished"},
+                                                                    {"failed", "ended with that error"},
+                                                                    {"running", "is still running, last seen at"},
+                                                                    {"killed", "was killed, or crashed, after"}};
+    push({"end", endings.contains(summary.state) ? endings.at(summary.state) : "its trace ends here", last_stack_});
+    if (summary.state == "finished" || summary.state == "failed") moments_.back().stack = 0;
+    const bool takes_part =
+        finding_ == nullptr || std::count(finding_->ranks.begin(), finding_->ranks.end(), process_.rank) > 0;
+    moments_.back().diverges = !windows.divergence.empty() && divergence_ == 0 && takes_part;
+    return std::move(moments_);
+  }
+
+  bool shows_focus = false;
+
+ private:
+  void push(Moment moment) {
+    moment.slot = slot_;
+    moments_.push_back(std::move(moment));
+  }
+
+  void add(Ordinal ordinal, const Event& event) {
+    if (event.stack != 0) last_stack_ = event.stack;
+    if (shows_focus && (ordinal == finding_->focus.cause || ordinal == finding_->focus.victim)) {
+      push({"trouble",
+            ordinal == finding_->focus.cause ? "cause: " + finding_->cause.label : "a tensor is saved for backward",
+            event.stack});
+    }
+    if (slot_ < calls_.size() && calls_[slot_].ordinal == ordinal) add_collective(calls_[slot_]);
+    if (event.kind == Kind::Armed) push({"forward", "forward returns; DDP expects a backward", event.stack});
+    if (event.kind == Kind::Gradient) add_gradient(event);
+    if (event.kind == Kind::UnitState) add_state(event);
+    if (event.kind == Kind::Step) push({"step", fmt::format("{} steps", process_.trace.text(event.name)), event.stack});
+    if (event.kind == Kind::Failure && event.has(flag::kUncaught))
+      push({"trouble", first_sentence(process_.trace.text(event.name)), event.stack});
+    if ((event.kind != Kind::BackwardBegin && event.kind != Kind::BackwardEnd) || event.has(flag::kInBackward)) return;
+    const size_t next = backward_after(process_, ordinal);
+    if (next == 0) return;
+    if (event.kind == Kind::BackwardEnd) return end_backward(next - 1);
+    const Backward& backward = process_.backwards[next - 1];
+    push({"backward",
+          fmt::format("{} of step {}", backward.accumulates() ? "backward" : "autograd.grad", backward.step),
+          event.stack});
+  }
+
+  void add_collective(const Collective& call) {
+    Collective bare = call;
+    bare.payload = 0;
+    const std::string_view purpose = call.payload != 0 ? process_.trace.text(call.purpose) : "";
+    const bool is_bucket = purpose == "gradients" && process_.units.empty();
+    push({.kind = "collective",
+          .text = describe_call(process_, bare) + (is_bucket         ? fmt::format(", bucket {}", buckets_++)
+                                                   : purpose.empty() ? ""
+                                                                     : fmt::format(", {}", purpose)),
+          .stack = call.stack,
+          .parameters = process_.list(call.payload),
+          .diverges = call.ordinal == divergence_});
+    ++slot_;
+  }
+
+  void add_gradient(const Event& event) {
+    const Meaning* meaning = event.inputs.empty() ? nullptr : process_.meaning(event.inputs[0].id);
+    if (meaning == nullptr || meaning->parameters.size() != 1 || event.has(flag::kUndefined)) return;
+    const ParameterId id = meaning->parameters[0];
+    if (meaning->role == Meaning::Role::Shard && process_.parameters[id].tensor != event.inputs[0].id) return;
+    if (moments_.empty() || std::string_view(moments_.back().kind) != "gradients") push({"gradients", "ready"});
+    moments_.back().parameters.push_back(id);
+  }
+
+  // A unit's own state and its parameters' go together; one of them is enough.
+  void add_state(const Event& event) {
+    const auto unit = process_.units.find(event.subject);
+    if (unit == process_.units.end()) return;
+    const auto owner = unit->second.parameters.empty() ? trace::StateOwner::Unit : trace::StateOwner::Parameters;
+    if (event.value != static_cast<uint64_t>(owner)) return;
+    for (const Call& call : process_.code.calls(event.stack)) {
+      if (call.origin == Origin::Torch && contains(call.function, "prefetch")) return;
+    }
+    push(
+        {"state", fmt::format("{} → {}", process_.module_label(unit->second.module), process_.trace.text(event.name))});
+  }
+
+  void end_backward(size_t index) {
+    buckets_ = 0;
+    const Backward& backward = process_.backwards[index];
+    if (backward.failed()) return push({"trouble", "backward fails: " + first_sentence(backward.error)});
+    push({"backward", "backward returns"});
+    for (const Reduction& reduction : process_.reductions) {
+      if (reduction.finished || reduction.last_backward != index) continue;
+      const std::set<ParameterId> marked(process_.list(reduction.marked).begin(),
+                                         process_.list(reduction.marked).end());
+      ParameterList awaited = process_.reducers.at(reduction.reducer).parameters;
+      std::erase_if(awaited, [&](ParameterId id) { return marked.contains(id); });
+      if (!awaited.empty()) push({"trouble", "DDP still waits for", 0, awaited});
+    }
+  }
+
+  const Process& process_;
+  const Finding* finding_;
+  std::span<const Collective> calls_;
+  Ordinal divergence_ = 0;
+  StackId last_stack_ = 0;
+  size_t slot_ = 0, buckets_ = 0;
+  std::vector<Moment> moments_;
+};
+
+}  // namespace
+
+Timeline timeline_of(const Job& job, const Report& report) {
+  const Finding* finding =
+      report.findings.empty() || report.findings[0].severity == Severity::Note ? nullptr : report.findings.data();
+  const Windows windows(job, finding);
+  Timeline timeline{.step = windows.step};
+  std::map<std::string, size_t> by_signature;
+  for (size_t index = 0; index < job.processes.size(); ++index) {
+    const Process& process = *job.processes[index];
+    const std::string signature = signature_of(process, windows.of(process), report.ranks[index]);
+    const size_t number = by_signature.try_emplace(signature, by_signature.size()).first->second;
+    if (number == timeline.columns.size()) timeline.columns.push_back({index});
+    if (finding != nullptr && finding->focus.process == index) timeline.columns[number].process = index;
+    timeline.columns[number].ranks.push_back(process.rank);
+  }
+  // Where not all fit, the one that is blamed comes first.
+  if (timeline.columns.size() > kMostColumns && finding != nullptr) {
+    std::stable_partition(timeline.columns.begin(), timeline.columns.end(), [&](const Timeline::Column& column) {
+      return column.process == finding->focus.process ||
+             (!finding->cause.ranks.empty() &&
+              std::count(column.ranks.begin(), column.ranks.end(), finding->cause.ranks[0]) > 0);
+    });
+  }
+  for (; timeline.columns.size() > kMostColumns; timeline.columns.pop_back()) {
+    const std::vector<int>& ranks = timeline.columns.back().ranks;
+    timeline.other_ranks.insert(timeline.other_ranks.end(), ranks.begin(), ranks.end());
+  }
+  for (Timeline::Column& column : timeline.columns) {
+    const Process& process = *job.processes[column.process];
+    Narrator narrator(process, finding);
+    narrator.shows_focus = finding != nullptr && finding->focus.process == column.process;
+    column.moments = std::move(narrator).tell(windows.of(process), report.ranks[column.process], windows);
+    column.dropped = column.moments.size() - std::min(column.moments.size(), kMostMoments);
+    column.moments.erase(column.moments.begin(), column.moments.begin() + static_cast<ptrdiff_t>(column.dropped));
+  }
+  return timeline;
+}
+
+}  // namespace gradblame
