@@ -10,6 +10,9 @@ namespace gradblame {
 std::string render_text(const Report& report, bool colour);
 std::string render_finding(const Finding& finding, bool colour);
 
+// "1 error in 3 backwards on 2 ranks"
+std::string summary_line(const Report& report);
+
 // Where each rank was last seen, with equal ranks grouped.
 std::string render_whereabouts(const Report& report, bool colour);
 

@@ -1,0 +1,34 @@
+#include "analyzer/analyze.h"
+#include "cli/command.h"
+#include "cli/output.h"
+#include "cli/selection.h"
+#include "viz/story_text.h"
+
+namespace gradblame::cli {
+namespace {
+
+class WhyCommand : public Command {
+ public:
+  void declare(Arguments& arguments) override {
+    arguments.text("parameter", "PARAMETER", glob_, "A parameter's name, a module's path, or a glob in quotes");
+    arguments.require("parameter");
+    selection_.declare(arguments);
+  }
+
+  int execute() override {
+    const Job job = load_selected_job(selection_);
+    print(stdout, render_stories(stories_of(job, analyze(job), glob_), wants_colour(stdout)));
+    return 0;
+  }
+
+ private:
+  Selection selection_;
+  std::string glob_;
+};
+
+const bool kAdded =
+    add_command<WhyCommand>({40, "why", "Tell a parameter's story: who reads, reaches, reduces and steps it",
+                             "  gradblame why head.weight\n  gradblame why 'decoder.*'"});
+
+}  // namespace
+}  // namespace gradblame::cli
