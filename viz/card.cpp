@@ -12,7 +12,7 @@ struct Style {
   const char* name;
   double letter, height;
 };
-constexpr Style kTag{"tag", 7.6, 16}, kTitle{"name", 7.9, 17}, kDetail{"detail", 6.3, 14}, kCode{"code", 7.3, 17},
+constexpr Style kTag{"tag", 7.2, 16}, kTitle{"name", 7.9, 17}, kDetail{"detail", 6.3, 14}, kCode{"code", 7.3, 17},
     kStatus{"status", 7.1, 15};
 constexpr size_t kLongestTitle = 44, kLongestCode = 60, kDetailWidth = 52, kMostDetailLines = 4;
 
@@ -37,7 +37,7 @@ Card card_of(const Box& box) {
     card.height += style.height;
     card.lines.push_back({style.name, text, style.height});
   };
-  add(kTag, printable(box.tag));
+  add(kTag, clipped_in_middle(printable(box.tag), kLongestCode));
   add(kTitle, clipped_in_middle(printable(box.title), kLongestTitle));
   std::vector<std::string> details = wrapped(printable(box.detail), kDetailWidth);
   if (details.size() > kMostDetailLines) {

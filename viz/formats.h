@@ -6,11 +6,13 @@
 
 #include "analyzer/finding.h"
 #include "analyzer/model/job.h"
+#include "analyzer/views/pictures.h"
 
 namespace gradblame {
 
 struct RenderOptions {
   bool colour = false;
+  PictureChoice picture{};  // For DOT and SVG.
 };
 
 using Renderer = std::string (*)(const Job&, const Report&, const RenderOptions&);

@@ -145,6 +145,7 @@ class Graph {
     if (!arrow.label.empty()) set(edge, "label", label("  " + arrow.label));
     set(edge, "arrowsize", "0.7");
     if (is_cut) set(edge, "weight", "4");
+    if (is_cut && arrow.label.empty()) set(edge, "label", " ");  // Makes room for the cross.
     if (!dressed_) return;
     const auto [colour, style] = kByType.at(static_cast<size_t>(arrow.type));
     set(edge, "color", colour);

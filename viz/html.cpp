@@ -4,11 +4,15 @@
 
 #include "viz/embedded.h"
 #include "viz/formats.h"
+#include "viz/page_data.h"
 #include "viz/plain_text.h"
 #include "viz/text.h"
+#include "viz/within_time.h"
 
 namespace gradblame {
 namespace {
+
+constexpr std::chrono::seconds kTimeForViews{60};
 
 // Replaces each {{name}} with a value, or else with that file of viz/page/. What is put in is not searched again.
 std::string filled(std::string_view form, const std::map<std::string, std::string>& values) {
@@ -29,8 +33,12 @@ const bool kAdded = add_format(
 }  // namespace
 
 std::string render_html(const Job& job, const Report& report) {
+  // The views expand steps again. If they run out of time or memory, the findings are still worth a page.
+  std::string data = within_time(1, kTimeForViews, [&](size_t) { return page_data(job, report); })[0];
+  if (data.empty()) data = page_data_without_views(report);
   return filled(embedded_files().at("viz/page/page.html"), {{"signature", std::string(kPageSignature)},
                                                             {"title", markup_escaped(printable(job.name))},
+                                                            {"data", data},
                                                             {"text", markup_escaped(render_text(report, false))}});
 }
 

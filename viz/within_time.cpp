@@ -7,6 +7,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <csignal>
@@ -44,9 +45,11 @@ void collect(int pipe, Clock::time_point deadline, std::vector<std::string>& res
     const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now());
     if (poll(&waiting, 1, std::max(static_cast<int>(left.count()), 0)) <= 0) continue;
     const ssize_t bytes = read(pipe, buffer.data(), buffer.size());
+    if (bytes < 0 && errno == EINTR) continue;
     if (bytes <= 0) return;
+    const size_t searched = partial.size();
     partial.append(buffer.data(), static_cast<size_t>(bytes));
-    for (size_t end = partial.find('\0'); end != std::string::npos; end = partial.find('\0')) {
+    for (size_t end = partial.find('\0', searched); end != std::string::npos; end = partial.find('\0')) {
       results.push_back(partial.substr(0, end));
       partial.erase(0, end + 1);
     }

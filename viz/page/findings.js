@@ -1,0 +1,43 @@
+// The verdict, the findings and what was not judged.
+function trailView({title, stations, cutAfter}) {
+  return el("p.trail", {}, title && el("span.hint", {}, `${title}:`), stations.map((station, index) => [
+    index > 0 && (cutAfter === index - 1 ? el("span.cross", {role: "img", "aria-label": "cut"}, "×") : el("span.hint", {}, "→")),
+    el("code", {}, station),
+  ]));
+}
+
+function evidenceView({label, site}, isCause) {
+  return el(isCause ? "div.evidence.is-cause" : "div.evidence", {},
+    el("p.label", {}, prose(label + (locationOf(site) ? ":" : "."))), siteView(site, isCause ? 2 : 0));
+}
+
+function findingView(finding, number) {
+  const id = `finding-${number + 1}`;
+  return el(`article.finding.card.${finding.severity}`, {id, tabindex: -1},
+    el("h2", {}, el("a.badge", {href: `#${id}`, title: "Link to this finding"}, `${finding.severity}: ${finding.kind}`), " ", prose(finding.message)),
+    el("p.hint", {}, prose(finding.context)),
+    el("div.columns", {}, el("div", {},
+      evidenceView(finding.cause, true),
+      finding.trails.map(trailView),
+      finding.story.filter(({site}) => locationOf(site)).map((each) => evidenceView(each, false)),
+      finding.remarks.map((remark) => el("p", {}, prose(remark))),
+      el("ul.fixes", {}, finding.fixes.map((fix) => el("li", {}, el("b", {}, "fix"), el("span", {}, prose(fix))))),
+      finding.parameters.length > 0 && folded(counted(finding.parameters.length, "parameter"), () => nameList(finding.parameters)),
+      finding.about && folded(`What is ${finding.kind}?`, () =>
+        el("p", {}, prose(`${finding.about} More: \`gradblame explain ${finding.kind}\``))))));
+}
+
+function showFindings(section) {
+  const isClean = data.findings.every(({severity}) => severity === "note") && !data.notJudged.length &&
+    data.ranks.every(({state}) => state !== "failed");
+  fill(section, {}, [
+    el(isClean ? "h1.clean" : "h1", {}, isClean && "✓ ", data.summary[0].toUpperCase() + data.summary.slice(1)),
+    data.findings.length > 1 && el("ol.contents", {}, data.findings.map(({severity, kind, message}, number) =>
+      el("li", {}, el("a", {href: `#finding-${number + 1}`}, `${severity}: ${kind}`), " ", prose(message)))),
+    data.findings.map(findingView),
+    data.notJudged.map(([message, remedy]) =>
+      el("p.card.gap", {}, el("b", {}, "Not judged: "), prose(message + (remedy ? `. To judge it, ${remedy}.` : ".")))),
+  ]);
+  section.querySelectorAll(".finding > .columns").forEach((columns, number) => addGraph(columns, number));
+  if (!data.findings.length) addGraph(section, 0);
+}

@@ -1,0 +1,71 @@
+// Source excerpts and stacks. A site is a list of frame numbers, innermost first.
+function framesOf(site) {
+  return (Array.isArray(site) ? site : data.sites[site]).map((number) => data.frames[number]);
+}
+
+function locationOf(site) {
+  return framesOf(site).find((frame) => frame.origin !== "torch");
+}
+
+function ownLineOf(site) {
+  return framesOf(site).find((frame) => frame.origin === "user") || locationOf(site);
+}
+
+function placeOf(frame) {
+  return frame.line ? `${frame.file}:${frame.line}` : frame.file;
+}
+
+function frameTitle(frame) {
+  return [
+    el("b", {}, placeOf(frame)),
+    frame.function && frame.function !== "<module>" && ` in ${frame.function}`,
+    frame.module && ` (module ${frame.module})`,
+  ];
+}
+
+// The lines within `context` of the marked ones, less the indentation that they share.
+function excerptLines(frame, context) {
+  const all = data.excerpts[frame.excerpt];
+  const last = Math.max(frame.line, ...all.filter((line) => line[2]).map(([number]) => number));
+  const lines = all.filter(([number]) => number >= frame.line - context && number <= last + context);
+  const isBlank = (line) => !line.slice(1).join("").trim();
+  while (lines.length && isBlank(lines[0])) lines.shift();
+  while (lines.length && isBlank(lines.at(-1))) lines.pop();
+  if (!lines.length) return el("p.hint.no-source", {}, "The trace does not hold this source.");
+  const indent = Math.min(...lines.filter((line) => !isBlank(line)).map((line) => line.slice(1).join("").search(/\S/)));
+  return el("pre", {}, lines.map(([number, before, marked, after]) =>
+    el(marked ? "span.line.marked" : "span.line", {},
+      el("span.number", {}, number),
+      el("span", {}, before.slice(indent), marked && el("mark", {}, marked), before || marked ? after : after.slice(indent)))));
+}
+
+function excerpt(frame, context) {
+  return el("div.excerpt", {}, el("div.place", {}, frameTitle(frame)), excerptLines(frame, context));
+}
+
+// Frames outside the user's own code are folded, run by run.
+function stackView(frames) {
+  const runs = [];
+  for (const frame of frames) {
+    if (frame.origin === "user" || !runs.length || runs.at(-1)[0].origin === "user") runs.push([]);
+    runs.at(-1).push(frame);
+  }
+  const frameView = (frame) => data.excerpts[frame.excerpt].length
+    ? folded(frameTitle(frame), () => el("div.excerpt", {}, excerptLines(frame, 3)))
+    : el("div.bare", {}, frameTitle(frame));
+  const packagesOf = (run) => [...new Set(run.map(({file}) => (file.startsWith("/") ? "python" : file.split("/")[0])))];
+  return el("div.stack", {}, runs.map((run) => run[0].origin === "user"
+    ? frameView(run[0])
+    : folded(el("i", {}, `${counted(run.length, "library frame")}: ${packagesOf(run).join(", ")}`), () => run.map(frameView))));
+}
+
+// A line in a library comes with the user's own line that led to it.
+function siteView(site, context = 2) {
+  const frames = framesOf(site), location = locationOf(site);
+  const own = frames.find((frame) => frame.origin === "user");
+  return [
+    location && excerpt(location, context),
+    own && own !== location && el("div.caller", {}, excerpt(own, 0)),
+    frames.length > 1 && el("div.stack-fold", {}, folded(`Stack, innermost first (${frames.length})`, () => stackView(frames))),
+  ];
+}

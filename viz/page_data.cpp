@@ -1,0 +1,315 @@
+#include "viz/page_data.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <tuple>
+
+#include "analyzer/views/activity.h"
+#include "analyzer/views/pictures.h"
+#include "analyzer/views/timeline.h"
+#include "analyzer/wording.h"
+#include "viz/manual.h"
+#include "viz/plain_text.h"
+#include "viz/svg.h"
+#include "viz/terminal.h"
+#include "viz/text.h"
+#include "viz/within_time.h"
+
+namespace gradblame {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr size_t kMostAlbums = 10, kMostPictures = 48, kMostPictureBytes = 2'000'000, kMostLossesSplit = 4;
+constexpr std::chrono::seconds kFoldingTime{5}, kLayoutTime{10};
+
+Json texts(const std::vector<std::string>& raw) {
+  Json list = Json::array();
+  for (const std::string& text : raw) list.push_back(printable(text));
+  return list;
+}
+
+// Stacks are lists of numbers into `frames`, and those refer to `excerpts`, since most of them recur.
+class Places {
+ public:
+  Json site(const Site& site) {
+    Json stack = Json::array();
+    for (const Frame& frame : site.stack) stack.push_back(number_of(frame));
+    return stack;
+  }
+
+  Json evidence(const Evidence& each) {
+    return {{"role", each.role}, {"label", printable(each.label)}, {"site", site(each.site)}};
+  }
+
+  // Without torch's frames, and as a number into `sites`.
+  size_t shared_site(const Site& whole) {
+    std::vector<size_t> stack;
+    for (const Frame& frame : whole.stack) {
+      if (frame.origin != Origin::Torch) stack.push_back(number_of(frame));
+    }
+    const auto [known, is_new] = site_numbers_.try_emplace(stack, sites.size());
+    if (is_new) sites.push_back(stack);
+    return known->second;
+  }
+
+  Json frames = Json::array(), excerpts = Json::array(), sites = Json::array();
+
+ private:
+  using Key = std::tuple<uint32_t, uint32_t, uint32_t, uint32_t, std::string, std::string>;
+
+  size_t number_of(const Frame& frame) {
+    const Key key{frame.line, frame.column, frame.end_line, frame.end_column, frame.file, frame.function};
+    const auto [known, is_new] = frame_numbers_.try_emplace({key, frame.module}, frames.size());
+    if (!is_new) return known->second;
+    frames.push_back({{"file", printable(frame.file)},
+                      {"line", frame.line},
+                      {"function", printable(frame.function)},
+                      {"module", printable(frame.module)},
+                      {"origin", frame.origin == Origin::User      ? "user"
+                                 : frame.origin == Origin::Library ? "library"
+                                                                   : "torch"},
+                      {"excerpt", excerpt_of(key, frame)}});
+    return known->second;
+  }
+
+  size_t excerpt_of(const Key& key, const Frame& frame) {
+    const auto [known, is_new] = excerpt_numbers_.try_emplace(key, excerpts.size());
+    if (!is_new) return known->second;
+    Json lines = Json::array();
+    for (const auto& [number, text] : frame.source) {
+      const MarkedLine line = marked_line(frame, number);
+      lines.push_back({number, line.before, line.marked, line.after});
+    }
+    excerpts.push_back(std::move(lines));
+    return known->second;
+  }
+
+  std::map<std::pair<Key, std::string>, size_t> frame_numbers_;
+  std::map<Key, size_t> excerpt_numbers_;
+  std::map<std::vector<size_t>, size_t> site_numbers_;
+};
+
+Json finding_data(const Finding& finding, Places& places) {
+  Json json = {{"kind", finding.kind},
+               {"severity", name_of(finding.severity)},
+               {"about", manual_summary(finding.kind)},
+               {"message", printable(finding.message)},
+               {"context", printable(finding.context)},
+               {"cause", places.evidence({finding.cause.kind, finding.cause.label, finding.cause.site})},
+               {"remarks", texts(finding.remarks)},
+               {"fixes", texts(finding.fixes)},
+               {"parameters", Json::array()},
+               {"story", Json::array()},
+               {"trails", Json::array()}};
+  for (const Evidence& each : finding.story) json["story"].push_back(places.evidence(each));
+  for (const Trail& trail : finding.trails) {
+    json["trails"].push_back({{"title", printable(trail.title)},
+                              {"stations", texts(trail.stations)},
+                              {"cutAfter", trail.cut_after ? Json(*trail.cut_after) : Json()}});
+  }
+  return json;
+}
+
+Json rank_data(const Report& report, Places& places) {
+  std::map<std::tuple<std::string, uint64_t, uint64_t, uint64_t, size_t>, std::vector<const RankSummary*>> groups;
+  for (const RankSummary& rank : report.ranks)
+    groups[{rank.state, rank.steps, rank.backwards, rank.collectives, places.shared_site(rank.last_seen)}].push_back(
+        &rank);
+  std::map<int, Json> rows;
+  for (const auto& [key, members] : groups) {
+    std::vector<int> numbers;
+    std::set<std::string> hosts;
+    for (const RankSummary* member : members) {
+      numbers.push_back(member->rank);
+      hosts.insert(member->host);
+    }
+    const auto& [state, steps, backwards, collectives, site] = key;
+    rows[numbers[0]] = {{"ranks", rank_phrase(numbers)},
+                        {"hosts", printable(listed({hosts.begin(), hosts.end()}, 3))},
+                        {"state", state},
+                        {"steps", steps},
+                        {"backwards", backwards},
+                        {"collectives", collectives},
+                        {"site", site}};
+  }
+  Json list = Json::array();
+  for (auto& [rank, row] : rows) list.push_back(std::move(row));
+  return list;
+}
+
+Json report_data(const Report& report, Places& places) {
+  Json data = {{"job", printable(report.job)},
+               {"torch", printable(report.torch_version)},
+               {"summary", summary_line(report)},
+               {"ranks", rank_data(report, places)}};
+  for (const char* list : {"findings", "notJudged", "albums", "parameters", "losses", "facts"})
+    data[list] = Json::array();
+  for (const Finding& each : report.findings) data["findings"].push_back(finding_data(each, places));
+  for (const NotJudged& gap : report.not_judged) data["notJudged"].push_back(texts({gap.message, gap.remedy}));
+  return data;
+}
+
+class Views {
+ public:
+  Views(const Job& job, const Report& report, Places& places)
+      : job_(job), report_(report), ledger_(job), places_(places) {}
+
+  void add_to(Json& data) {
+    data["albums"] = albums();
+    data["timeline"] = timeline();
+    add_parameters(data);
+    for (size_t index = 0; index < report_.findings.size(); ++index)
+      data["findings"][index]["parameters"] = entries_named(report_.findings[index].parameters);
+  }
+
+ private:
+  std::vector<size_t> entries_named(const std::vector<std::string>& list) const {
+    const std::set<std::string_view> names(list.begin(), list.end());
+    std::vector<size_t> entries;
+    for (size_t index = 0; index < ledger_.entries.size(); ++index) {
+      if (names.contains(ledger_.entries[index].parameter().name)) entries.push_back(index);
+    }
+    return entries;
+  }
+
+  // One album for each finding, or for the first step if there is none. The first pictures are laid out first.
+  Json albums() {
+    if (graphviz_version().empty()) return Json::array();
+    std::vector<std::vector<Picture>> albums;
+    const size_t wanted = std::clamp<size_t>(report_.findings.size(), 1, kMostAlbums);
+    const auto deadline = std::chrono::steady_clock::now() + kFoldingTime;
+    for (size_t index = 0; index < wanted && (index == 0 || std::chrono::steady_clock::now() < deadline); ++index) {
+      const PictureChoice choice{.finding = report_.findings.empty() ? std::nullopt : std::optional(index + 1)};
+      albums.push_back(unfolding_pictures(job_, report_, choice, kMostPictures / wanted));
+    }
+    const size_t count = albums.size();
+    std::vector<std::pair<size_t, const Picture*>> queue;
+    for (size_t page = 0; page < kMostPictures; ++page) {
+      for (size_t album = 0; album < count; ++album) {
+        if (page < albums[album].size()) queue.emplace_back(album, &albums[album][page]);
+      }
+    }
+    const std::vector<std::string> drawn = within_time(queue.size(), kLayoutTime, [&](size_t index) {
+      return svg_element(*queue[index].second, lay_out(*queue[index].second).value());
+    });
+    Json json(count, Json::array());
+    for (size_t index = 0, bytes = 0; index < queue.size(); ++index) {
+      bytes += drawn[index].size();
+      const bool is_kept = !drawn[index].empty() && bytes <= kMostPictureBytes;
+      json[queue[index].first].push_back(is_kept ? picture(*queue[index].second, drawn[index]) : Json());
+    }
+    return json;
+  }
+
+  Json picture(const Picture& picture, const std::string& svg) {
+    Json boxes = Json::array();
+    for (const Box& box : picture.boxes) {
+      const auto [site, is_new] = box_sites_.try_emplace(box.site.get());
+      if (is_new) site->second = places_.shared_site(box.site ? *box.site : Site());
+      boxes.push_back({site->second, printable(box.module), box.unfolded, !box.unfolds.empty()});
+    }
+    return {{"svg", svg},
+            {"legend", legend_markup(picture)},
+            {"boxes", std::move(boxes)},
+            {"title", printable(picture.title)},
+            {"where", printable(picture.subtitle)}};
+  }
+
+  Json timeline() {
+    const Timeline timeline = timeline_of(job_, report_);
+    Json columns = Json::array();
+    for (const Timeline::Column& column : timeline.columns) {
+      const Process& process = *job_.processes[column.process];
+      std::map<StackId, size_t> sites;
+      Json moments = Json::array();
+      for (const Moment& moment : column.moments) {
+        const auto [site, is_new] = sites.try_emplace(process.code.location(moment.stack));
+        if (is_new) site->second = places_.shared_site(process.site(site->first));
+        std::vector<uint32_t> entries;
+        for (const ParameterId id : moment.parameters) entries.push_back(ledger_.entry_of[column.process][id]);
+        std::erase(entries, kNone);
+        moments.push_back({moment.kind, printable(moment.text), site->second, entries, moment.slot, moment.diverges});
+      }
+      columns.push_back(
+          {{"ranks", rank_phrase(column.ranks)}, {"moments", std::move(moments)}, {"dropped", column.dropped}});
+    }
+    return {{"step", timeline.step},
+            {"columns", std::move(columns)},
+            {"others", timeline.other_ranks.empty() ? "" : rank_phrase(timeline.other_ranks)}};
+  }
+
+  Json loss(size_t index) {
+    const Ledger::Loss& loss = ledger_.losses[index];
+    const std::vector<uint32_t>& entry_of = ledger_.entry_of[job_.index_of(*loss.process)];
+    Json terms = Json::array();
+    for (const LossTerm& term : index < kMostLossesSplit ? terms_of(loss) : std::vector<LossTerm>()) {
+      std::vector<uint32_t> entries;
+      for (const ParameterId id : term.reaches) entries.push_back(entry_of[id]);
+      terms.push_back(
+          {{"label", printable(term.label)}, {"site", places_.shared_site(term.site)}, {"reaches", entries}});
+    }
+    return {{"label", printable(loss.label)},
+            {"count", loss.count},
+            {"terms", std::move(terms)},
+            {"site", places_.shared_site(loss.process->site(loss.process->backwards[loss.backward].stack))}};
+  }
+
+  void add_parameters(Json& data) {
+    const Activity activity = activity_of(job_, ledger_);
+    data["activity"] = {{"lastStep", activity.last_step},
+                        {"stepsPerColumn", activity.steps_per_column},
+                        {"rows", activity.rows},
+                        {"strips", activity.strips},
+                        {"maps", activity.maps}};
+    for (size_t index = 0; index < ledger_.entries.size(); ++index) {
+      const Ledger::Entry& entry = ledger_.entries[index];
+      data["parameters"].push_back({printable(entry.parameter().name), printable(entry.parameter().shape),
+                                    entry.reached, entry.facts, activity.map_of[index]});
+    }
+    for (size_t index = 0; index < ledger_.losses.size(); ++index) data["losses"].push_back(loss(index));
+    for (const Evidence& fact : ledger_.facts) data["facts"].push_back(places_.evidence(fact));
+  }
+
+  const Job& job_;
+  const Report& report_;
+  Ledger ledger_;
+  Places& places_;
+  std::map<const Site*, size_t> box_sites_;  // Valid while albums() runs.
+};
+
+std::string script_text(Json data, Places places) {
+  data["frames"] = std::move(places.frames);
+  data["excerpts"] = std::move(places.excerpts);
+  data["sites"] = std::move(places.sites);
+  const std::string json = data.dump(-1, ' ', false, Json::error_handler_t::replace);
+  // Only "</" and "<!" mean anything to HTML in there, and the pictures are full of other "<".
+  std::string safe;
+  for (size_t at = 0; at < json.size(); ++at) {
+    if (at > 0 && json[at - 1] == '<' && (json[at] == '/' || json[at] == '!')) {
+      safe += json[at] == '/' ? "\\/" : "\\u0021";
+    } else {
+      safe += json[at];
+    }
+  }
+  return safe;
+}
+
+}  // namespace
+
+std::string page_data(const Job& job, const Report& report) {
+  Places places;
+  Json data = report_data(report, places);
+  Views(job, report, places).add_to(data);
+  return script_text(std::move(data), std::move(places));
+}
+
+std::string page_data_without_views(const Report& report) {
+  Places places;
+  Json data = report_data(report, places);
+  return script_text(std::move(data), std::move(places));
+}
+
+}  // namespace gradblame
