@@ -1,16 +1,17 @@
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <system_error>
+#include <utility>
 
-#include "analyzer/analyze.h"
+#include "cli/checking.h"
 #include "cli/child.h"
-#include "cli/command.h"
 #include "cli/hang_watch.h"
 #include "cli/output.h"
 #include "cli/package.h"
+#include "cli/page.h"
 #include "cli/resolve.h"
-#include "viz/formats.h"
 #include "viz/text.h"
 
 namespace gradblame::cli {
@@ -26,9 +27,11 @@ constexpr int kSecondsBeforeKill = 30;
 struct RunOptions {
   std::string folder = kDefaultFolder;
   std::vector<std::string> command{};
-  bool no_source = false, eager = false, kill_on_hang = false;
+  bool no_source = false, eager = false, kill_on_hang = false, check = false;
   uint64_t max_size = 256ULL << 20;
   int silence_seconds = 120;
+  int steps = -1;  // No limit.
+  CheckOptions checking{};
 };
 
 struct RunFolder {
@@ -44,6 +47,7 @@ RunFolder create_run_folder(const fs::path& output) {
   for (int number = earlier.empty() ? 1 : earlier.back().first + 1; !error; ++number) {
     const fs::path path = fs::absolute(output) / fmt::format("run-{}", number);
     if (fs::create_directory(path, error)) return {number, path};
+    if (error == std::errc::file_exists) error.clear();
   }
   throw std::runtime_error(
       fmt::format("cannot write to {}: {}. Choose another folder with -o", output.string(), error.message()));
@@ -57,58 +61,143 @@ void prepare_environment(const RunOptions& options, const fs::path& folder) {
   setenv("GRADBLAME_MAX_SIZE", std::to_string(options.max_size).c_str(), 1);
   if (options.no_source) setenv("GRADBLAME_NO_SOURCE", "1", 1);
   if (options.eager) setenv("GRADBLAME_EAGER", "1", 1);
+  if (options.steps > 0) setenv("GRADBLAME_STEPS", std::to_string(options.steps).c_str(), 1);
+}
+
+Analysis analyze_run(const RunOptions& options, int run) {
+  return Analysis([&] { return load_jobs({options.folder}, run); });
+}
+
+void write_pages(const RunOptions& options, const Analysis& analysis) {
+  for (size_t index = 0; index < analysis.jobs.size(); ++index)
+    write_page(options.folder, analysis.jobs[index], analysis.reports[index]);
+}
+
+void write_pages_of_hang(const RunOptions& options, int run) try {
+  write_pages(options, analyze_run(options, run));
+} catch (const std::exception& error) {
+  say(error.what());  // The command still has to be waited for.
 }
 
 int supervise(Child& child, const RunOptions& options, int run) {
   HangWatch watch(options.folder, run, seconds(options.silence_seconds));
+  bool hangs = false;
   for (int hung_for = 0;;) {
     if (const std::optional<int> status = child.wait(seconds(1))) return *status;
-    if ((hung_for == 0 && !watch.poll()) || !options.kill_on_hang) continue;
+    const bool hung_before = std::exchange(hangs, hung_for > 0 || watch.poll());
+    if (hangs && !hung_before && !options.kill_on_hang) write_pages_of_hang(options, run);
+    if (!hangs || !options.kill_on_hang) continue;
     if (hung_for == 0) say("ending the command, as --kill-on-hang asks");
     if (hung_for == 0 || hung_for == kSecondsBeforeKill) child.send(hung_for == 0 ? SIGTERM : SIGKILL);
     ++hung_for;
   }
 }
 
-void print_diagnosis(const RunOptions& options, int run) {
-  const std::vector<Job> jobs = load_jobs({options.folder}, run);
-  for (const Job& job : jobs) {
-    const std::string heading = jobs.size() > 1 ? fmt::format("gradblame: job {}\n\n", job.name) : "";
-    print(stderr, "\n" + heading + render_text(analyze(job), wants_colour(stderr)));
+// Beside a job that trained, one that only joined a group is of no interest.
+void drop_idle_jobs(Analysis& analysis) {
+  const auto is_idle = [](const Report& report) {
+    return report.findings.empty() && std::ranges::all_of(report.ranks, [](const RankSummary& rank) {
+             return rank.backwards == 0 && rank.state == "finished";
+           });
+  };
+  if (std::ranges::all_of(analysis.reports, is_idle)) return;
+  for (auto index = std::ssize(analysis.jobs) - 1; index >= 0; --index) {
+    if (!is_idle(analysis.reports.begin()[index])) continue;
+    analysis.jobs.erase(analysis.jobs.begin() + index);
+    analysis.reports.erase(analysis.reports.begin() + index);
   }
 }
 
-int run(const RunOptions& options) {
+void print_diagnosis(Analysis& analysis) {
+  if (analysis.jobs.empty()) say(analysis.why_empty);
+  drop_idle_jobs(analysis);
+  for (const Report& report : analysis.reports) {
+    const std::string heading = analysis.jobs.size() > 1 ? fmt::format("gradblame: job {}\n\n", report.job) : "";
+    print(stderr, "\n" + heading + render_text(report, wants_colour(stderr)));
+  }
+}
+
+Outcome print_verdict(const Analysis& analysis, const Expectations& expectations, int status) {
+  Verdict verdict = analysis.verdict(expectations);
+  if (status != 0 && verdict.outcome == Outcome::Passed)
+    verdict.add_gap({"command-failed", "the rest of the run: the command failed"});
+  print(stderr, "\n");
+  announce(verdict, stderr);
+  return verdict.outcome.value();
+}
+
+void tell_if_steps_were_ignored(const RunOptions& options, const Analysis& analysis) {
+  const auto overran = [&](const RankSummary& rank) { return rank.steps > static_cast<uint64_t>(options.steps); };
+  const auto has_overrun = [&](const Report& report) { return std::ranges::any_of(report.ranks, overran); };
+  if (options.steps > 0 && std::ranges::any_of(analysis.reports, has_overrun))
+    say("--steps did not end the program: it counts the steps of Python's torch.optim only");
+}
+
+// Under --check a finding decides the exit code, then the command's own failure, then what could not be judged.
+int conclude(const RunOptions& options, const Expectations& expectations, int run, int status) {
+  Outcome outcome = options.check ? Outcome::CouldNotJudge : Outcome::Passed;
+  try {
+    Analysis analysis = analyze_run(options, run);
+    tell_if_steps_were_ignored(options, analysis);
+    if (options.check) {
+      outcome = print_verdict(analysis, expectations, status);
+    } else {
+      print_diagnosis(analysis);
+    }
+    write_pages(options, analysis);
+  } catch (const std::exception& error) {
+    say(error.what());
+  }
+  return outcome == Outcome::Failed || status == 0 ? static_cast<int>(outcome) : end_like(status);
+}
+
+int give_up(const RunOptions& options, const RunFolder& folder, const std::system_error& error) {
+  const bool is_missing = error.code() == std::errc::no_such_file_or_directory;
+  const char* remedy = options.command[0].ends_with(".py") ? "Put `python` before the script"
+                       : is_missing                        ? "Check its name, and that its environment is active"
+                                                           : "Make it executable, or put its interpreter before it";
+  say(fmt::format("{}. {}", error.what(), remedy));
+  // Where there are earlier runs the folder stays, or `check` would pass on the one before this.
+  if (folder.number == 1) {
+    std::error_code ignored;
+    fs::remove(folder.path, ignored);
+  } else {
+    write_file(folder.path / "not-recorded.txt", error.what());
+  }
+  return is_missing ? kNotFound : kCannotExecute;
+}
+
+void refuse_bad_options(const RunOptions& options) {
   if (options.command.empty())
     throw std::invalid_argument("run needs a command, as in: gradblame run -- python train.py");
   if (options.max_size < kSmallestMaxSize) throw std::invalid_argument("--max-size must be at least 1MB");
+  if (options.steps == 0) throw std::invalid_argument("--steps must be at least 1");
+  if (!options.check && options.checking.any_given())
+    throw std::invalid_argument("these options say what to check for, so add --check");
+}
+
+int run(const RunOptions& options) {
+  refuse_bad_options(options);
+  // Now, so that a mistake in the file does not cost a whole run.
+  const Expectations expectations = options.check ? options.checking.load() : Expectations{};
   const RunFolder folder = create_run_folder(options.folder);
   prepare_environment(options, folder.path);
   std::optional<Child> child;
   try {
     child.emplace(options.command);
   } catch (const std::system_error& error) {
-    fs::remove(folder.path);
-    const bool is_script = options.command[0].ends_with(".py");
-    say(fmt::format(
-        "{}. {}", error.what(),
-        is_script ? "Put `python` before the script" : "Check its name, and that its environment is active"));
-    return error.code() == std::errc::no_such_file_or_directory ? kNotFound : kCannotExecute;
+    return give_up(options, folder, error);
   }
   const int status = supervise(*child, options, folder.number);
   resolve_own_run(folder.path);
-  try {
-    print_diagnosis(options, folder.number);
-  } catch (const std::exception& error) {
-    say(error.what());
-  }
-  return end_like(status);
+  return conclude(options, expectations, folder.number, status);
 }
 
 class RunCommand : public Command {
  public:
   void declare(Arguments& arguments) override {
     arguments.text("-o,--output", "DIR", options_.folder, "Where the traces go (default: gradblame-out)");
+    arguments.count("--steps", "N", options_.steps, "End a Python program after this many optimizer steps");
     arguments.flag("--eager", options_.eager, "Run torch.compile'd code eagerly, to see inside it");
     arguments.flag("--no-source", options_.no_source, "Keep source text out of the trace");
     arguments.flag("--kill-on-hang", options_.kill_on_hang, "End the command once it is proven to hang");
@@ -116,7 +205,10 @@ class RunCommand : public Command {
                     "Show where each rank waits after this long without progress (default: 120)");
     arguments.size("--max-size", options_.max_size,
                    "Cap on each process's trace; old repeats go first (default: 256MB)");
-    arguments.command_line(options_.command, "The command follows --. gradblame exits as the command does.");
+    arguments.flag("--check", options_.check, "Judge the run as `check` does, with these options:");
+    options_.checking.declare(arguments);
+    arguments.command_line(options_.command,
+                           "The command follows --. gradblame exits as the command does, unless --check fails.");
   }
 
   int execute() override { return run(options_); }
@@ -128,7 +220,8 @@ class RunCommand : public Command {
 const bool kAdded =
     add_command<RunCommand>({10, "run", "Run a command, record its training and print the diagnosis",
                              "  gradblame run -- python train.py\n  gradblame run -- torchrun --nproc-per-node 2 "
-                             "train.py\n  srun gradblame run -o /shared/traces -- python train.py"});
+                             "train.py\n  gradblame run --check --steps 5 -- python train.py\n  srun gradblame run -o "
+                             "/shared/traces -- python train.py"});
 
 }  // namespace
 }  // namespace gradblame::cli

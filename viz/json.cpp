@@ -58,6 +58,25 @@ Json finding_json(const Finding& finding) {
   return json;
 }
 
+Json gap_json(const NotJudged& gap) { return {{"kind", gap.kind}, {"message", gap.message}, {"remedy", gap.remedy}}; }
+
+Json with_mention(Json json, const Mention& mention) {
+  json["file"] = mention.file.empty() ? Json() : Json(mention.file);
+  json["line"] = mention.line;
+  return json;
+}
+
+Json judged_json(const JudgedFinding& judged) {
+  Json json = {{"standing", name_of(judged.standing)},
+               {"job", judged.job},
+               {"unexpected", judged.unexpected},
+               {"allowed_by", Json::array()},
+               {"finding", finding_json(judged.finding)}};
+  for (const Allowance& allowance : judged.allowed_by)
+    json["allowed_by"].push_back(with_mention({{"reason", allowance.reason}}, allowance.mention));
+  return json;
+}
+
 const bool kAdded =
     add_format("json", [](const Job&, const Report& report, const RenderOptions&) { return render_json(report); });
 
@@ -78,13 +97,30 @@ Json report_json(const Report& report) {
       json["ranks"].back()["last_seen"] = frame_json(*rank.last_seen.location());
   }
   for (const Finding& finding : report.findings) json["findings"].push_back(finding_json(finding));
-  for (const NotJudged& gap : report.not_judged)
-    json["not_judged"].push_back({{"kind", gap.kind}, {"message", gap.message}, {"remedy", gap.remedy}});
+  for (const NotJudged& gap : report.not_judged) json["not_judged"].push_back(gap_json(gap));
   return json;
 }
 
-std::string render_json(const Report& report) {
-  return report_json(report).dump(2, ' ', true, Json::error_handler_t::replace) + "\n";
+std::string json_text(const Json& json) { return json.dump(2, ' ', true, Json::error_handler_t::replace) + "\n"; }
+
+std::string render_json(const Report& report) { return json_text(report_json(report)); }
+
+std::string render_json(const Verdict& verdict) {
+  Json json = {{"schema", kSchemaVersion},
+               {"outcome", name_of(verdict.outcome.value())},
+               {"config", verdict.config.empty() ? Json() : Json(verdict.config)},
+               {"jobs", verdict.jobs},
+               {"backwards", verdict.backwards},
+               {"findings", Json::array()},
+               {"not_judged", Json::array()},
+               {"accepted", Json::array()},
+               {"unused_allowances", Json::array()}};
+  for (const JudgedFinding& judged : verdict.findings) json["findings"].push_back(judged_json(judged));
+  for (const JudgedGap& each : verdict.gaps)
+    json[each.accepted ? "accepted" : "not_judged"].push_back(gap_json(each.gap));
+  for (const UnusedAllowance& unused : verdict.unused)
+    json["unused_allowances"].push_back(with_mention({{"message", unused.message}}, unused.mention));
+  return json_text(json);
 }
 
 }  // namespace gradblame

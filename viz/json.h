@@ -1,14 +1,18 @@
-// The report for programs. Fields are only ever added.
+// The report for programs. Fields are only ever added; docs/schemas/ describes each of them.
 #pragma once
 
 #include <nlohmann/json_fwd.hpp>
 #include <string>
 
-#include "analyzer/finding.h"
+#include "analyzer/expectations/verdict.h"
 
 namespace gradblame {
 
 nlohmann::ordered_json report_json(const Report& report);
 std::string render_json(const Report& report);
+std::string render_json(const Verdict& verdict);
+
+// Indented ASCII with a last line end. Bytes that are no UTF-8 are replaced.
+std::string json_text(const nlohmann::ordered_json& json);
 
 }  // namespace gradblame

@@ -19,6 +19,7 @@ from ._adapters.fsdp import Fsdp1, Fsdp2
 from ._adapters.modules import Modules
 from ._adapters.optimizers import Optimizers
 from ._adapters.patching import Patches
+from ._adapters.steps import limit_steps_if_asked
 from ._build import BuildError
 from ._native import Kind
 
@@ -47,6 +48,7 @@ class Recording:
         if find_existing:
             data_parallel.tell_rank()
             self._modules.find_existing()
+        limit_steps_if_asked(_stop_at_exit)
 
     def stop(self, error: BaseException | None = None) -> None:
         """`error` is the exception that ends the program, if any."""
@@ -74,8 +76,7 @@ class Recording:
         """A forked child gets a trace of its own once it trains."""
         if self._native.lost_in_fork():
             self.stop()
-            Recording(self.folder, find_existing=True)
-            _stop_at_worker_exit()
+            record_again(self.folder)
 
     def _catch_up(self) -> None:
         self._resume()
@@ -128,6 +129,12 @@ def _tell_run(folder: str, problem: str) -> None:
         print(f"gradblame: not recording: {problem}. The program runs without it.", file=sys.stderr, flush=True)
 
 
+def record_again(folder: str) -> None:
+    """Goes on in a new trace, after a fork or after a block that was recorded by itself."""
+    Recording(folder, find_existing=True)
+    _stop_at_worker_exit()
+
+
 def record_process(folder: str) -> None:
     """Records from now until the process ends. Whatever goes wrong, the program runs."""
     try:
@@ -138,6 +145,7 @@ def record_process(folder: str) -> None:
         if Recording.current is not None:
             Recording.current.stop()
         _tell_run(folder, str(error) if isinstance(error, BuildError) else f"the recorder did not start ({error!r})")
+        limit_steps_if_asked(_stop_at_exit)
         return
     atexit.register(_stop_at_exit)
     _stop_at_worker_exit()

@@ -1,0 +1,151 @@
+#include "analyzer/expectations/judge.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "analyzer/expectations/allowances.h"
+#include "analyzer/expectations/parameter_rules.h"
+#include "analyzer/wording.h"
+
+namespace gradblame {
+namespace {
+
+bool reaches_level(const Finding& finding, const Expectations& expectations) {
+  return finding.severity <= expectations.fail_on || (expectations.strict && finding.kind == "idle-parameter");
+}
+
+std::vector<JudgedFinding> weigh(const Job& job, const std::vector<Finding>& findings,
+                                 const Expectations& expectations) {
+  std::vector<JudgedFinding> weighed;
+  weighed.reserve(findings.size());
+  for (const Finding& finding : findings) {
+    weighed.push_back({finding, job.name, std::string(job.processes.at(0)->trace.property("working_folder")),
+                       reaches_level(finding, expectations) ? Standing::Fails : Standing::BelowLevel,
+                       finding.parameters});
+  }
+  return weighed;
+}
+
+uint64_t backwards_in(const Report& report) {
+  uint64_t most = 0;
+  for (const RankSummary& rank : report.ranks) most = std::max(most, rank.backwards);
+  return most;
+}
+
+void add_scope(Verdict& verdict, const Job& job, const Report& report) {
+  verdict.jobs.push_back(job.name);
+  verdict.ranks = std::max(verdict.ranks, report.ranks.size());
+  verdict.backwards += backwards_in(report);
+}
+
+// A program that ended early may not have come to its bug.
+std::vector<NotJudged> unfinished_ranks(const Report& report) {
+  std::vector<NotJudged> gaps;
+  for (const auto& [state, told] :
+       {std::pair{"failed", "raised an error"}, std::pair{"killed", "got no chance to finish"},
+        std::pair{"running", "had not ended yet"}}) {
+    std::vector<int> ranks;
+    for (const RankSummary& rank : report.ranks) {
+      if (rank.state == state) ranks.push_back(rank.rank);
+    }
+    if (!ranks.empty()) {
+      gaps.push_back({"unfinished", fmt::format("the rest of the run: {} {}", rank_phrase(ranks), told),
+                      "let the program finish, or end it with `gradblame run --steps N`"});
+    }
+  }
+  return gaps;
+}
+
+class Judge {
+ public:
+  explicit Judge(const Expectations& expectations)
+      : expectations_(expectations), allowances_(expectations), rules_(expectations) {}
+
+  void add(const Job& job, const Report& report) {
+    add_scope(verdict_, job, report);
+    std::vector<JudgedFinding> findings = weigh(job, report.findings, expectations_);
+    allowances_.apply(findings);
+    const bool has_error = std::any_of(findings.begin(), findings.end(), [](const JudgedFinding& each) {
+      return each.standing == Standing::Fails && each.finding.severity == Severity::Error;
+    });
+    const std::vector<NotJudged> unfinished = unfinished_ranks(report);
+    // Of a run that broke off, or that an engine steps unseen, nobody can say what it would have trained.
+    const bool broke_off = has_error && !unfinished.empty();
+    const bool under_engine = std::any_of(report.not_judged.begin(), report.not_judged.end(),
+                                          [](const NotJudged& gap) { return gap.kind == "engine"; });
+    if (backwards_in(report) > 0 && !broke_off && !under_engine) {
+      add_violations(job, findings);
+    } else {
+      rules_were_skipped_ = rules_were_skipped_ || backwards_in(report) > 0;
+    }
+    std::move(findings.begin(), findings.end(), std::back_inserter(verdict_.findings));
+    add_gaps(report.not_judged);
+    if (!has_error) add_gaps(unfinished);
+    for (std::string& name : job.parameter_names()) names_.push_back(std::move(name));
+  }
+
+  Verdict finish() && {
+    verdict_.config = expectations_.file;
+    if (verdict_.backwards > 0) {
+      // A job that only evaluates does not spoil the one that trains.
+      std::erase_if(verdict_.gaps, [](const JudgedGap& each) { return each.gap.kind == "no-backward"; });
+      if (!rules_were_skipped_) {
+        add_gaps(rules_.unmatched(names_));
+        verdict_.unused = allowances_.unused(names_);
+      }
+    }
+    const bool has_gap =
+        std::any_of(verdict_.gaps.begin(), verdict_.gaps.end(), [](const JudgedGap& each) { return !each.accepted; });
+    verdict_.outcome = verdict_.count(Standing::Fails) > 0  ? Outcome::Failed
+                       : has_gap || verdict_.backwards == 0 ? Outcome::CouldNotJudge
+                                                            : Outcome::Passed;
+    return std::move(verdict_);
+  }
+
+ private:
+  void add_violations(const Job& job, std::vector<JudgedFinding>& findings) {
+    std::set<std::string> reported;
+    for (const JudgedFinding& judged : findings) {
+      if (judged.finding.severity == Severity::Note) continue;
+      reported.insert(judged.finding.parameters.begin(), judged.finding.parameters.end());
+      if (judged.standing != Standing::BelowLevel) continue;
+      for (const std::string& name : judged.unexpected) reported.erase(name);
+    }
+    std::vector<JudgedFinding> violations = weigh(job, rules_.violations(job, reported), expectations_);
+    allowances_.apply(violations);
+    std::move(violations.begin(), violations.end(), std::back_inserter(findings));
+  }
+
+  void add_gaps(const std::vector<NotJudged>& gaps) {
+    for (const NotJudged& gap : gaps) {
+      const auto is_same = [&](const JudgedGap& known) { return known.gap.message == gap.message; };
+      if (std::none_of(verdict_.gaps.begin(), verdict_.gaps.end(), is_same))
+        verdict_.gaps.push_back({gap, expectations_.accepted_gaps.contains(gap.kind)});
+    }
+  }
+
+  const Expectations& expectations_;
+  Allowances allowances_;
+  ParameterRules rules_;
+  Verdict verdict_;
+  std::vector<std::string> names_;
+  bool rules_were_skipped_ = false;
+};
+
+}  // namespace
+
+Verdict judge(const std::vector<Job>& jobs, const std::vector<Report>& reports, const Expectations& expectations) {
+  Judge judging(expectations);
+  for (size_t index = 0; index < jobs.size(); ++index) judging.add(jobs[index], reports.at(index));
+  return std::move(judging).finish();
+}
+
+Verdict listing_of(const Job& job, const Report& report) {
+  Verdict listing{.findings = weigh(job, report.findings, {})};
+  add_scope(listing, job, report);
+  for (const NotJudged& gap : report.not_judged) listing.gaps.push_back({gap});
+  return listing;
+}
+
+}  // namespace gradblame

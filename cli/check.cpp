@@ -1,0 +1,91 @@
+#include <fmt/core.h>
+
+#include "analyzer/expectations/baseline.h"
+#include "analyzer/expectations/config.h"
+#include "analyzer/wording.h"
+#include "cli/checking.h"
+#include "cli/output.h"
+#include "cli/selection.h"
+#include "viz/ci/formats.h"
+#include "viz/json.h"
+
+namespace gradblame::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string render_as(const std::string& format, const Verdict& verdict) {
+  if (format == "json") return render_json(verdict);
+  if (format == "markdown") return render_markdown(verdict);
+  if (format == "sarif") return render_sarif(verdict);
+  return format == "github" ? render_annotations(verdict) : render_text(verdict, false);
+}
+
+void write_baseline(const std::string& file, const Verdict& verdict) {
+  const bool existed = fs::exists(file);
+  const std::string text = with_baseline(existed ? read_config_text(file) : "", file, verdict);
+  const fs::path target = existed ? fs::canonical(file) : fs::path(file);  // Through a link, and still in one step.
+  const fs::perms mode = fs::status(target).permissions();
+  write_file(target, text);
+  if (existed) fs::permissions(target, mode);
+  say(fmt::format("{} now allows {} more. Replace \"baseline\" there with your reasons", file,
+                  counted(verdict.count(Standing::Fails), "finding")));
+}
+
+class CheckCommand : public Command {
+ public:
+  void declare(Arguments& arguments) override {
+    selection_.declare(arguments);
+    options_.declare(arguments);
+    arguments.flag("--write-baseline", writes_baseline_, "Allow today's findings in the configuration file");
+    arguments.choice("--format", {"text", "json", "markdown", "sarif", "github"}, format_, "Default: text");
+    arguments.text("-o,--output", "FILE", output_, "Write that format here, and the text to standard output");
+  }
+
+  int execute() override {
+    const Verdict verdict = writes_baseline_ ? adopt_findings() : judge_with(options_.load());
+    if (!output_.empty()) write_file(output_, render_as(format_, verdict));
+    if (format_ == "text") {
+      announce(verdict, stdout);
+    } else {
+      print(stdout, output_.empty() ? render_as(format_, verdict) : render_text(verdict, wants_colour(stdout)));
+    }
+    return static_cast<int>(verdict.outcome.value());
+  }
+
+ private:
+  Verdict judge_with(const Expectations& expectations) {
+    if (!analysis_) analysis_.emplace([&] { return load_selected_jobs(selection_); });
+    return analysis_->verdict(expectations);
+  }
+
+  Verdict adopt_findings() {
+    if (options_.no_config) throw BadConfig("--write-baseline writes a configuration file, so leave out --no-config");
+    CheckOptions present = options_;
+    if (!options_.config.empty() && !fs::exists(options_.config)) {
+      present.config.clear();
+      present.no_config = true;
+    }
+    Verdict verdict = judge_with(present.load());
+    if (verdict.count(Standing::Fails) == 0) {
+      say("no finding fails, so nothing was written");
+      return verdict;
+    }
+    if (options_.config.empty()) options_.config = verdict.config.empty() ? kConfigName : verdict.config;
+    write_baseline(options_.config, verdict);
+    return judge_with(options_.load());
+  }
+
+  Selection selection_;
+  CheckOptions options_;
+  std::optional<Analysis> analysis_;
+  bool writes_baseline_ = false;
+  std::string format_ = "text", output_;
+};
+
+const bool kAdded = add_command<CheckCommand>(
+    {30, "check", "Exit with 1 if a run has a finding that is not expected, or 2 if it cannot be judged",
+     "  gradblame check\n  gradblame check --write-baseline\n  gradblame check --format sarif -o gradblame.sarif"});
+
+}  // namespace
+}  // namespace gradblame::cli

@@ -1,0 +1,38 @@
+// What `check` and `run --check` share.
+#pragma once
+
+#include <cstdio>
+#include <functional>
+
+#include "analyzer/expectations/verdict.h"
+#include "analyzer/model/job.h"
+#include "cli/command.h"
+
+namespace gradblame::cli {
+
+struct CheckOptions {
+  std::string config{}, expect{}, fail_on{};
+  bool no_config = false, strict = false, shared_config = false;
+
+  void declare(Arguments& arguments);
+  bool any_given() const;
+
+  // The file first, then what the options add. Throws BadConfig.
+  Expectations load() const;
+};
+
+// The jobs of a run, each with its report.
+struct Analysis {
+  explicit Analysis(const std::function<std::vector<Job>()>& load);
+
+  Verdict verdict(const Expectations& expectations) const;
+
+  std::vector<Job> jobs;
+  std::vector<Report> reports;
+  std::string why_empty;  // With the remedy.
+};
+
+// As text. In GitHub Actions it also annotates the lines, and adds to the job's summary.
+void announce(const Verdict& verdict, std::FILE* stream);
+
+}  // namespace gradblame::cli

@@ -1,0 +1,62 @@
+#include <fmt/core.h>
+
+#include "analyzer/expectations/judge.h"
+#include "analyzer/wording.h"
+#include "viz/ci/formats.h"
+#include "viz/ci/phrases.h"
+#include "viz/ci/repository.h"
+#include "viz/formats.h"
+#include "viz/plain_text.h"
+#include "viz/text.h"
+
+namespace gradblame {
+namespace {
+
+// Also what GitHub would turn into a mention, a formula or a link to an issue.
+std::string escaped(std::string_view text) {
+  std::string shown;
+  for (const char letter : printable(text)) {
+    if (std::string_view("\\`*_[]<>|&~$#@!").find(letter) != std::string_view::npos) shown += '\\';
+    shown += letter;
+  }
+  return shown;
+}
+
+std::string fenced(const std::string& text) {
+  std::string fence = "```";
+  while (contains(text, fence)) fence += '`';
+  return fmt::format("{0}text\n{1}{0}\n", fence, text);
+}
+
+std::string row_of(const JudgedFinding& judged) {
+  const Finding& finding = judged.finding;
+  const Frame* anchor = anchor_of(finding);
+  const std::string place =
+      anchor == nullptr
+          ? ""
+          : fmt::format("{}:{}", repository_path(judged.working_folder, anchor->file).string(), anchor->line);
+  return fmt::format("| {} | {} | {} | {} |\n", name_of(finding.severity), escaped(finding.kind), escaped(place),
+                     escaped(finding.message));
+}
+
+const bool kAdded = add_format("markdown", [](const Job& job, const Report& report, const RenderOptions&) {
+  return render_markdown(listing_of(job, report));
+});
+
+}  // namespace
+
+std::string render_markdown(const Verdict& verdict) {
+  std::string rows, stories, notes;
+  for (const JudgedFinding& judged : verdict.findings) {
+    if (!is_in_front(verdict, judged)) continue;
+    rows += row_of(judged);
+    stories += "\n" + fenced(render_finding(judged.finding, false));
+  }
+  for (const auto& [label, sentence] : side_notes_of(verdict))
+    notes += fmt::format("- **{}**: {}\n", escaped(label), escaped(sentence));
+  return fmt::format("## gradblame: {}\n", escaped(headline_of(verdict))) +
+         (rows.empty() ? "" : "\n| Severity | Kind | Line | Finding |\n|---|---|---|---|\n" + rows) + stories +
+         (notes.empty() ? "" : "\n" + notes);
+}
+
+}  // namespace gradblame

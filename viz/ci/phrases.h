@@ -1,0 +1,25 @@
+// The sentences that every format of a verdict shares. None is escaped yet.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "analyzer/expectations/verdict.h"
+
+namespace gradblame {
+
+std::string headline_of(const Verdict& verdict);  // "check failed: 1 warning in 3 backwards on 2 ranks"
+std::string title_of(const Finding& finding);     // "warning[unused-parameter]"
+std::string sentence_of(const JudgedGap& judged);
+std::string excuse_of(const JudgedFinding& judged);  // "gradblame.toml:3, the tagger reads token states only"
+
+// The whole story without source lines, for a place that shows it beside the code.
+std::vector<std::string> paragraphs_of(const Finding& finding);
+
+// What did not fail, a line each: a label such as "allowed", and a sentence.
+std::vector<std::pair<std::string, std::string>> side_notes_of(const Verdict& verdict);
+
+// Whether a finding is told in full, and not as a side note.
+bool is_in_front(const Verdict& verdict, const JudgedFinding& judged);
+
+}  // namespace gradblame

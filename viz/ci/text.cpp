@@ -1,0 +1,34 @@
+#include "viz/text.h"
+
+#include <fmt/core.h>
+
+#include "analyzer/wording.h"
+#include "viz/ci/formats.h"
+#include "viz/ci/phrases.h"
+#include "viz/plain_text.h"
+
+namespace gradblame {
+namespace {
+
+std::string labelled(const std::string& label, const std::string& sentence, const char* style) {
+  constexpr size_t kWidth = 108;
+  const std::string lead = style != nullptr ? fmt::format("\x1b[{}m{}:\x1b[0m ", style, label) : label + ": ";
+  return lead + join(wrapped(printable(sentence), kWidth, label.size()), "\n  ") + "\n";
+}
+
+}  // namespace
+
+std::string render_text(const Verdict& verdict, bool colour) {
+  std::string text;
+  for (const JudgedFinding& judged : verdict.findings) {
+    if (!is_in_front(verdict, judged)) continue;
+    if (verdict.jobs.size() > 1) text += fmt::format("In job {}:\n", printable(judged.job));
+    text += render_finding(judged.finding, colour) + "\n";
+  }
+  for (const auto& [label, sentence] : side_notes_of(verdict))
+    text += labelled(label, sentence, colour ? "1" : nullptr);
+  const char* style = verdict.outcome == Outcome::Passed ? "1;32" : "1;31";
+  return text + labelled("gradblame", headline_of(verdict), colour ? style : nullptr);
+}
+
+}  // namespace gradblame
