@@ -10,6 +10,7 @@ if(NOT PROJECT_IS_TOP_LEVEL)
 endif()
 
 option(GRADBLAME_TESTS "Build the C++ tests" OFF)
+option(GRADBLAME_PRECOMPILE "Use precompiled headers, which clang-tidy cannot read" OFF)
 set(GRADBLAME_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 set(CMAKE_CXX_STANDARD 20)
@@ -23,6 +24,10 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 find_program(CMAKE_CXX_COMPILER_LAUNCHER ccache)
 if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
   unset(CMAKE_CXX_COMPILER_LAUNCHER CACHE)
+elseif(GRADBLAME_PRECOMPILE)
+  # What ccache needs in order to serve precompiled headers, also from one build folder to another.
+  list(PREPEND CMAKE_CXX_COMPILER_LAUNCHER
+       env CCACHE_SLOPPINESS=pch_defines,time_macros "CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}")
 endif()
 add_compile_options(-Wall -Wextra)
 if(GRADBLAME_SANITIZE)
@@ -80,4 +85,8 @@ include(cmake/install.cmake)
 if(GRADBLAME_TESTS)
   enable_testing()
   add_subdirectory(tests/unit)
+endif()
+
+if(GRADBLAME_PRECOMPILE)
+  include(cmake/precompile.cmake)
 endif()

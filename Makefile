@@ -3,7 +3,7 @@ TORCH ?= torch
 PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= $(shell nproc)
-# The wheel, the unit tests and clang-tidy share this folder, so that the C++ is compiled once.
+# The wheel and the unit tests share this folder, so that the C++ is compiled once.
 BUILD ?= build-wheel
 # What `make matrix` runs, and where. See scripts/matrix.
 TESTS ?= -m core
@@ -12,13 +12,22 @@ CELLS ?= $(shell grep -v '^\#' scripts/matrix.txt)
 INSTALL = $(VENV)/bin/uv pip install --quiet --python $(VENV)/bin/python
 PYTEST = $(VENV)/bin/python -m pytest -q -n $(JOBS) --durations 10
 PLATFORM = manylinux_$(shell getconf GNU_LIBC_VERSION | tr -dc 0-9. | tr . _)_$(shell uname -m)
+# Targets named after this run side by side, so that downloads pass while the C++ compiles.
+TOGETHER = @$(MAKE) --no-print-directory --jobs
 export CMAKE_BUILD_PARALLEL_LEVEL = $(JOBS)
 
-.PHONY: tools wheel sdist setup demo test unit-test e2e-test slow-test oldest-test matrix gpu-check bench lint format
+.PHONY: setup tools python-packages test-packages wheel sdist demo test unit-test e2e-test slow-test oldest-test matrix \
+  gpu-check bench lint format
 
-setup: wheel
-	$(INSTALL) '$(TORCH)' -r scripts/requirements.txt
+setup: tools
+	$(TOGETHER) --assume-old=tools python-packages wheel $(if $(filter test,$(MAKECMDGOALS)),test-packages)
 	$(INSTALL) --reinstall-package gradblame dist/gradblame-*.whl
+
+python-packages: tools
+	$(INSTALL) '$(TORCH)' -r scripts/requirements.txt
+
+test-packages: tools
+	@scripts/system-packages test
 
 tools:
 	@scripts/system-packages build
@@ -39,9 +48,8 @@ demo: setup
 	$(VENV)/bin/gradblame run -- $(VENV)/bin/torchrun --standalone --nproc-per-node 2 samples/gan_detach.py || true
 	@$(VENV)/bin/gradblame check >/dev/null 2>&1; test $$? = 1
 
-test: setup
-	@scripts/system-packages test
-	$(MAKE) unit-test e2e-test
+test: setup test-packages
+	@$(MAKE) --no-print-directory --jobs=1 unit-test e2e-test
 
 unit-test:
 	cmake -S . -B $(BUILD) -G Ninja -DGRADBLAME_TESTS=ON
@@ -52,8 +60,7 @@ e2e-test:
 	$(VENV)/bin/gradblame build
 	$(PYTEST)
 
-slow-test: setup
-	@scripts/system-packages test
+slow-test: setup test-packages
 	$(PYTEST) -m slow
 
 oldest-test:
@@ -70,7 +77,8 @@ bench: setup
 
 lint:
 	@scripts/system-packages test lint
-	scripts/lint $(VENV) $(BUILD)
+	cmake -S . -B build-lint -G Ninja -DGRADBLAME_TESTS=ON >/dev/null
+	scripts/lint $(VENV) build-lint
 
 format:
 	git ls-files '*.cpp' '*.h' | xargs clang-format -i
