@@ -99,7 +99,8 @@ def _flags() -> list[str]:
 def find_compiler() -> list[str]:
     chosen = shlex.split(os.environ.get("CXX", ""))
     present = [each for each in ([chosen] if chosen else [[name] for name in _COMPILERS]) if shutil.which(each[0])]
-    for command in present:
+    for program, *words in present:
+        command = [os.path.abspath(program) if os.sep in program else program, *words]
         probe = [*command, "-std=c++20", "-E", "-x", "c++", "-"]
         if subprocess.run(probe, input=_CXX20_PROBE, capture_output=True).returncode == 0:
             return command
@@ -125,7 +126,7 @@ def include_folders() -> list[Path]:
     folders = [folder for folder in candidates if (folder / "ATen" / "record_function.h").exists()]
     if not folders:
         raise BuildError(f"torch's C++ headers are not in {candidates[0]}: reinstall torch with them")
-    return [SOURCES, folders[0], folders[0] / "torch/csrc/api/include", python_headers]
+    return [folders[0], folders[0] / "torch/csrc/api/include", python_headers]
 
 
 def _run_all(commands: list[list[str]], scratch: Path, kept_log: Path) -> None:
@@ -134,7 +135,9 @@ def _run_all(commands: list[list[str]], scratch: Path, kept_log: Path) -> None:
     with log.open("w") as output, contextlib.ExitStack() as running:
         compilers = []
         for command in commands:
-            compiler = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=options)
+            compiler = subprocess.Popen(
+                command, cwd=SOURCES, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=options
+            )
             compilers.append(running.enter_context(compiler))
             running.callback(compiler.terminate)
         statuses = [compiler.wait() for compiler in compilers]
@@ -156,20 +159,21 @@ def is_untested_torch() -> bool:
 def _build(draft: Path) -> None:
     scratch, cache = draft.parent, draft.parent.parent
     compiler = find_compiler()
-    flags = [*_flags(), *(f"-I{folder}" for folder in include_folders())]
+    # The sources go by relative paths, so that CXX="ccache g++" knows them again in another environment.
+    flags = [*_flags(), "-I.", *(f"-I{folder.absolute()}" for folder in include_folders())]
     spare = f" in {cache}, as {_cache.usual_folder()} cannot be written" if cache != _cache.usual_folder() else ""
     say(f"building the recorder for torch {torch.__version__}{spare} (once, about a minute)")
     started = time.monotonic()
     log = cache / f"{draft.name}.log"
     commands, objects = [], []
     for unit, patterns in UNITS.items():
-        files = [path for pattern in patterns for path in sorted(SOURCES.glob(pattern))]
+        files = [path.relative_to(SOURCES) for pattern in patterns for path in sorted(SOURCES.glob(pattern))]
         objects.append(str(scratch / f"{unit}.o"))
         included = [word for path in files[:-1] for word in ("-include", str(path))]
         commands.append([*compiler, *flags, *included, "-c", str(files[-1]), "-o", objects[-1]])
     _run_all(commands, scratch, log)
     # No run path: torch's libraries are loaded before this one, wherever they are installed.
-    libraries = [f"-L{torch_folder() / 'lib'}", f"-L{Path(sys.prefix) / 'lib'}", "-ltorch_cpu", "-lc10", "-ldl"]
+    libraries = [f"-L{torch_folder().absolute() / 'lib'}", f"-L{Path(sys.prefix) / 'lib'}", "-ltorch_cpu", "-lc10", "-ldl"]
     _run_all([[*compiler, "-shared", *objects, *libraries, "-o", str(draft)]], scratch, log)
     log.unlink(missing_ok=True)
     say(f"built in {time.monotonic() - started:.0f} s")

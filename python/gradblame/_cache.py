@@ -30,7 +30,7 @@ def _spare_folder() -> Path | None:
     """Stands in for a read-only home. Code is loaded from it, so nobody else may be able to write there."""
     if os.environ.get("GRADBLAME_CACHE"):
         return None
-    folder = Path(os.environ.get("TMPDIR") or "/tmp") / f"gradblame-cache-{os.getuid()}"
+    folder = Path(os.environ.get("TMPDIR") or "/tmp").absolute() / f"gradblame-cache-{os.getuid()}"
     with contextlib.suppress(OSError):
         folder.mkdir(mode=0o700, exist_ok=True)
         found = folder.lstat()

@@ -85,7 +85,7 @@ def doctor() -> bool:
     built = _cache.find(_build.library_name()) is not None
     can_build = [
         _row("compiler", _compiler, needed=not built),
-        _row("headers", lambda: "{1} and {3}".format(*_build.include_folders()), needed=not built),
+        _row("headers", lambda: "{0} and {2}".format(*_build.include_folders()), needed=not built),
         _row("cache", _cache_folder, needed=not built),
     ]
     if not built:

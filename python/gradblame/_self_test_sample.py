@@ -5,7 +5,7 @@ from torch import distributed, nn
 
 healthy: nn.Module = nn.Linear(2, 2)
 if distributed.is_available() and distributed.is_gloo_available():
-    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)  # type: ignore
     healthy = nn.parallel.DistributedDataParallel(healthy)
 detached, switched_off, overwritten = nn.Linear(2, 2), nn.Linear(2, 2), nn.Linear(2, 2)
 optimizer = torch.optim.SGD(nn.ModuleList([healthy, detached, switched_off, overwritten]).parameters(), lr=0.01)
