@@ -2,7 +2,7 @@
 TORCH ?= torch
 PYTHON ?= python3
 VENV ?= .venv
-JOBS ?= $(shell nproc)
+JOBS ?= $(shell env -u OMP_NUM_THREADS nproc)
 # The wheel and the unit tests share this folder, so that the C++ is compiled once.
 BUILD ?= build-wheel
 # What `make matrix` runs, and where. See scripts/matrix.
@@ -12,15 +12,15 @@ CELLS ?= $(shell grep -v '^\#' scripts/matrix.txt)
 INSTALL = $(VENV)/bin/uv pip install --quiet --python $(VENV)/bin/python
 PYTEST = $(VENV)/bin/python -m pytest -q -n $(JOBS) --durations 10
 PLATFORM = manylinux_$(shell getconf GNU_LIBC_VERSION | tr -dc 0-9. | tr . _)_$(shell uname -m)
-# Targets named after this run side by side, so that downloads pass while the C++ compiles.
-TOGETHER = @$(MAKE) --no-print-directory --jobs
+MAKEFLAGS += --no-print-directory
 export CMAKE_BUILD_PARALLEL_LEVEL = $(JOBS)
 
 .PHONY: setup tools python-packages test-packages wheel sdist demo test unit-test e2e-test slow-test oldest-test matrix \
   gpu-check bench lint format
 
+# Side by side, so that the downloads pass while the C++ compiles.
 setup: tools
-	$(TOGETHER) --assume-old=tools python-packages wheel $(if $(filter test,$(MAKECMDGOALS)),test-packages)
+	@$(MAKE) --jobs --assume-old=tools python-packages wheel $(if $(filter test slow-test,$(MAKECMDGOALS)),test-packages)
 	$(INSTALL) --reinstall-package gradblame dist/gradblame-*.whl
 
 python-packages: tools
@@ -48,8 +48,8 @@ demo: setup
 	$(VENV)/bin/gradblame run -- $(VENV)/bin/torchrun --standalone --nproc-per-node 2 samples/gan_detach.py || true
 	@$(VENV)/bin/gradblame check >/dev/null 2>&1; test $$? = 1
 
-test: setup test-packages
-	@$(MAKE) --no-print-directory --jobs=1 unit-test e2e-test
+test: setup
+	@$(MAKE) --jobs=1 unit-test e2e-test
 
 unit-test:
 	cmake -S . -B $(BUILD) -G Ninja -DGRADBLAME_TESTS=ON
@@ -60,7 +60,7 @@ e2e-test:
 	$(VENV)/bin/gradblame build
 	$(PYTEST)
 
-slow-test: setup test-packages
+slow-test: setup
 	$(PYTEST) -m slow
 
 oldest-test:
