@@ -46,6 +46,7 @@ void record_arrival(Session& session, const c10::TensorImpl* leaf, bool defined)
   auto& identities = session.table<Identities>();
   if (identities.find(leaf) == nullptr) return;
   const Operand operand = identities.describe(leaf);
+  defined = defined && operand.has(Operand::kRequiresGrad);  // A leaf that was frozen after forward drops it.
   emit_gradient(session, operand, defined);
   if (defined && !std::exchange(identities.entry(leaf).got_gradient, true))
     session.table<Writes>().watch(leaf, operand);
@@ -75,6 +76,19 @@ void record_failed_node(Session& session, const compat::Node& failed) {
   }
 }
 
+// The parameter or buffer that a tensor is, or is a view of.
+const c10::TensorImpl* owner_of(Identities& identities, const c10::TensorImpl* tensor) {
+  const auto is_declared = [&](const c10::TensorImpl* each) {
+    const Identities::Entry* entry = identities.find(each);
+    return entry != nullptr && entry->declared;
+  };
+  if (is_declared(tensor)) return tensor;
+  if (!compat::is_view(tensor)) return nullptr;
+  const auto* view = static_cast<const torch::autograd::DifferentiableViewMeta*>(compat::autograd_of(tensor));
+  const c10::TensorImpl* base = view->has_bw_view() ? view->get_backward_view().base_.unsafeGetTensorImpl() : nullptr;
+  return base != nullptr && is_declared(base) ? base : nullptr;
+}
+
 void emit_stale_read(Session& session, const c10::TensorImpl* tensor, Ordinal saved_by, std::string_view node_name,
                      const Writes::Write& write, bool noticed) {
   auto& identities = session.table<Identities>();
@@ -87,6 +101,8 @@ void emit_stale_read(Session& session, const c10::TensorImpl* tensor, Ordinal sa
               .other = session.back_to(write.ordinal)};
   if (identities.find(tensor) != nullptr) event.inputs = {identities.describe(tensor)};
   if (write.tensor.id != 0) event.outputs = {write.tensor};
+  const c10::TensorImpl* owner = write.tensor.has(Operand::kLasting) ? nullptr : owner_of(identities, tensor);
+  if (owner != nullptr) event.outputs = {identities.describe(owner)};
   session.emit(event);
 }
 

@@ -118,8 +118,13 @@ void read_inputs(Session& session, ThreadState& thread, const OpInfo& info, cons
       if (written) thread.op.inputs.back().flags |= Operand::kWritten;
     });
   }
-  if (info.sets_data && !thread.op_inputs.empty()) {
-    session.table<Writes>().report_update(session, static_cast<const c10::TensorImpl*>(thread.op_inputs[0]));
+  if (info.sets_data && thread.op_inputs.size() == 2) {
+    session.table<Writes>().add_rebinding(session, static_cast<const c10::TensorImpl*>(thread.op_inputs[0]),
+                                          static_cast<const c10::TensorImpl*>(thread.op_inputs[1]),
+                                          {.stack = thread.op.stack,
+                                           .op = thread.op.name,
+                                           .tensor = thread.op.inputs[0],
+                                           .flags = thread.op.flags & flag::kInBackward});
   }
   if (info.written_arguments != 0) note_writes_only(session, info, record, thread.op);
 }

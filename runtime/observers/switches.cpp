@@ -1,5 +1,6 @@
 // Observes what dispatches no op: grad-mode switches, requires_grad and reading `.data`.
 #include <c10/core/AutogradState.h>
+#include <unistd.h>
 
 #include "runtime/core/stacks.h"
 #include "runtime/observers/identities.h"
@@ -15,13 +16,18 @@ void (*torch_set_autograd_state)(c10::AutogradState) = nullptr;
 void (*torch_set_requires_grad)(c10::TensorImpl*, bool) = nullptr;
 at::TensorBase (*torch_variable_data)(const at::TensorBase*) = nullptr;
 
+// Keeps the innermost block, because the outermost may be the Function's own, as a checkpoint's is.
 void note_switch_inside_function(ThreadState& thread, StackId stack, StackTraits traits) {
   if (!traits.switches_grad_mode) return;
+  thread_local std::vector<StackId> blocks;
+  blocks.resize(static_cast<size_t>(thread.function_grad_off_depth));
   if (!traits.leaves_block) {
-    if (thread.function_grad_off_depth++ == 0) thread.function_grad_off_at = stack;
-  } else if (thread.function_grad_off_depth > 0 && --thread.function_grad_off_depth == 0) {
-    thread.function_grad_off_at = 0;
+    if (blocks.size() < kMaxSuspendedSwitches) blocks.push_back(stack);
+  } else if (!blocks.empty()) {
+    blocks.pop_back();
   }
+  thread.function_grad_off_depth = static_cast<int>(blocks.size());
+  thread.function_grad_off_at = blocks.empty() ? 0 : blocks.back();
 }
 
 // Leaving an enable_grad block switches grad mode off too, but the line to blame is the one that did so first.
@@ -49,7 +55,8 @@ void observe_switch(bool is_on) {
   if (thread.muted || thread.op_record != nullptr) return;
   const bool was_on = c10::GradMode::is_enabled();
   if ((was_on == is_on && thread.functions.empty()) || !at_top_level()) return;
-  if (!thread.recorded || (in_backward() && thread.nodes.empty())) return;
+  // The main thread may switch grad mode off for good before it has built anything.
+  if ((!thread.recorded && (is_on || gettid() != getpid())) || (in_backward() && thread.nodes.empty())) return;
   with_session([&](Session& session) { note_switch(session, was_on, is_on); });
 }
 

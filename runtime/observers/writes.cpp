@@ -1,6 +1,7 @@
 #include "runtime/observers/writes.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace gradblame::runtime {
 namespace {
@@ -25,6 +26,16 @@ std::pair<uint64_t, uint64_t> byte_range(const c10::TensorImpl* tensor) {
   const uint64_t item = tensor->dtype().itemsize();
   const auto first = static_cast<uint64_t>(compat::offset_of(tensor));
   return {first * item, (first + static_cast<uint64_t>(span)) * item};
+}
+
+// A loop that writes many times must not push out the one write that came before it.
+template <class List>
+void forget_one(List& writes) {
+  const auto repeated = std::find_if(writes.begin(), writes.end(), [&](const Writes::Write& write) {
+    return std::any_of(&write + 1, std::as_const(writes).end(),
+                       [&](const Writes::Write& later) { return later.stack == write.stack; });
+  });
+  writes.erase(repeated != writes.end() ? repeated : writes.begin());
 }
 
 }  // namespace
@@ -62,7 +73,18 @@ void Writes::add(Session& session, const c10::TensorImpl* tensor, Write write) {
       return;
     }
   }
-  if (known.writes.size() == kDepth) known.writes.erase(known.writes.begin());
+  if (known.writes.size() == kDepth) forget_one(known.writes);
+  known.writes.push_back(write);
+}
+
+void Writes::add_rebinding(Session& session, const c10::TensorImpl* target, const c10::TensorImpl* source,
+                           Write write) {
+  report_update(session, target);
+  if (memory_of(source) == nullptr || memory_of(source) == memory_of(target)) return;
+  History& known = history(source);
+  write.ordinal = session.writer().next_ordinal();
+  write.rebound = target;
+  if (known.writes.size() == kDepth) forget_one(known.writes);
   known.writes.push_back(write);
 }
 
@@ -81,8 +103,8 @@ std::optional<Writes::Write> Writes::first_after(const c10::TensorImpl* tensor, 
   if (writes.empty() || writes.back().ordinal <= saved_by) return std::nullopt;
   const auto [first_byte, end_byte] = byte_range(tensor);
   for (Write write : writes) {
-    const bool reaches = noticed ? write.counter == compat::counter_of(tensor).get()
-                                 : write.first_byte < end_byte && first_byte < write.end_byte;
+    const bool overlaps = write.rebound == tensor || (write.first_byte < end_byte && first_byte < write.end_byte);
+    const bool reaches = noticed ? write.counter == compat::counter_of(tensor).get() : overlaps;
     if (write.ordinal <= saved_by || !reaches) continue;
     const auto same_op_before = [&](const Write& earlier) {
       return earlier.ordinal <= saved_by && earlier.op == write.op;

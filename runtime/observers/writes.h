@@ -21,12 +21,16 @@ class Writes {
     Operand tensor{};
     uint32_t flags = 0;
     const void* counter = nullptr;
+    const void* rebound = nullptr;  // The one tensor that it changes, if it is an assignment to .data.
     uint64_t first_byte = 0, end_byte = 0;
     uint64_t sequence = 0;
   };
 
   // Called before the event of the op that writes is emitted.
   void add(Session& session, const c10::TensorImpl* tensor, Write write);
+
+  // `target.data = source`
+  void add_rebinding(Session& session, const c10::TensorImpl* target, const c10::TensorImpl* source, Write write);
 
   // The first write after op `saved_by` that reached the tensor; if `noticed`, that shares its version counter.
   std::optional<Write> first_after(const c10::TensorImpl* tensor, Ordinal saved_by, bool noticed);
