@@ -1,6 +1,7 @@
 #include "analyzer/blame/control_flow.h"
 
 #include <algorithm>
+#include <cctype>
 
 #include "analyzer/wording.h"
 
@@ -32,7 +33,7 @@ class Scanner {
       } else if (rest[0] == '"' || rest[0] == '\'') {
         quote_ = std::string(is_python_ && rest.starts_with(std::string(3, rest[0])) ? 3 : 1, rest[0]);
         at += quote_.size() - 1;
-        code += "\"\"";
+        code.append("\"").append(key_in(rest)).append("\"");
       } else {
         count_bracket(rest[0]);
         code += rest[0];
@@ -44,6 +45,13 @@ class Scanner {
   }
 
  private:
+  // A string that is one word, as a dictionary's key is, with a mark that keeps it from being read as a keyword.
+  static std::string key_in(std::string_view rest) {
+    const auto* end = std::find_if(rest.begin() + 1, rest.end(), [](char letter) { return !is_name_letter(letter); });
+    return end != rest.end() && *end == rest[0] && end > rest.begin() + 1 ? "_" + std::string(rest.begin() + 1, end)
+                                                                          : "";
+  }
+
   void count_bracket(char letter) {
     if (letter == '(' || letter == '[' || (is_python_ && letter == '{')) ++depth_;
     if ((letter == ')' || letter == ']' || (is_python_ && letter == '}')) && depth_ > 0) --depth_;
@@ -106,6 +114,22 @@ size_t ControlFlow::index_of(uint32_t line) const {
                                           [&](const Statement& each) { return each.last < line; });
   return found != statements_.end() && found->first <= line ? static_cast<size_t>(found - statements_.begin())
                                                             : SIZE_MAX;
+}
+
+size_t ControlFlow::function_of(size_t index) const {
+  do {
+    index = statements_[index].parent;
+  } while (index != SIZE_MAX && !opens_with(statements_[index].text, {"def", "async def"}));
+  return index;
+}
+
+std::vector<const ControlFlow::Statement*> ControlFlow::statements_from(uint32_t line) const {
+  std::vector<const Statement*> found;
+  const size_t first = index_of(line);
+  for (size_t index = first; index < statements_.size(); ++index) {
+    if (function_of(index) == function_of(first)) found.push_back(&statements_[index]);
+  }
+  return found;
 }
 
 uint32_t ControlFlow::statement_line(uint32_t line) const {
@@ -214,6 +238,8 @@ std::vector<Guard> ControlFlow::jumps_in(const Guard& loop) const {
   }
   return jumps;
 }
+
+bool is_name_letter(char letter) { return std::isalnum(static_cast<unsigned char>(letter)) != 0 || letter == '_'; }
 
 bool depends_on_rank(const Guard& guard) {
   return contains(guard.text, "rank") || contains(guard.text, "RANK") || contains(guard.text, "is_main") ||

@@ -20,7 +20,18 @@ struct Guard {
 // The statements of one function, as far as its source was embedded.
 class ControlFlow {
  public:
+  struct Statement {
+    uint32_t first = 0, last = 0;
+    size_t indent = 0;
+    std::string text;  // Without comments, and without the strings that are not plain words.
+    size_t parent = SIZE_MAX;
+    uint32_t block_end = 0;  // The last line of its body, or its own.
+  };
+
   ControlFlow(const Code& code, const Call& call);
+
+  // The statement that holds `line` and the later ones of the same function.
+  std::vector<const Statement*> statements_from(uint32_t line) const;
 
   uint32_t statement_line(uint32_t line) const;  // The first line of the statement that holds `line`.
   std::string_view statement_text(uint32_t line) const;
@@ -33,15 +44,8 @@ class ControlFlow {
   bool encloses(const Guard& block, uint32_t line) const;
 
  private:
-  struct Statement {
-    uint32_t first = 0, last = 0;
-    size_t indent = 0;
-    std::string text;
-    size_t parent = SIZE_MAX;
-    uint32_t block_end = 0;  // The last line of its body, or its own.
-  };
-
   size_t index_of(uint32_t line) const;
+  size_t function_of(size_t index) const;
   bool is_jump(size_t index) const;
   size_t head_of_chain(size_t index) const;
   bool ran_in_body(size_t index, const std::set<uint32_t>& ran) const;
@@ -51,6 +55,7 @@ class ControlFlow {
   std::vector<Statement> statements_;
 };
 
+bool is_name_letter(char letter);
 bool depends_on_rank(const Guard& guard);
 
 }  // namespace gradblame

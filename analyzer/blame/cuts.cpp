@@ -4,13 +4,15 @@
 
 #include <algorithm>
 
-#include "analyzer/blame/control_flow.h"
 #include "analyzer/wording.h"
 
 namespace gradblame {
 namespace {
 
 constexpr const char* kCutHere = "The gradient is cut here";
+constexpr const char* kLendWeights =
+    "hand the computed weights to the layer with torch.func.functional_call, or to its F.* form, and leave its own "
+    "Parameter alone";
 
 Cut cut_at(const ValueGraph& graph, NodeId id, std::string kind, std::string label, std::string fix) {
   return {{std::move(kind), std::move(label), graph.process().site(graph.node(id).stack)}, std::move(fix)};
@@ -31,6 +33,12 @@ Cut describe_exit(const ValueGraph& graph, NodeId id) {
     return cut_at(graph, id, "left-autograd", label,
                   "do this computation with torch ops, or in an autograd.Function that gives its derivative");
   }
+  if (contains(source, "math."))
+    return cut_at(graph, id, "left-autograd", label, "use torch's own function: those of `math` return plain numbers");
+  if (!contains(source, ".item") && !contains(source, "float(")) {
+    return cut_at(graph, id, "left-autograd", label,
+                  "this call takes the tensor as a plain number: write the same formula with ops that take tensors");
+  }
   return cut_at(graph, id, "left-autograd", label,
                 "keep the tensor in the loss, and turn it into a number only for logging");
 }
@@ -40,8 +48,13 @@ Cut describe_detach(const ValueGraph& graph, NodeId id) {
   const std::string source = code.source_of(graph.node(id).stack);
   if (code.is_inside(graph.node(id).stack, "/nn/parameter.py") ||
       (!contains(source, "detach") && contains(source, "Parameter("))) {
-    return cut_at(graph, id, "detach", "nn.Parameter makes a new leaf here, without the value's history",
-                  "use the computed tensor as it is, without nn.Parameter");
+    return cut_at(
+        graph, id, "detach", "nn.Parameter makes a new leaf here, without the value's history",
+        contains(source, ".weight") ? kLendWeights : "use the computed tensor as it is, without nn.Parameter");
+  }
+  if (code.call(graph.node(id).stack).function.ends_with("_save_to_state_dict")) {
+    return cut_at(graph, id, "detach", "state_dict() detaches what it returns",
+                  "use named_parameters(), or state_dict(keep_vars=True)");
   }
   if (!contains(source, "detach") && rebuilds_tensor(source)) {
     return cut_at(graph, id, "left-autograd", "The value is copied without its history here",
@@ -55,11 +68,17 @@ Cut describe_function(const ValueGraph& graph, NodeId function) {
   if (node.barrier == Barrier::GradOff) return describe_grad_off(graph, function);
   if (is_reentrant_checkpoint(node)) {
     Cut cut = cut_at(graph, function, "reentrant-checkpoint",
-                     "No input of this reentrant checkpoint requires grad, so nothing in it is trained",
+                     (node.flags & kInOpenFunction) != 0
+                         ? "This reentrant checkpoint gives no history to a tensor that it returns inside a container"
+                         : "No tensor argument of this reentrant checkpoint requires grad, so nothing in it is trained",
                      "pass use_reentrant=False");
-    if (graph.process().code.has_file(node.stack, "/transformers/")) {
-      cut.fix =
-          "pass gradient_checkpointing_kwargs={\"use_reentrant\": False}, or call model.enable_input_require_grads()";
+    const Code& code = graph.process().code;
+    if (contains(code.call(code.location(node.stack)).file, "/transformers/")) {
+      cut.fix = fmt::format(
+          "pass gradient_checkpointing_kwargs={{\"use_reentrant\": False}} to {}, or call "
+          "model.enable_input_require_grads()",
+          code.has_file(node.stack, "/transformers/trainer.py") ? "TrainingArguments"
+                                                                : "model.gradient_checkpointing_enable");
     }
     return cut;
   }
@@ -69,7 +88,8 @@ Cut describe_function(const ValueGraph& graph, NodeId function) {
 }
 
 std::string substitute_for(std::string_view op) {
-  if (op == "argmax" || op == "argmin" || op == "max" || op == "min" || op == "topk") {
+  if (op == "topk") return "multiply what was chosen by the values that topk returns, so that the scores can learn";
+  if (op == "argmax" || op == "argmin" || op == "max" || op == "min") {
     return "give the loss the scores themselves, or a softmax-weighted average, and take the index only for metrics";
   }
   if (op == "to" || op == "_to_copy" || op == "type_as")
@@ -96,6 +116,27 @@ std::optional<Site> decorator_site(const Process& process, StackId op, StackId s
   return process.site(op);
 }
 
+// A context manager of the program's own also yields inside its block, but contextlib stands between them.
+bool runs_in_function_of(const Code& code, StackId op, StackId block) {
+  const Call opener = code.call(code.location(block));
+  const std::vector<Call> calls = code.calls(op);
+  return code.has_file(block, "/contextlib.py") || std::any_of(calls.begin(), calls.end(), [&](const Call& call) {
+           return call.file == opener.file && call.function == opener.function;
+         });
+}
+
+Cut describe_data(const ValueGraph& graph, NodeId id) {
+  if (graph.node(id).name == "data") {
+    return cut_at(graph, id, "data", "`.data` gives the values without their history",
+                  "use the tensor itself, without .data");
+  }
+  const std::string source = graph.process().code.source_of(graph.node(id).stack);
+  return cut_at(graph, id, "data", "A write through `.data` takes the values and leaves their history behind",
+                contains(source, "weight") || contains(source, "param")
+                    ? kLendWeights
+                    : "compute a new tensor, or write to the tensor itself, without .data");
+}
+
 }  // namespace
 
 Cut describe_grad_off(const ValueGraph& graph, NodeId id) {
@@ -103,6 +144,11 @@ Cut describe_grad_off(const ValueGraph& graph, NodeId id) {
   const ValueNode& node = graph.node(id);
   Cut cut = cut_at(graph, id, "no-grad", "This ran with grad mode off", "run this part with grad mode on");
   if (process.code.location(node.grad_off_at) == 0) return cut;
+  if (process.code.is_inside(node.grad_off_at, "/distributions/")) {
+    cut.cause.label = "sample() draws with grad mode off";
+    cut.fix = "draw with rsample(), or add a log_prob() term to the loss where the distribution has no rsample()";
+    return cut;
+  }
   cut.story.push_back({"cut", "so this ran without a graph", cut.cause.site});
   cut.cause.label = "Grad mode is switched off here";
   if (const auto decorator = decorator_site(process, node.stack, node.grad_off_at)) {
@@ -112,10 +158,18 @@ Cut describe_grad_off(const ValueGraph& graph, NodeId id) {
   }
   cut.cause.site = process.site(node.grad_off_at);
   const std::string source = process.code.source_of(node.grad_off_at);
-  const bool is_left_off = contains(source, "set_grad_enabled") && !mentions(source, "with");
-  cut.fix = is_left_off
-                ? "use `with torch.no_grad():` instead, which switches grad mode on again however the block is left"
-                : "move the part that must learn out of this block";
+  const bool is_block = mentions(source, "with") || contains(source, "Guard");
+  if (!is_block && (contains(source, "_enabled") || contains(source, "__enter__"))) {
+    cut.fix =
+        "use `with torch.no_grad():` instead, which switches grad mode on again however the block is left, or call "
+        "torch.set_grad_enabled(True) before training";
+  } else if (contains(source, "set_grad_enabled") && !contains(source, "(False)")) {
+    cut.fix = "make this condition true while the model trains";
+  } else if (is_block && !runs_in_function_of(process.code, node.stack, node.grad_off_at)) {
+    cut.fix = "leave this block before training goes on: a `yield` inside it keeps grad mode off for the caller";
+  } else {
+    cut.fix = "move the part that must learn out of this block";
+  }
   return cut;
 }
 
@@ -125,8 +179,7 @@ Cut describe_cut(const ValueGraph& graph, NodeId id) {
     case Barrier::Detach:
       return describe_detach(graph, id);
     case Barrier::Data:
-      return cut_at(graph, id, "data", "`.data` gives the values without their history",
-                    "use the tensor itself, without .data");
+      return describe_data(graph, id);
     case Barrier::GradOff:
       return describe_grad_off(graph, id);
     case Barrier::InsideFunction:
@@ -144,27 +197,11 @@ Cut describe_cut(const ValueGraph& graph, NodeId id) {
       break;
   }
   if (node.kind == Kind::Function) return describe_function(graph, id);
-  return cut_at(graph, id, "non-differentiable-op", fmt::format("`{}` has no derivative", node.name),
+  return cut_at(graph, id, "non-differentiable-op",
+                node.tracks_gradient ? fmt::format("The indices that `{}` returns have no derivative", node.name)
+                : node.name == "to"  ? "A cast to integers has no derivative"
+                                     : fmt::format("`{}` has no derivative", node.name),
                 substitute_for(node.name));
-}
-
-bool may_come_back(const ValueGraph& graph, NodeId exit, NodeId loss) {
-  const Code& code = graph.process().code;
-  const auto inputs = graph.inputs(exit);
-  const auto roots = graph.inputs(loss);
-  if (inputs.empty() || !inputs[0].floating()) return false;
-  if (!roots.empty() && roots[0].from != kNone && roots[0].from < exit) return false;
-  const Call call = code.call(code.location(graph.node(exit).stack));
-  const ControlFlow flow(code, call);
-  const std::string_view statement = flow.statement_text(call.line);
-  const auto is_called = [&](std::string_view name) {
-    return contains(statement.substr(0, statement.find('(')), name);
-  };
-  if (is_called("print") || is_called("log.") || is_called(".log") || is_called("logger") || is_called("add_scalar") ||
-      is_called("postfix")) {
-    return contains(statement.substr(0, statement.find('(')), "=");
-  }
-  return !mentions(statement, "if") || mentions(statement, "else");
 }
 
 }  // namespace gradblame

@@ -18,7 +18,4 @@ Cut describe_cut(const ValueGraph& graph, NodeId node);
 // The `with`, decorator or call that had switched grad mode off when `node` ran.
 Cut describe_grad_off(const ValueGraph& graph, NodeId node);
 
-// Whether a value that left autograd here can have come back before `loss`, as opposed to being logged.
-bool may_come_back(const ValueGraph& graph, NodeId exit, NodeId loss);
-
 }  // namespace gradblame

@@ -3,21 +3,17 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <set>
 
-#include "analyzer/blame/paths.h"
+#include "analyzer/blame/other_cuts.h"
 #include "analyzer/blame/unread.h"
-#include "analyzer/wording.h"
 
 namespace gradblame {
 namespace {
 
-constexpr size_t kMostParallelCuts = 4;
-
-std::string key_of(const Cause& cause) {
-  const Frame* frame = cause.site.location();
-  return frame == nullptr ? cause.kind : fmt::format("{} {}:{}", cause.kind, frame->file, frame->line);
-}
+// A pass without a graph beside one with a graph is there on purpose.
+constexpr uint32_t kSecondPassToll = 3;
+// These keep the work linear in a step of a million ops.
+constexpr size_t kHopsPastStop = 1024, kMostToldInFull = 8;
 
 class Explainer {
  public:
@@ -25,64 +21,34 @@ class Explainer {
       : job_(job),
         process_(process),
         backward_(backward),
-        graph_(ValueGraph::leading_to(process, backward)),
-        losses_(graph_.losses(process.backwards[backward])),
-        paths_(graph_, losses_),
-        start_(graph_.first_node_from(graph_.forward_start(backward))),
-        end_(losses_.empty() ? 0 : losses_[0] + 1),
-        reads_(process.parameters.size()) {
-    for (NodeId id = 0; id < end_; ++id) {
-      for (const ValueEdge& edge : graph_.inputs(id)) {
-        if (edge.parameter != kNone && !edge.is_gradient() && !edge.written())
-          reads_[edge.parameter].push_back({id, &edge});
-      }
-    }
-    find_dead_ends();
-  }
+        forward_(process, backward),
+        graph_(forward_.graph()),
+        paths_(forward_.paths()),
+        switches_(process.switches_before(process.backwards[backward].begin)) {}
 
   std::vector<LostGradient> explain(const ParameterList& lost) {
-    lost_ = {lost.begin(), lost.end()};
-    switches_ = process_.switches_before(process_.backwards[backward_].begin);
     ParameterList unread;
     for (const ParameterId id : lost) {
       if (!explain_one(id)) unread.push_back(id);
     }
-    for (LostGradient& group : groups_) tell_other_cuts(group);
-    for (LostGradient& group : explain_unread(job_, graph_, backward_, unread)) groups_.push_back(std::move(group));
+    fold_starved_checkpoints();
+    for (LostGradient& group : std::span(groups_).first(std::min(groups_.size(), kMostToldInFull))) {
+      const NodeId blamed = graph_.node_at(group.blamed_op);
+      if (group.trails.empty() || blamed == kNone || graph_.node(blamed).barrier == Barrier::None) continue;
+      tell_parallel_cuts(forward_, group);
+      group.regained = regained_without(forward_, group, lost);
+    }
+    for (LostGradient& group : explain_unread(job_, forward_, backward_, unread)) groups_.push_back(std::move(group));
     return std::move(groups_);
   }
 
  private:
-  // For values that never reach the loss: where they leave autograd, and the last op that still tracks them.
-  void find_dead_ends() {
-    exit_of_.assign(end_, kNone);
-    last_of_.assign(end_, kNone);
-    std::map<StackId, bool> comes_back;
-    for (NodeId id = end_; id-- > 0;) {
-      const ValueNode& node = graph_.node(id);
-      if (node.barrier == Barrier::Exit && id >= start_) {
-        const auto [known, is_new] = comes_back.try_emplace(node.stack);
-        if (is_new) known->second = may_come_back(graph_, id, losses_[0]);
-        if (known->second) exit_of_[id] = id;
-      }
-      const bool is_torchs_own =
-          node.function != kNone && process_.code.is_inside(graph_.node(node.function).stack, "/nn/parallel/");
-      if (last_of_[id] == kNone && !is_torchs_own) last_of_[id] = id;
-      if (node.kind == Kind::Function && (node.flags & kInOpenFunction) != 0) last_of_[id] = kNone;
-      for (const ValueEdge& edge : graph_.inputs(id)) {
-        if (edge.from == kNone) continue;
-        if (exit_of_[edge.from] == kNone && edge.floating()) exit_of_[edge.from] = exit_of_[id];
-        const bool continues = graph_.carries(id, edge) ||
-                               (node.barrier == graph_.node(edge.from).barrier && node.barrier != Barrier::None);
-        if (continues && last_of_[id] != kNone && (last_of_[edge.from] == kNone || last_of_[id] > last_of_[edge.from]))
-          last_of_[edge.from] = last_of_[id];
-      }
-    }
-  }
+  enum Reason : uint8_t { kReplaced, kFrozen, kCut, kDropped, kUnexplained };
 
-  // `describe` runs once for each op, as thousands of parameters can share it.
+  // `describe` runs once for each op, as thousands of parameters can share it. Says whether the line is new.
   template <class Describe>
-  void add(ParameterId id, std::pair<int, uint64_t> reason, Describe describe) {
+  bool add(ParameterId id, std::pair<int, uint64_t> reason, Describe describe) {
+    const size_t lines = groups_.size();
     const auto [known, is_new] = group_of_reason_.try_emplace(reason);
     if (is_new) {
       LostGradient group = describe();
@@ -91,92 +57,121 @@ class Explainer {
       known->second = same_line->second;
     }
     groups_[known->second].parameters.push_back(id);
+    return groups_.size() > lines;
   }
-
-  enum Reason : uint8_t { kReplaced, kFrozen, kCut, kDropped, kUnexplained };
 
   bool explain_one(ParameterId id) {
     const Parameter& parameter = process_.parameters[id];
-    std::vector<Hop> reads;
-    std::copy_if(reads_[id].begin(), reads_[id].end(), std::back_inserter(reads),
-                 [&](const Hop& hop) { return hop.node >= start_; });
-    if (parameter.replaced && reads.empty()) {
+    const std::vector<Hop> reads = forward_.reads(id);
+    const auto reaches_loss = [&](const Hop& hop) { return forward_.reaches_loss(hop); };
+    const auto is_trained = [&](const Hop& hop) { return hop.edge->requires_grad() && paths_.cost(hop) == 0; };
+    const bool feeds_successor =
+        parameter.replaced && std::any_of(reads.begin(), reads.end(), [&](const Hop& hop) {
+          return process_.code.line_key(graph_.node(hop.node).stack) == process_.code.line_key(parameter.replaced_at);
+        });
+    if (parameter.replaced &&
+        (reads.empty() || (feeds_successor && std::none_of(reads.begin(), reads.end(), is_trained)))) {
       add(id, {kReplaced, parameter.replaced_at}, [&] { return replaced(parameter); });
-      return true;
+    } else if (const std::optional<Switch> freeze = freeze_of(id, reads)) {
+      const bool is_used = std::any_of(reads.begin(), reads.end(), reaches_loss);
+      add(id, {kFrozen, freeze->stack}, [&] { return frozen(*freeze); });
+      groups_[group_of_reason_.at({kFrozen, freeze->stack})].reaches_loss |= is_used;
+    } else if (!reads.empty()) {
+      explain_read(id, reads);
+    } else {
+      return false;
     }
-    const auto change = switches_.find(id);
-    const bool read_frozen = !reads.empty() && std::none_of(reads.begin(), reads.end(),
-                                                            [](const Hop& hop) { return hop.edge->requires_grad(); });
-    if ((change != switches_.end() && !change->second.trainable) ||
-        (read_frozen && change != switches_.end() && !parameter.is_sharded)) {
-      add(id, {kFrozen, change->second.stack}, [&] { return frozen(id, reads); });
-      return true;
-    }
-    // A value that was computed once, long before, still counts if this loss uses it.
-    if (reads.empty() && parameter.gradients == 0) {
-      std::copy_if(reads_[id].begin(), reads_[id].end(), std::back_inserter(reads),
-                   [&](const Hop& hop) { return paths_.cost(hop) != Paths::kUnreachable; });
-    }
-    std::erase_if(reads, [&](const Hop& hop) { return is_bookkeeping(hop); });
-    if (reads.empty()) return false;
-    explain_read(id, reads);
     return true;
   }
 
-  // A look at the parameter that is no part of the model's computation: an initialiser, a norm for the log.
-  bool is_bookkeeping(const Hop& hop) const {
-    const ValueNode& node = graph_.node(hop.node);
-    if (paths_.cost(hop) != Paths::kUnreachable || exit_of_[hop.node] != kNone)
-      return is_set_up(node) && paths_.cost(hop) == Paths::kUnreachable;
-    return node.barrier == Barrier::Data || node.barrier == Barrier::Detach || node.kind == Kind::Collective ||
-           is_set_up(node) || !is_in_forward(node);
-  }
-
-  bool is_set_up(const ValueNode& node) const {
-    const Code& code = process_.code;
-    return code.is_inside(node.stack, "/nn/init.py") || code.is_inside(node.stack, "/distributed/utils.py") ||
-           code.has_file(node.stack, "/copy.py") || code.call(node.stack).function.ends_with("<locals>.convert");
-  }
-
-  bool is_in_forward(const ValueNode& node) const {
-    const std::vector<Call> calls = process_.code.calls(node.stack);
-    return node.tracks_gradient ||
-           std::any_of(calls.begin(), calls.end(), [](const Call& call) { return call.function.ends_with("forward"); });
+  std::optional<Switch> freeze_of(ParameterId id, const std::vector<Hop>& reads) {
+    const auto change = switches_.find(id);
+    if (change != switches_.end() && !change->second.trainable) return change->second;
+    const auto is_trainable = [](const Hop& hop) { return hop.edge->requires_grad(); };
+    const auto& all = forward_.all_reads(id);
+    const auto detached =
+        std::find_if(all.begin(), all.end(), [&](const Hop& hop) { return graph_.node(hop.node).name == "detach_"; });
+    if (process_.parameters[id].is_sharded || std::any_of(reads.begin(), reads.end(), is_trainable))
+      return std::nullopt;
+    if (reads.empty()) return std::nullopt;
+    if (change == switches_.end()) return Switch{.stack = process_.parameters[id].declared_at};
+    if (detached != all.end()) return Switch{graph_.node(detached->node).ordinal, graph_.node(detached->node).stack};
+    // Frozen for the forward and thawed before the backward.
+    const Ordinal read = graph_.node(reads.back().node).ordinal;
+    if (!earlier_switches_.contains(id) || earlier_switches_.at(id).trainable)
+      earlier_switches_ = process_.switches_before(read);
+    const auto earlier = earlier_switches_.find(id);
+    if (earlier == earlier_switches_.end()) return Switch{.stack = process_.parameters[id].declared_at};
+    return earlier->second.trainable ? Switch{} : earlier->second;
   }
 
   void explain_read(ParameterId id, const std::vector<Hop>& reads) {
+    const auto live =
+        std::find_if(reads.rbegin(), reads.rend(), [&](const Hop& hop) { return graph_.carries(hop.node, *hop.edge); });
+    const auto cost = [&](const Hop& hop) {
+      const bool is_second_pass = live != reads.rend() && graph_.node(hop.node).barrier == Barrier::GradOff;
+      return uint64_t{paths_.cost(hop)} + (is_second_pass ? kSecondPassToll : 0);
+    };
     // Of equal ways, the latest: an earlier one may be a set-up or an evaluation pass.
-    const Hop best = *std::min_element(reads.rbegin(), reads.rend(), [&](const Hop& left, const Hop& right) {
-      return paths_.cost(left) < paths_.cost(right);
-    });
-    const auto leaving = std::find_if(reads.begin(), reads.end(), [&](const Hop& hop) {
-      return exit_of_[hop.node] != kNone && graph_.node(hop.node).barrier != Barrier::GradOff;
-    });
-    const std::vector<Hop> path = paths_.cost(best) == Paths::kUnreachable ? std::vector<Hop>() : paths_.from(best);
-    const std::vector<NodeId> barriers = paths_.barriers_on(path);
-    const bool only_discrete = !barriers.empty() && graph_.node(barriers[0]).barrier == Barrier::NoDerivative;
-    if (leaving != reads.end() && (path.empty() || only_discrete)) {
-      const NodeId exit = exit_of_[leaving->node];
-      add(id, {kCut, exit}, [&] {
-        return LostGradient{
-            .cut = describe_cut(graph_, exit), .blamed_op = graph_.node(exit).ordinal, .reaches_loss = true};
-      });
-    } else if (path.empty()) {
-      const auto live = std::find_if(reads.rbegin(), reads.rend(),
-                                     [&](const Hop& hop) { return graph_.carries(hop.node, *hop.edge); });
-      const NodeId read = (live != reads.rend() ? *live : reads.back()).node;
-      const NodeId last = last_of_[read] != kNone ? last_of_[read] : read;
+    const Hop best = *std::min_element(reads.rbegin(), reads.rend(),
+                                       [&](const Hop& left, const Hop& right) { return cost(left) < cost(right); });
+    if (!forward_.reaches_loss(best)) {
+      const NodeId last = forward_.last_use((live != reads.rend() ? *live : reads.back()).node);
       add(id, {kDropped, last}, [&] { return dropped(last); });
-    } else if (const NodeId cached = cached_cast(reads, best, barriers); cached != kNone) {
+      return;
+    }
+    const std::vector<Hop> path = paths_.from(paths_.first_stop(best), kHopsPastStop);
+    const std::vector<NodeId> barriers = paths_.barriers_on(path);
+    if (const NodeId cached = cached_cast(reads, best, barriers); cached != kNone) {
       add(id, {kCut, cached}, [&] { return cached_without_history(cached); });
     } else if (!barriers.empty()) {
-      add(id, {kCut, barriers[0]}, [&] { return cut(path, barriers); });
+      const NodeId blamed = barriers[blamed_barrier(path, barriers)];
+      if (add(id, {kCut, blamed}, [&] { return cut(best, blamed); })) tell_path(best, blamed, groups_.back());
     } else {
-      const auto function = std::find_if(path.begin(), path.end(),
-                                         [&](const Hop& hop) { return graph_.node(hop.node).kind == Kind::Function; });
-      const NodeId culprit = function != path.end() ? function->node : kNone;
-      add(id, {kUnexplained, culprit}, [&] { return returned_none(path, culprit); });
+      const NodeId culprit = paths_.first_function(best);
+      if (add(id, {kUnexplained, culprit}, [&] { return returned_none(culprit); }) && groups_.back().blamed_op != 0)
+        groups_.back().trails = {trail_of(graph_, paths_.from(best), culprit)};
     }
+  }
+
+  // A loss that reaches nothing at all is the work of the last cut that still had a graph to cut.
+  size_t blamed_barrier(const std::vector<Hop>& path, const std::vector<NodeId>& barriers) const {
+    if (process_.backwards[backward_].reached != 0) return 0;
+    size_t blamed = 0;
+    bool has_new_weights = false;
+    for (const Hop& hop : path) {
+      if (blamed + 1 < barriers.size() && hop.node > barriers[blamed]) {
+        const auto read = graph_.inputs(hop.node);
+        has_new_weights = has_new_weights || std::any_of(read.begin(), read.end(), [&](const ValueEdge& edge) {
+                            return (edge.parameter != kNone || &edge != hop.edge) && graph_.carries(hop.node, edge);
+                          });
+      }
+      const auto here = std::find(barriers.begin(), barriers.end(), hop.node);
+      if (here != barriers.end() && std::exchange(has_new_weights, false))
+        blamed = static_cast<size_t>(here - barriers.begin());
+    }
+    return blamed;
+  }
+
+  // A reentrant checkpoint whose input has no history only because of an earlier cut is that cut's consequence.
+  void fold_starved_checkpoints() {
+    for (LostGradient& group : groups_) {
+      const NodeId inside = graph_.node_at(group.blamed_op);
+      if (group.cut.cause.kind != "reentrant-checkpoint" || inside == kNone) continue;
+      const NodeId call = graph_.node(inside).function != kNone ? graph_.node(inside).function : inside;
+      const std::vector<bool> upstream = graph_.ancestors({call}, false);
+      const auto root = std::find_if(groups_.begin(), groups_.end(), [&](const LostGradient& other) {
+        const NodeId blamed = graph_.node_at(other.blamed_op);
+        return !other.parameters.empty() && other.reaches_loss && blamed < inside && upstream[blamed];
+      });
+      if (root == groups_.end()) continue;
+      root->parameters.insert(root->parameters.end(), group.parameters.begin(), group.parameters.end());
+      group.parameters.clear();
+      if (root->cut.cause.kind == "reentrant-checkpoint") continue;
+      root->cut.story.push_back(
+          {"later-cut", "It leaves this reentrant checkpoint without a trainable input too", group.cut.cause.site});
+    }
+    std::erase_if(groups_, [](const LostGradient& group) { return group.parameters.empty(); });
   }
 
   // Autocast keeps the casts of parameters, also those that it made without history under no_grad.
@@ -208,16 +203,11 @@ class Explainer {
                     "torch.no_grad(): old.copy_(new)"}};
   }
 
-  LostGradient frozen(ParameterId id, const std::vector<Hop>& reads) const {
-    Switch change = switches_.at(id);
-    // Frozen for the forward and thawed before the backward.
-    if (change.trainable) {
-      const auto earlier = process_.switches_before(graph_.node(reads[0].node).ordinal);
-      change = earlier.contains(id) && !earlier.at(id).trainable ? earlier.at(id) : Switch{};
-    }
-    return {.cut = {{"requires-grad-off", "They are frozen here", process_.site(change.stack)}, "leave them trainable"},
-            .reaches_loss = std::any_of(reads.begin(), reads.end(),
-                                        [&](const Hop& hop) { return paths_.cost(hop) != Paths::kUnreachable; })};
+  LostGradient frozen(const Switch& freeze) const {
+    return {.cut = {{"requires-grad-off", freeze.ordinal != 0 ? "They are frozen here" : "They are created frozen here",
+                     process_.site(freeze.stack)},
+                    "leave them trainable"},
+            .blamed_op = freeze.ordinal};
   }
 
   LostGradient dropped(NodeId last) const {
@@ -227,25 +217,37 @@ class Explainer {
             .blamed_op = graph_.node(last).ordinal};
   }
 
-  LostGradient cut(const std::vector<Hop>& path, const std::vector<NodeId>& barriers) const {
-    LostGradient group{.cut = describe_cut(graph_, barriers[0]),
-                       .blamed_op = graph_.node(barriers[0]).ordinal,
-                       .reaches_loss = true,
-                       .trails = {trail_of(graph_, path, barriers[0])}};
+  LostGradient cut(const Hop& read, NodeId barrier) const {
+    return {.cut = describe_cut(graph_, barrier),
+            .blamed_op = graph_.node(barrier).ordinal,
+            .reaches_loss = true,
+            .doubt = paths_.cost(read)};
+  }
+
+  void tell_path(const Hop& read, NodeId blamed, LostGradient& group) const {
+    const std::vector<Hop> path = paths_.from(read);
+    group.trails = {trail_of(graph_, path, blamed)};
+    std::vector<NodeId> barriers = paths_.barriers_on(path);
+    std::erase_if(barriers, [&](NodeId other) { return other <= blamed; });
+    const auto exit = std::find_if(path.begin(), path.end(), [&](const Hop& hop) { return hop.node == blamed; });
+    if (graph_.node(blamed).barrier == Barrier::Exit && exit != path.end()) {
+      const StackId back = graph_.node((exit + 1)->node).stack;
+      if (process_.code.line_key(back) != process_.code.line_key(graph_.node(blamed).stack))
+        group.cut.story.push_back({"carried", "and comes back here as plain numbers", process_.site(back)});
+    }
     const auto elsewhere = std::find_if(barriers.begin(), barriers.end(), [&](NodeId other) {
-      return process_.code.line_key(graph_.node(other).stack) !=
-                 process_.code.line_key(graph_.node(barriers[0]).stack) &&
+      return graph_.node(other).function == graph_.node(blamed).function &&
+             process_.code.line_key(graph_.node(other).stack) != process_.code.line_key(graph_.node(blamed).stack) &&
              key_of(describe_cut(graph_, other).cause) != key_of(group.cut.cause);
     });
     if (elsewhere != barriers.end()) {
       group.cut.story.push_back({"later-cut", "Removing that alone would not help: the same path is cut again here",
                                  describe_cut(graph_, *elsewhere).cause.site});
     }
-    return group;
   }
 
   // The path is whole, yet no gradient came along it.
-  LostGradient returned_none(const std::vector<Hop>& path, NodeId function) const {
+  LostGradient returned_none(NodeId function) const {
     LostGradient group{.reaches_loss = true};
     if (function != kNone && !graph_.node(function).name.starts_with("Compiled")) {
       const ValueNode& node = graph_.node(function);
@@ -256,81 +258,28 @@ class Explainer {
               "return a gradient from {}.backward for every input that needs one, in the order of forward's arguments",
               node.name)};
       group.blamed_op = node.ordinal;
-      group.trails = {trail_of(graph_, path, function)};
     } else if (function != kNone) {
       group.cut.cause.label = "They go into a compiled region, which hides its ops";
       group.cut.fix = "run again with `gradblame run --eager` to find the line";
+    } else if (const Backward& backward = process_.backwards[backward_];
+               !process_.trace.event_at(backward.begin).value_or(Event{}).outputs.empty()) {
+      group.cut = {
+          {"backward-inputs", "This backward is told to reach only other tensors", process_.site(backward.stack)},
+          "add them to inputs=, or leave that argument out"};
     } else {
-      group.cut.cause.label =
-          "Their values reach the loss and no cut was seen on the way: an op may have no derivative for that argument, "
-          "or backward was given inputs=";
+      group.cut = {{.label = "Their values reach the loss and no cut was seen on the way"},
+                   "look for an op that has no derivative for this argument"};
     }
     return group;
-  }
-
-  // Says what removing the cut would win back, and where else the same parameters are cut off.
-  void tell_other_cuts(LostGradient& group) const {
-    const NodeId blamed = graph_.node_at(group.blamed_op);
-    if (group.trails.empty() || blamed == kNone || graph_.node(blamed).barrier == Barrier::None) return;
-    std::vector<bool> live(end_);
-    const std::set<ParameterId> members(group.parameters.begin(), group.parameters.end());
-    std::set<StackId> seen;
-    std::set<std::string> lines{key_of(group.cut.cause)};
-    for (NodeId id = start_; id < end_; ++id) {
-      for (const ValueEdge& edge : graph_.inputs(id)) {
-        if (!(edge.from != kNone ? live[edge.from] && edge.requires_grad()
-                                 : members.contains(edge.parameter) && !edge.is_gradient()))
-          continue;
-        live[id] = live[id] || graph_.carries(id, edge);
-        const Barrier barrier = graph_.node(id).barrier;
-        if (graph_.carries(id, edge) || barrier == Barrier::NoDerivative || barrier == Barrier::InsideFunction ||
-            barrier == Barrier::None || paths_.cost(id) != 0 || lines.size() > kMostParallelCuts ||
-            !seen.insert(graph_.node(id).stack).second) {
-          continue;
-        }
-        const Cause other = describe_cut(graph_, id).cause;
-        if (lines.insert(key_of(other)).second)
-          group.cut.story.push_back({"parallel-cut", "Another path of theirs is cut here", other.site});
-      }
-    }
-    const bool has_later_cut = std::any_of(group.cut.story.begin(), group.cut.story.end(),
-                                           [](const Evidence& each) { return each.role == "later-cut"; });
-    if (!has_later_cut) group.regained = regained_without(group);
-  }
-
-  ParameterList regained_without(const LostGradient& group) const {
-    const NodeId blamed = graph_.node_at(group.blamed_op);
-    if (graph_.node(blamed).barrier == Barrier::NoDerivative) return {};
-    const StackId line = process_.code.location(graph_.node(blamed).stack);
-    std::vector<NodeId> feeding;
-    std::set<ParameterId> regained(group.parameters.begin(), group.parameters.end());
-    for (NodeId id = start_; id < end_; ++id) {
-      if (graph_.node(id).barrier != graph_.node(blamed).barrier || paths_.cost(id) != 0 ||
-          process_.code.location(graph_.node(id).stack) != line)
-        continue;
-      for (const ValueEdge& edge : graph_.inputs(id)) {
-        if (edge.from != kNone && edge.requires_grad()) feeding.push_back(edge.from);
-      }
-    }
-    const std::vector<bool> upstream = graph_.ancestors(feeding, true);
-    for (const ParameterId id : lost_) {
-      const auto feeds = [&](const Hop& hop) { return upstream[hop.node] && graph_.carries(hop.node, *hop.edge); };
-      if (std::any_of(reads_[id].begin(), reads_[id].end(), feeds)) regained.insert(id);
-    }
-    return {regained.begin(), regained.end()};
   }
 
   const Job& job_;
   const Process& process_;
   size_t backward_;
-  ValueGraph graph_;
-  std::vector<NodeId> losses_;
-  Paths paths_;
-  NodeId start_, end_;
-  std::vector<std::vector<Hop>> reads_;
-  std::vector<NodeId> exit_of_, last_of_;
-  std::set<ParameterId> lost_;
-  std::map<ParameterId, Switch> switches_;
+  Forward forward_;
+  const ValueGraph& graph_;
+  const Paths& paths_;
+  std::map<ParameterId, Switch> switches_, earlier_switches_;
   std::vector<LostGradient> groups_;
   std::map<std::pair<int, uint64_t>, size_t> group_of_reason_;
   std::map<std::string, size_t> group_of_line_;
@@ -343,14 +292,20 @@ std::vector<LostGradient> explain_lost_gradients(const Job& job, const Process& 
   return Explainer(job, process, backward).explain(lost);
 }
 
-StackId first_read(const ValueGraph& graph, size_t backward, ParameterId parameter) {
+std::vector<StackId> first_reads(const ValueGraph& graph, size_t backward) {
+  std::vector<StackId> reads(graph.process().parameters.size());
   const std::vector<bool> live = graph.ancestors(graph.losses(graph.process().backwards[backward]), true);
   for (NodeId id = graph.first_node_from(graph.forward_start(backward)); id < live.size(); ++id) {
     for (const ValueEdge& edge : graph.inputs(id)) {
-      if (live[id] && edge.parameter == parameter && !edge.is_gradient()) return graph.node(id).stack;
+      if (live[id] && edge.parameter != kNone && !edge.is_gradient() && reads[edge.parameter] == 0)
+        reads[edge.parameter] = graph.node(id).stack;
     }
   }
-  return 0;
+  return reads;
+}
+
+StackId first_read(const ValueGraph& graph, size_t backward, ParameterId parameter) {
+  return first_reads(graph, backward)[parameter];
 }
 
 }  // namespace gradblame

@@ -1,12 +1,55 @@
 #include "analyzer/blame/paths.h"
 
 #include <algorithm>
+#include <cctype>
+#include <set>
+
+#include "analyzer/blame/reentry.h"
 
 namespace gradblame {
 namespace {
 
 // An op that has no derivative is usually meant to have none (an index, a mask), so other cuts are blamed first.
-constexpr uint32_t kBarrierToll = 2, kNoDerivativeToll = 5;
+constexpr uint32_t kBarrierToll = 4, kExitToll = 5, kNoDerivativeToll = 12;
+constexpr uint32_t kMeantToll = 2, kTargetToll = 1, kGuessToll = 8;
+
+// Stands for the way of a number from an exit to the op that takes it in again.
+constexpr ValueEdge kThroughPython{.flags = Operand::kFloating};
+
+bool is_statistic(std::string_view op) {
+  static const std::set<std::string_view> names = {"max",  "amax", "min", "amin",     "abs",
+                                                   "norm", "std",  "var", "quantile", "linalg_vector_norm"};
+  return names.contains(op);
+}
+
+// A loss's second argument is its target, which is seldom meant to learn.
+bool is_target(const ValueGraph& graph, const Hop& hop) {
+  const std::string_view op = graph.node(hop.node).name;
+  return (op.ends_with("_loss") || op == "kl_div" || op.starts_with("binary_cross_entropy")) &&
+         hop.edge != &kThroughPython && hop.edge->tensor != graph.inputs(hop.node)[0].tensor;
+}
+
+bool reads_parameter(const ValueGraph& graph, NodeId id) {
+  const auto read = graph.inputs(id);
+  return std::any_of(read.begin(), read.end(), [](const ValueEdge& edge) { return edge.parameter != kNone; });
+}
+
+bool leaves_autograd(Barrier barrier) { return barrier == Barrier::Exit || barrier == Barrier::Collective; }
+
+std::string module_station(const Process& process, ModuleId module) {
+  std::string label = process.module_label(module);
+  if (label.empty() || std::isdigit(static_cast<unsigned char>(label[0])) == 0) return label;
+  // A bare "0" says nothing: name the container too.
+  while (process.module(module).parent != 0) module = process.module(module).parent;
+  return std::string(process.module(module).type) + "[" + label.insert(std::min(label.find('.'), label.size()), "]");
+}
+
+std::string barrier_station(const ValueNode& node) {
+  if (node.barrier == Barrier::GradOff) return "no_grad";
+  if (node.barrier == Barrier::Data) return ".data";
+  if (node.barrier == Barrier::Exit) return "Python";
+  return std::string(node.name);
+}
 
 // An index or a mask that an op returns beside its values, as max and topk do.
 bool is_discrete_output(const ValueGraph& graph, const ValueEdge& edge) {
@@ -19,6 +62,20 @@ bool continues_region(const ValueGraph& graph, const Hop& hop) {
          graph.node(hop.edge->from).barrier == barrier;
 }
 
+bool stops(const ValueGraph& graph, const Hop& hop) {
+  const Barrier barrier = graph.node(hop.node).barrier;
+  return barrier != Barrier::None && !graph.carries(hop.node, *hop.edge) && !continues_region(graph, hop) &&
+         (barrier != Barrier::NoDerivative || hop.edge->floating());
+}
+
+// The op before took a value that required grad and gave one that does not; for a checkpoint, that is the call.
+NodeId silent_loss(const ValueGraph& graph, const Hop& hop) {
+  if (hop.edge->from == kNone || hop.edge->requires_grad()) return kNone;
+  const ValueNode& maker = graph.node(hop.edge->from);
+  if ((maker.flags & kInOpenFunction) == 0) return hop.edge->from;
+  return graph.node(hop.node).function != maker.function && hop.edge->floating() ? maker.function : kNone;
+}
+
 std::string station_of(const ValueGraph& graph, NodeId id) {
   const Process& process = graph.process();
   const ValueNode& node = graph.node(id);
@@ -26,7 +83,7 @@ std::string station_of(const ValueGraph& graph, NodeId id) {
   for (const ValueEdge& edge : graph.inputs(id)) {
     if (edge.parameter == kNone) continue;
     const Parameter& parameter = process.parameters[edge.parameter];
-    return parameter.module != 0 ? process.module_label(parameter.module) : parameter.name;
+    return parameter.module != 0 ? module_station(process, parameter.module) : parameter.name;
   }
   return {};
 }
@@ -34,10 +91,19 @@ std::string station_of(const ValueGraph& graph, NodeId id) {
 }  // namespace
 
 Paths::Paths(const ValueGraph& graph, const std::vector<NodeId>& losses)
-    : graph_(graph), costs_(graph.nodes().size(), kUnreachable), next_(graph.nodes().size()) {
+    : graph_(graph), costs_(graph.nodes().size(), kUnreachable), next_(costs_.size()), ahead_(costs_.size()) {
   for (const NodeId loss : losses) costs_[loss] = 0;
+  Reentries reentries(graph);
   for (auto id = static_cast<NodeId>(costs_.size()); id-- > 0;) {
+    if (graph.node(id).barrier == Barrier::Exit) {
+      if (const Reentry back = reentries.after(id); back.node != kNone) {
+        costs_[id] = costs_[back.node] + (back.is_guess ? kGuessToll : 0);
+        next_[id] = {back.node, &kThroughPython};
+      }
+    }
     if (costs_[id] == kUnreachable) continue;
+    reentries.add_candidate(id);
+    look_ahead(id);
     for (const ValueEdge& edge : graph.inputs(id)) {
       const Hop hop{id, &edge};
       if (edge.from == kNone || cost(hop) > costs_[edge.from]) continue;
@@ -47,39 +113,66 @@ Paths::Paths(const ValueGraph& graph, const std::vector<NodeId>& losses)
   }
 }
 
+void Paths::look_ahead(NodeId id) {
+  if (const Hop& next = next_[id]; next.node != kNone) {
+    ahead_[id] = ahead_[next.node];
+    if (!graph_.carries(next.node, *next.edge)) ahead_[id].before_stop = id;
+  }
+  const ValueNode& node = graph_.node(id);
+  if (node.kind == Kind::Function && (node.flags & kInOpenFunction) == 0) ahead_[id].function = id;
+}
+
+Hop Paths::first_stop(const Hop& hop) const {
+  if (!graph_.carries(hop.node, *hop.edge)) return hop;
+  return ahead_[hop.node].before_stop != kNone ? next_[ahead_[hop.node].before_stop] : Hop{};
+}
+
+// A scale that is kept constant, or a straight-through estimator.
+bool Paths::looks_meant(const Hop& hop) const {
+  const std::string_view before = hop.edge->from != kNone ? graph_.node(hop.edge->from).name : "";
+  const std::string_view after = next_[hop.node].node != kNone ? graph_.node(next_[hop.node].node).name : "";
+  return is_statistic(before) || is_statistic(graph_.node(hop.node).name) || is_statistic(after) ||
+         (before == "sub" && after == "add");
+}
+
 uint32_t Paths::toll(const Hop& hop) const {
-  const uint32_t discrete = is_discrete_output(graph_, *hop.edge) ? kNoDerivativeToll : 0;
+  const uint32_t edge = is_discrete_output(graph_, *hop.edge) ? kNoDerivativeToll
+                        : is_target(graph_, hop)              ? kTargetToll
+                                                              : 0;
+  if (!stops(graph_, hop)) return edge;
   const Barrier barrier = graph_.node(hop.node).barrier;
-  if (barrier == Barrier::None || graph_.carries(hop.node, *hop.edge) || continues_region(graph_, hop)) return discrete;
-  if (barrier == Barrier::NoDerivative) return hop.edge->floating() ? kNoDerivativeToll : discrete;
-  return discrete + kBarrierToll;
+  if (barrier == Barrier::NoDerivative) return kNoDerivativeToll;
+  if (leaves_autograd(barrier)) return edge + (hop.edge->requires_grad() ? kExitToll : kExitToll - kBarrierToll);
+  return edge + kBarrierToll + (looks_meant(hop) ? kMeantToll : 0);
 }
 
 uint32_t Paths::cost(const Hop& hop) const {
   return costs_[hop.node] == kUnreachable ? kUnreachable : costs_[hop.node] + toll(hop);
 }
 
-std::vector<Hop> Paths::from(Hop hop) const {
+std::vector<Hop> Paths::from(Hop hop, size_t most) const {
   std::vector<Hop> path;
-  for (; hop.node != kNone; hop = next_[hop.node]) path.push_back(hop);
+  for (; hop.node != kNone && path.size() < most; hop = next_[hop.node]) path.push_back(hop);
   return path;
 }
 
 std::vector<NodeId> Paths::barriers_on(const std::vector<Hop>& path) const {
   std::vector<NodeId> barriers;
-  bool live = true;
+  bool live = true, only_moved = false;  // Whether no weight has been applied since the last barrier.
   for (const Hop& hop : path) {
-    const bool carries = graph_.carries(hop.node, *hop.edge);
     const Barrier barrier = graph_.node(hop.node).barrier;
-    // The op before took a value that required grad and gave one that does not.
-    const bool lost_before = live && hop.edge->from != kNone && !hop.edge->requires_grad() &&
-                             (graph_.node(hop.edge->from).flags & kInOpenFunction) == 0;
-    if (lost_before || is_discrete_output(graph_, *hop.edge)) {
+    if (is_discrete_output(graph_, *hop.edge)) {
       barriers.push_back(hop.edge->from);
-    } else if (barrier != Barrier::None && !carries && toll(hop) > 0) {
+      only_moved = false;
+    } else if (const NodeId lost = live ? silent_loss(graph_, hop) : kNone; lost != kNone) {
+      barriers.push_back(lost);
+    } else if (stops(graph_, hop) && !(only_moved && barrier == Barrier::Detach)) {
+      if (only_moved && leaves_autograd(barrier)) barriers.pop_back();
       barriers.push_back(hop.node);
+      only_moved = barrier == Barrier::Detach || barrier == Barrier::Data || barrier == Barrier::GradOff;
     }
-    live = live && carries;
+    if (barrier != Barrier::Detach && barrier != Barrier::Data && reads_parameter(graph_, hop.node)) only_moved = false;
+    live = live && graph_.carries(hop.node, *hop.edge);
   }
   return barriers;
 }
@@ -93,7 +186,7 @@ Trail trail_of(const ValueGraph& graph, const std::vector<Hop>& path, NodeId bar
   for (const Hop& hop : path) {
     std::vector<std::string>& side = barrier != kNone && hop.node > barrier ? after : before;
     const std::string station =
-        hop.node == barrier ? std::string(graph.node(barrier).name) : station_of(graph, hop.node);
+        hop.node == barrier ? barrier_station(graph.node(barrier)) : station_of(graph, hop.node);
     if (!station.empty() && (side.empty() || side.back() != station)) side.push_back(station);
   }
   for (std::vector<std::string>* side : {&before, &after}) {

@@ -6,12 +6,14 @@
 #include <cctype>
 
 #include "analyzer/blame/branch.h"
+#include "analyzer/blame/other_cuts.h"
 #include "analyzer/wording.h"
 
 namespace gradblame {
 namespace {
 
 constexpr size_t kMostGraphs = 12;
+constexpr uint32_t kLongestMethod = 1000;
 
 // A backward, on any rank, that did reach a parameter.
 struct Taker {
@@ -29,7 +31,19 @@ std::optional<Taker> find_taker(const Job& job, const Process& own, size_t backw
     if (same && process->parameters[*same].gradients > 0)
       return Taker{process.get(), process->parameters[*same].first_gradient, *same};
   }
+  // A later backward that failed may have stopped before it came to the parameter.
+  if (backward + 1 < own.backwards.size() && own.backwards.back().failed())
+    return Taker{&own, own.backwards.size() - 1, id};
   return std::nullopt;
+}
+
+// The parameter that a deep copy was made from: Parameter(original.data.clone()).
+ParameterId original_of(const ValueGraph& graph, ParameterId copy) {
+  NodeId id = graph.maker_of(graph.process().parameters[copy].tensor);
+  if (id == kNone || !graph.process().code.has_file(graph.node(id).stack, "/copy.py")) return kNone;
+  while (id != kNone && !graph.inputs(id).empty() && graph.inputs(id)[0].parameter == kNone)
+    id = graph.inputs(id)[0].from;
+  return id != kNone && !graph.inputs(id).empty() ? graph.inputs(id)[0].parameter : kNone;
 }
 
 // Equal for the same parameter of numbered siblings, such as experts.
@@ -40,15 +54,18 @@ std::string family_of(std::string name) {
 
 class UnreadExplainer {
  public:
-  UnreadExplainer(const Job& job, const ValueGraph& graph, size_t backward, const ParameterList& unread)
+  UnreadExplainer(const Job& job, const Forward& forward, size_t backward, const ParameterList& unread)
       : job_(job),
-        process_(graph.process()),
+        forward_(forward),
+        graph_(forward.graph()),
+        process_(graph_.process()),
         backward_(backward),
-        coverage_(process_, graph.forward_start(backward), process_.backwards[backward].begin) {
+        coverage_(process_, graph_.node(forward.first_of_model()).ordinal, process_.backwards[backward].begin) {
     const std::set<ParameterId> idle(unread.begin(), unread.end());
     for (ParameterId id = 0; id < process_.parameters.size(); ++id) {
       const Parameter& parameter = process_.parameters[id];
-      if (idle.contains(id) || parameter.gradients == 0) continue;
+      if (idle.contains(id) || (parameter.gradients == 0 && forward.reads(id).empty())) continue;
+      used_families_.insert(family_of(parameter.name));
       for (ModuleId module = parameter.module; module != 0 && used_.insert(module).second;)
         module = process_.module(module).parent;
     }
@@ -68,10 +85,7 @@ class UnreadExplainer {
 
  private:
   size_t group_for(LostGradient group) {
-    const Frame* frame = group.cut.cause.site.location();
-    const std::string key = frame == nullptr ? group.cut.cause.label
-                                             : fmt::format("{} {}:{}", group.cut.cause.kind, frame->file, frame->line);
-    const auto [known, is_new] = groups_by_line_.try_emplace(key, groups_.size());
+    const auto [known, is_new] = groups_by_line_.try_emplace(key_of(group.cut.cause), groups_.size());
     if (is_new) groups_.push_back(std::move(group));
     return known->second;
   }
@@ -81,12 +95,12 @@ class UnreadExplainer {
     if (!taker) return false;
     const std::string family = family_of(process_.parameters[id].name);
     const std::pair key{taker->process, taker->backward};
-    if (!graphs_.contains(key) && graphs_.size() >= kMostGraphs) {
-      if (!family_groups_.contains(family)) graphs_.clear();
-      if (family_groups_.contains(family)) return false;
+    if (!reads_.contains(key)) {
+      if (reads_.size() >= kMostGraphs && family_groups_.contains(family)) return false;
+      reads_[key] = first_reads(ValueGraph::leading_to(*taker->process, taker->backward), taker->backward);
     }
-    if (!graphs_.contains(key)) graphs_.emplace(key, ValueGraph::leading_to(*taker->process, taker->backward));
-    const StackId read = first_read(graphs_.at(key), taker->backward, taker->parameter);
+    const StackId read = reads_.at(key)[taker->parameter];
+    if (read == 0 && taker->process->backwards[taker->backward].failed()) return false;
     const auto [known, is_new] = groups_by_read_.try_emplace({taker->process, taker->process->code.location(read)});
     if (is_new) known->second = group_for(skipped(*taker, read));
     groups_[known->second].parameters.push_back(id);
@@ -116,31 +130,97 @@ class UnreadExplainer {
 
   bool is_idle(ModuleId module) const { return module != 0 && !used_.contains(module) && !coverage_.entered(module); }
 
-  size_t never_called(ParameterId id) {
+  // Where the idle module, `height` levels above the parameter, was built. A part of a deep copy was built where its
+  // original was.
+  StackId creation_of(ParameterId id, size_t height) const {
     const Parameter& parameter = process_.parameters[id];
+    ModuleId idle = 0, owner = parameter.module;
+    for (size_t level = 0; level < height; ++level) idle = std::exchange(owner, process_.module(owner).parent);
+    const ParameterId original = original_of(graph_, id);
+    if (original < id && process_.code.has_file(process_.module(owner).built_at, "/copy.py"))
+      return creation_of(original, height);
+    if (process_.module(idle).built_at != 0) return process_.module(idle).built_at;
+    const NodeId maker = graph_.maker_of(parameter.tensor);
+    const bool is_converted = maker != kNone && process_.code.is_inside(graph_.node(maker).stack, "/modules/module.py");
+    return maker != kNone && !is_converted ? graph_.node(maker).stack : parameter.declared_at;
+  }
+
+  // A line that names the attribute in a method of its owner which ran, behind a condition.
+  std::optional<Site> guard_of(ModuleId owner, const std::string& name) {
+    if (methods_.empty()) {
+      std::set<StackId> seen;
+      for (NodeId id = forward_.first_of_model(); id < forward_.end(); ++id) {
+        for (StackId stack = graph_.node(id).stack; stack != 0 && seen.insert(stack).second;
+             stack = process_.code.caller(stack)) {
+          const Call call = process_.code.call(stack);
+          if (call.origin != Origin::Torch) methods_[call.module].try_emplace(call.function, call);
+        }
+      }
+    }
+    const std::string attribute = name.substr(name.find_last_of("./") + 1);
+    for (const auto& [function, call] : methods_[owner]) {
+      const ControlFlow flow(process_.code, call);
+      const std::set<uint32_t>* ran = coverage_.lines(Coverage::key_of(process_, call));
+      for (uint32_t line = call.function_line; ran != nullptr && line < call.function_line + kLongestMethod; ++line) {
+        const std::string_view text = process_.code.source_line(call.file_id, line);
+        if (text.data() == nullptr || (line > call.line && mentions(text, "def"))) break;
+        if (!contains(text, "self." + attribute) || !mentions(text, attribute)) continue;
+        if (const std::vector<Guard> guards = flow.guards(line, *ran); !guards.empty())
+          return process_.site_at_line(call.stack, guards[0].line);
+      }
+    }
+    return std::nullopt;
+  }
+
+  void tell_other_uses(ParameterId id, ModuleId idle, LostGradient& group) {
+    const Parameter& parameter = process_.parameters[id];
+    const std::optional<Site> guard = idle != 0 ? guard_of(process_.module(idle).parent, process_.module(idle).path)
+                                                : guard_of(parameter.module, parameter.name);
+    if (guard) group.cut.story.push_back({"guard", "This condition keeps the forward from using it", *guard});
+    group.may_be_used_later = guard || used_families_.contains(family_of(parameter.name));
+    for (const Hop& hop : forward_.all_reads(id)) {
+      const ValueNode& node = graph_.node(hop.node);
+      if (node.barrier != Barrier::GradOff || !is_in_forward(process_.code, node.stack)) continue;
+      group.cut.story.push_back({"taken", "Only a pass without gradients reads it, here", process_.site(node.stack)});
+      break;
+    }
+  }
+
+  size_t never_called(ParameterId id) {
     ModuleId idle = 0;
-    for (ModuleId module = parameter.module; is_idle(module); module = process_.module(module).parent) idle = module;
-    const StackId created =
-        idle != 0 && process_.module(idle).built_at != 0 ? process_.module(idle).built_at : parameter.declared_at;
+    size_t height = 0;
+    for (ModuleId module = process_.parameters[id].module; is_idle(module); module = process_.module(module).parent) {
+      idle = module;
+      ++height;
+    }
+    const auto [known, is_new] = groups_by_creation_.try_emplace(creation_of(id, height));
+    if (!is_new) return known->second;
     LostGradient group;
     group.cut.cause = {"never-called",
-                       idle != 0 ? fmt::format("`{}` is built here, and nothing calls it", process_.module_label(idle))
-                                 : "It is created here, and no op reads it",
-                       process_.site(created)};
+                       idle != 0
+                           ? fmt::format("`{}` is built here, and training never calls it", process_.module_label(idle))
+                           : "It is created here, and training never reads it",
+                       process_.site(known->first)};
     group.cut.fix = "use them in forward";
+    tell_other_uses(id, idle, group);
     if (process_.unobserved.contains("compiled")) {
       group.cut.cause = {.label = "No op that was seen reads them, but a compiled region hides its ops"};
       group.cut.fix = "run again with `gradblame run --eager` to find the line";
     }
-    return group_for(std::move(group));
+    return known->second = group_for(std::move(group));
   }
 
   const Job& job_;
+  const Forward& forward_;
+  const ValueGraph& graph_;
   const Process& process_;
   size_t backward_;
   Coverage coverage_;
   std::set<ModuleId> used_;
-  std::map<std::pair<const Process*, size_t>, ValueGraph> graphs_;
+  std::set<std::string> used_families_;
+  std::map<ModuleId, std::map<std::string_view, Call>> methods_;
+  std::map<StackId, size_t> groups_by_creation_;
+  std::map<std::pair<const Process*, size_t>, std::vector<StackId>> reads_;
   std::vector<LostGradient> groups_;
   std::map<std::string, size_t> groups_by_line_, family_groups_;
   std::map<std::pair<const Process*, StackId>, size_t> groups_by_read_;
@@ -148,10 +228,34 @@ class UnreadExplainer {
 
 }  // namespace
 
-std::vector<LostGradient> explain_unread(const Job& job, const ValueGraph& graph, size_t backward,
+std::vector<LostGradient> explain_unread(const Job& job, const Forward& forward, size_t backward,
                                          const ParameterList& unread) {
-  if (unread.empty()) return {};
-  return UnreadExplainer(job, graph, backward, unread).explain(unread);
+  if (unread.empty() || forward.end() == 0) return {};
+  return UnreadExplainer(job, forward, backward, unread).explain(unread);
+}
+
+std::optional<LostGradient> explain_constant_loss(const Job& job, const Process& process, size_t backward) {
+  const Backward& own = process.backwards[backward];
+  const Coverage coverage(process, ValueGraph::leading_to(process, backward).forward_start(backward), own.begin);
+  for (const auto& taker : job.processes) {
+    const auto usual = std::find_if(taker->backwards.rbegin(), taker->backwards.rend(), [&](const Backward& each) {
+      return each.reached != 0 && taker->code.line_key(each.stack) == process.code.line_key(own.stack);
+    });
+    if (usual == taker->backwards.rend()) continue;
+    const ValueGraph graph = ValueGraph::leading_to(*taker, static_cast<size_t>(taker->backwards.rend() - usual - 1));
+    const std::vector<bool> live = graph.ancestors(graph.losses(*usual), true);
+    for (NodeId id = 0; id < live.size(); ++id) {
+      const Call call = taker->code.call(live[id] ? taker->code.location(graph.node(id).stack) : 0);
+      const std::set<uint32_t>* ran = live[id] ? coverage.lines(Coverage::key_of(*taker, call)) : nullptr;
+      if (!live[id] || (ran != nullptr && ran->contains(call.line))) continue;
+      return LostGradient{
+          .cut = {{"branch", "This condition left the model out of the loss",
+                   find_branch(*taker, call.stack, coverage).site},
+                  "keep the model in the graph on this side too: use `output.sum() * 0` in place of a new constant"},
+          .reaches_loss = true};
+    }
+  }
+  return std::nullopt;
 }
 
 }  // namespace gradblame

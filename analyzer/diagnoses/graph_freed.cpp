@@ -9,23 +9,30 @@
 namespace gradblame {
 namespace {
 
-constexpr size_t kMostEarlierBackwards = 64;
-
 struct Freeing {
   const Backward* backward = nullptr;
   std::vector<bool> graph{};  // The nodes that it went through.
 };
 
 Freeing find_freeing(const ValueGraph& graph, size_t failed, NodeId victim) {
-  Freeing found;
-  for (size_t index = failed; victim != kNone && index-- > 0 && failed - index <= kMostEarlierBackwards;) {
+  if (victim == kNone) return {};
+  std::vector<bool> leads_back(graph.nodes().size());
+  leads_back[victim] = true;
+  for (NodeId id = victim + 1; id < leads_back.size(); ++id) {
+    const auto read = graph.inputs(id);
+    leads_back[id] = std::any_of(read.begin(), read.end(), [&](const ValueEdge& edge) {
+      return edge.from != kNone && leads_back[edge.from] && graph.carries(id, edge);
+    });
+  }
+  // Had two gone through it, the second would have failed; autograd.grad may stop short of it, so the last counts.
+  for (size_t index = failed; index-- > 0;) {
     const Backward& earlier = graph.process().backwards[index];
     if (earlier.begin < graph.node(victim).ordinal) break;
-    if ((earlier.flags & flag::kKeepsGraph) != 0) continue;
-    std::vector<bool> reached = graph.ancestors(graph.losses(earlier), true);
-    if (reached[victim]) found = {&earlier, std::move(reached)};
+    const NodeId loss = graph.node_at(earlier.begin);
+    if ((earlier.flags & flag::kKeepsGraph) == 0 && loss != kNone && leads_back[loss])
+      return {&earlier, graph.ancestors({loss}, true)};
   }
-  return found;
+  return {};
 }
 
 // The first op of the new graph that takes a value from the old one.
@@ -51,9 +58,18 @@ NodeId earlier_taker(const ValueGraph& graph, const std::vector<bool>& old, Node
   return kNone;
 }
 
+// When the carrier's line first ran. A tensor from before that was computed once, and is no state of the loop.
+Ordinal first_step_start(const ValueGraph& graph, const Backward& earlier, NodeId carrier) {
+  for (const ValueNode& node : graph.nodes()) {
+    if (node.ordinal > earlier.begin) break;
+    if (node.stack == graph.node(carrier).stack) return node.ordinal;
+  }
+  return 0;
+}
+
 Finding explain(const Process& process, size_t index) {
   const Backward& failed = process.backwards[index];
-  const ValueGraph graph = ValueGraph::leading_to(process, index);
+  const ValueGraph graph = ValueGraph::leading_to(process, index, failed.failed_op);
   const Freeing freeing = find_freeing(graph, index, graph.node_at(failed.failed_op));
   const Site saved = process.site_of(failed.failed_op);
   Finding finding{.kind = "graph-freed",
@@ -71,6 +87,12 @@ Finding explain(const Process& process, size_t index) {
   const Site earlier = process.site(freeing.backward->stack);
   finding.cause = {"earlier-backward", "This backward freed it", earlier};
   finding.focus.cause = freeing.backward->begin;
+  if (!freeing.backward->accumulates()) {
+    finding.cause.label = "This call of autograd.grad freed it";
+    finding.fixes = {"if the loss depends on these gradients, as a penalty does, give this call create_graph=True",
+                     "if not, give it retain_graph=True"};
+    return finding;
+  }
   const auto [carrier, shared] = find_carrier(graph, failed, freeing.graph);
   if (carrier == kNone) return finding;
   const Site carried = process.site(graph.node(carrier).stack), made = process.site(graph.node(shared).stack);
@@ -81,10 +103,23 @@ Finding explain(const Process& process, size_t index) {
     finding.focus.cause = graph.node(carrier).ordinal;
     finding.story = {{"made", "The tensor was made here", made},
                      {"freed", "and its graph was freed when this ran before", earlier}};
+    // An op that ran before the earlier backward only keeps the tensor; which op brings it back cannot be singled out.
+    if (graph.node(carrier).ordinal < freeing.backward->begin) {
+      finding.cause = {"earlier-backward", "This backward freed it, in an earlier step", earlier};
+      finding.focus.cause = freeing.backward->begin;
+      finding.story = {{"carried", "This result of that step is kept with its graph, and used again", carried}};
+    }
     finding.remarks = {
         "retain_graph=True is no fix: the graph would grow with every step, and meet weights that have changed."};
     finding.fixes = {"detach the tensor before it is carried over, as in `state = state.detach()`",
                      "if it is computed from parameters that must learn through it, compute it anew in each step"};
+    const auto roots = graph.inputs(graph.node_at(freeing.backward->begin));
+    if (!roots.empty() && roots[0].from == shared) {
+      finding.fixes = {"call backward on this step's loss alone, and keep a running total with loss.item()"};
+    } else if (graph.node(shared).ordinal < first_step_start(graph, *freeing.backward, carrier)) {
+      finding.fixes = {fmt::format("if what made it must learn, repeat {} in each step", made.brief()),
+                       "if not, compute it under torch.no_grad(), or .detach() it"};
+    }
     return finding;
   }
   finding.story = {{"made", "Both losses depend on the tensor that is made here", made}};

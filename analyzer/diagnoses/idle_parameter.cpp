@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <set>
 
+#include "analyzer/blame/advice.h"
 #include "analyzer/blame/wrappers.h"
 #include "analyzer/diagnoses/diagnoses.h"
 #include "analyzer/wording.h"
@@ -86,7 +87,7 @@ void note_idle(const Job& job, const Process& process, Findings& findings) {
                               : fmt::format("got no gradient from step {} on", idle.at(lost.parameters[0]).since_step);
       last->remarks = lost.remarks;
       if (finds_unused) last->remarks.emplace_back("This is why find_unused_parameters=True is needed here.");
-      last->fixes = {"if this is not intended, " + lost.cut.fix};
+      for (const std::string& fix : mends(process, lost)) last->fixes.push_back("if this is not intended, " + fix);
       findings.add_about_parameters(process, *last);
     }
   }

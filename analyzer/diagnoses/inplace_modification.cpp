@@ -10,6 +10,8 @@
 namespace gradblame {
 namespace {
 
+constexpr size_t kLongestQuote = 40;
+
 enum class Writer : uint8_t { Unknown, Op, Data, Optimizer, BufferBroadcast, Collective };
 
 class Story {
@@ -32,6 +34,8 @@ class Story {
   // Writes that torch itself makes on purpose, and tensors that a node saves but does not use.
   bool is_harmless() const {
     if (event_.has(flag::kNoticed)) return false;
+    // Libraries assign to .data to move a tensor or to shard it, and put the same values back.
+    if (rebinds()) return code_.call(event_.stack).origin != Origin::User || event_.has(flag::kInBackward);
     const std::string_view node = process_.trace.text(event_.name);
     const bool is_statistic = (contains(node, "BatchNorm") || contains(node, "InstanceNorm")) &&
                               parameter_ != nullptr && parameter_->is_buffer;
@@ -42,8 +46,11 @@ class Story {
     return parameter_ != nullptr && !parameter_->is_buffer ? std::vector{parameter_->name} : std::vector<std::string>();
   }
 
-  Finding tell() const {
-    const ValueGraph graph = ValueGraph::leading_to(process_, read_.backward);
+  // The graph is `kept` from one story to the next, which mostly lies in the same step.
+  Finding tell(std::optional<ValueGraph>& kept) const {
+    if (!kept || kept->node_at(saved_by_) == kNone || kept->node_at(process_.backwards[read_.backward].begin) == kNone)
+      kept = ValueGraph::leading_to(process_, read_.backward, saved_by_);
+    const ValueGraph& graph = *kept;
     const Writer writer = writer_in(graph);
     const Backward& backward = process_.backwards[read_.backward];
     const Site saved = process_.site_of(saved_by_), needed = process_.site(backward.stack);
@@ -74,6 +81,7 @@ class Story {
   Ordinal back(uint64_t distance) const {
     return distance != 0 && distance < read_.ordinal ? read_.ordinal - distance : 0;
   }
+  bool rebinds() const { return op_ == "_has_compatible_shallow_copy_type"; }  // `x.data = y`
   bool is_broadcast() const {
     return code_.is_inside(event_.stack, "/nn/parallel/distributed.py") &&
            code_.call(event_.stack).function.ends_with("broadcast_coalesced");
@@ -91,12 +99,17 @@ class Story {
            (in_step && !in_forward && (parameter_ == nullptr || !parameter_->is_buffer));
   }
 
-  // Follows the written tensor back through views to see whether it came from `.data`.
   bool through_data(const ValueGraph& graph) const {
-    NodeId id = event_.outputs.empty() ? kNone : graph.maker_of(event_.outputs[0].id);
-    while (id != kNone && graph.node(id).barrier == Barrier::None && !graph.inputs(id).empty())
-      id = graph.inputs(id)[0].from;
-    return id != kNone && graph.node(id).barrier == Barrier::Data;
+    const NodeId write = graph.node_at(written_by_);
+    return write != kNone && graph.node(write).barrier == Barrier::Data;
+  }
+
+  // The call of step(), also where the optimizer's own code is not torch's.
+  StackId step_call() const {
+    for (const Call& call : code_.calls(event_.stack)) {
+      if (call.file.ends_with("/optim/optimizer.py") && call.function.ends_with("wrapper")) return call.stack;
+    }
+    return event_.stack;
   }
 
   Writer writer_in(const ValueGraph& graph) const {
@@ -123,7 +136,9 @@ class Story {
       return {.label = "The write itself was not seen: it came from compiled code, an extension or another thread"};
     if (writer == Writer::BufferBroadcast)
       return {"buffer-broadcast", "This call of the DDP wrapper overwrites it, by broadcasting the buffers", written};
-    if (writer == Writer::Optimizer) return {"optimizer-step", "This optimizer step overwrites it", written};
+    if (writer == Writer::Optimizer)
+      return {"optimizer-step", "This optimizer step overwrites it", process_.site(step_call())};
+    if (rebinds()) return {"data", "It is given other values here, by assigning to .data", written};
     if (writer == Writer::Data) return {"data", fmt::format("`{}` overwrites it here, through .data", op_), written};
     const ModuleId module = inplace_module();
     if (module == 0) return {"inplace-op", fmt::format("`{}` overwrites it here", op_), written};
@@ -138,6 +153,12 @@ class Story {
   void judge(Finding& finding, Writer writer) const {
     if (event_.has(flag::kNoticed)) {
       finding.context = "PyTorch stopped with \"modified by an inplace operation\".";
+    } else if (writer != Writer::Optimizer && rebinds()) {
+      finding.severity = Severity::Warning;
+      finding.context =
+          "PyTorch cannot notice this, so backward went on with the new values. The gradient is wrong unless they "
+          "equal "
+          "the old ones; gradblame sees no values and cannot tell.";
     } else if (writer != Writer::Optimizer && event_.has(flag::kHabitual)) {
       finding.severity = Severity::Warning;
       finding.context =
@@ -174,11 +195,22 @@ class Story {
     } else if (writer == Writer::Optimizer) {
       finding.fixes = {"run every backward before any optimizer steps",
                        fmt::format("or repeat the forward at {} after the step", finding.victim->brief())};
+    } else if (writer == Writer::Data && (parameter_ != nullptr || rebinds())) {
+      finding.fixes = {"move the write before the first forward of the step, or after backward", "or " + clone};
     } else if (writer == Writer::Collective || writer == Writer::Data) {
       finding.fixes = {"write to a .detach().clone() of the tensor", "or move the write after backward"};
     } else if (const ModuleId module = inplace_module(); module != 0 && writer != Writer::Unknown) {
       finding.fixes = {fmt::format("build `{}` with inplace=False, at {}", process_.module_label(module),
                                    process_.site(process_.module(module).built_at).brief())};
+    } else if (op_ == "embedding_renorm_") {
+      finding.fixes = {fmt::format("max_norm makes each lookup rewrite the table: use weight.clone() at {}",
+                                   finding.victim->brief())};
+    } else if (const Frame* user = finding.cause.site.user_frame();
+               user != nullptr && user != finding.cause.site.location() && parameter_ == nullptr) {
+      finding.fixes = {fmt::format("the library writes into a tensor that is still needed: if it is an argument of the "
+                                   "call at {}, pass a .clone() of it",
+                                   finding.cause.site.brief()),
+                       "or " + clone};
     } else if (const NodeId write = graph.node_at(written_by_);
                parameter_ != nullptr || write == kNone || graph.node(write).barrier == Barrier::GradOff) {
       finding.fixes = {clone, "or move the write after backward"};
@@ -190,13 +222,19 @@ class Story {
   std::string out_of_place() const {
     const std::string source = code_.source_of(event_.stack);
     for (const char* sign : {"+", "-", "*", "/"}) {
-      if (contains(source, fmt::format(" {}= ", sign)) && !contains(source, fmt::format("] {}= ", sign)))
-        return fmt::format("write `x = x {0} y` in place of `x {0}= y`", sign);
+      const size_t at = source.find(fmt::format(" {}= ", sign)), first = source.find_first_not_of(" \t");
+      if (at == std::string::npos || at <= first || source[at - 1] == ']') continue;
+      std::string value = source.substr(at + 4, source.find("  #", at) - at - 4);
+      if (value.size() > kLongestQuote || value.find_first_of(" \n") != std::string::npos) value = "(...)";
+      return fmt::format("write `{0} = {0} {1} {2}`, which makes a new tensor", source.substr(first, at - first), sign,
+                         value);
     }
     if (contains(source, "inplace=True")) return "drop inplace=True";
     if (contains(source, "] =") || op_ == "copy_" || op_ == "index_put_")
       return "build a new tensor with torch.cat or torch.where instead of assigning into this one";
     if (!op_.ends_with('_')) return "drop out=, and use the tensor that the op returns";
+    if (op_ == "fill_" || op_ == "zero_" || op_ == "normal_" || op_ == "uniform_")
+      return "make a new tensor, as torch.full_like or randn_like does, instead of refilling this one";
     return fmt::format("use the out-of-place `{}`", op_.substr(0, op_.size() - 1));
   }
 
@@ -214,11 +252,14 @@ class Story {
 void diagnose_inplace_modification(const Job& job, Findings& findings) {
   OncePerLikeness stories;
   for (const auto& process : job.processes) {
+    std::optional<ValueGraph> graph;
     for (const StaleRead& read : process->stale_reads) {
       const Story story(*process, read);
       if (story.is_harmless()) continue;
-      const std::string likeness = fmt::format("{} {}", process->code.line_key(read.event.stack), read.event.flags);
-      Finding finding = stories.get(likeness, [&] { return std::vector{story.tell()}; })[0];
+      // One line that writes in every step is one finding, as its first write was judged.
+      const std::string likeness =
+          fmt::format("{} {}", process->code.line_key(read.event.stack), read.event.has(flag::kNoticed));
+      Finding finding = stories.get(likeness, [&] { return std::vector{story.tell(graph)}; })[0];
       finding.parameters = story.parameters();
       findings.add(*process, std::move(finding));
     }

@@ -2,7 +2,10 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <set>
 
+#include "analyzer/blame/advice.h"
+#include "analyzer/blame/unread.h"
 #include "analyzer/diagnoses/diagnoses.h"
 #include "analyzer/wording.h"
 
@@ -24,39 +27,88 @@ bool went_nowhere(const Process& process, const Backward& backward) {
          process.steps.back().with_gradient == 0;
 }
 
-std::vector<Finding> explain(const Job& job, const Process& process, size_t index) {
-  const Backward& backward = process.backwards[index];
+using Groups = std::vector<LostGradient>;
+
+bool is_frozen(const LostGradient& lost) { return lost.cut.cause.kind == "requires-grad-off"; }
+
+template <class Wanted>
+Groups those(const Groups& groups, Wanted wanted) {
+  Groups found;
+  std::copy_if(groups.begin(), groups.end(), std::back_inserter(found), wanted);
+  return found;
+}
+
+// One loss is one finding: the group that ranks highest is the cause, and the others are told beside it.
+template <class Rank>
+LostGradient merged(const Groups& groups, Rank rank, const char* label_of_others) {
+  constexpr size_t kMostTold = 4;
+  const auto first = std::max_element(groups.begin(), groups.end(),
+                                      [&](const auto& left, const auto& right) { return rank(left) < rank(right); });
+  LostGradient whole = *first;
+  for (const LostGradient& other : groups) {
+    if (&other == &*first) continue;
+    whole.parameters.insert(whole.parameters.end(), other.parameters.begin(), other.parameters.end());
+    if (whole.cut.story.size() < kMostTold && other.cut.cause.site.location() != nullptr)
+      whole.cut.story.push_back({"parallel-cut", label_of_others, other.cut.cause.site});
+  }
+  return whole;
+}
+
+std::optional<LostGradient> root_cause(const Job& job, const Process& process, size_t index) {
   ParameterList all;
   for (ParameterId id = 0; id < process.parameters.size(); ++id) {
     if (!process.parameters[id].is_buffer && !process.parameters[id].replaced) all.push_back(id);
   }
-  std::vector<LostGradient> losses = explain_lost_gradients(job, process, index, all);
-  std::erase_if(losses, [](const LostGradient& lost) { return !lost.reaches_loss; });
-  // Layers that are frozen beside a real cut are frozen on purpose.
-  const auto is_frozen = [](const LostGradient& lost) {
-    return lost.cut.cause.kind == "requires-grad-off" || lost.cut.cause.kind == "unknown";
+  std::set<ParameterId> held;
+  for (const auto& [number, optimizer] : process.optimizers)
+    held.insert(process.list(optimizer.held).begin(), process.list(optimizer.held).end());
+  const auto is_held = [&](const LostGradient& lost) {
+    return held.empty() || std::any_of(lost.parameters.begin(), lost.parameters.end(),
+                                       [&](ParameterId id) { return held.contains(id); });
   };
-  if (!std::all_of(losses.begin(), losses.end(), is_frozen)) std::erase_if(losses, is_frozen);
-  if (losses.empty() && !backward.failed()) return {};
-  const Site called = process.site(backward.stack);
-  if (losses.empty()) {
-    losses.push_back({.cut = {{.label = "No parameter's value was seen to flow into this loss"},
+  const auto by_suspicion = [&](const LostGradient& lost) {
+    return std::tuple(is_held(lost), lost.cut.cause.kind != "unknown", UINT32_MAX - lost.doubt, lost.blamed_op);
+  };
+  const Groups groups = explain_lost_gradients(job, process, index, all);
+  // Layers that are frozen beside a real cut are frozen on purpose.
+  const Groups cut = those(groups, [](const LostGradient& lost) { return lost.reaches_loss && !is_frozen(lost); });
+  const Groups frozen = those(groups, [](const LostGradient& lost) { return lost.reaches_loss && is_frozen(lost); });
+  if (std::any_of(cut.begin(), cut.end(), is_held) ||
+      (!cut.empty() && std::none_of(frozen.begin(), frozen.end(), is_held)))
+    return merged(cut, by_suspicion, "Other parameters are cut off here");
+  if (!process.backwards[index].failed() && std::none_of(frozen.begin(), frozen.end(), is_held)) return std::nullopt;
+  const Groups left_out = those(groups, [&](const LostGradient& lost) {
+    return (lost.cut.cause.kind == "never-called" || lost.cut.cause.kind == "output-dropped") && !held.empty() &&
+           is_held(lost) && process.parameters[lost.parameters[0]].gradients == 0;
+  });
+  const bool has_trained = std::any_of(process.backwards.begin(), process.backwards.end(),
+                                       [](const Backward& each) { return each.reached != 0; });
+  const auto by_time = [](const LostGradient& lost) { return lost.blamed_op; };
+  if (!frozen.empty() && (left_out.empty() || has_trained))
+    return merged(frozen, by_time, "The others were frozen here");
+  if (std::optional<LostGradient> constant = explain_constant_loss(job, process, index)) return constant;
+  if (!left_out.empty()) return merged(left_out, by_time, "Other trainable parameters stay out of the loss here");
+  return LostGradient{.cut = {{.label = "No parameter's value was seen to flow into this loss"},
                               "compute the loss from the model's output with torch ops",
-                              {{"backward", "Backward is called here", called}}}});
-  }
-  std::vector<Finding> found;
-  for (const LostGradient& lost : losses) {
-    Finding& finding = found.emplace_back(finding_from(job, process, index, "loss-without-grad", lost));
-    finding.severity = backward.failed() ? Severity::Error : Severity::Warning;
-    finding.message =
-        fmt::format("the loss of the backward at {} has no gradient path to any parameter", called.brief());
-    finding.context = backward.failed()
-                          ? "PyTorch stopped there with \"does not require grad and does not have a grad_fn\"."
-                          : "Nothing is raised, because the loss itself requires grad, and nothing learns.";
-    finding.remarks.emplace_back("Setting requires_grad on the loss only hides this.");
-    finding.fixes = {lost.cut.fix};
-  }
-  return found;
+                              {{"backward", "Backward is called here", process.site(process.backwards[index].stack)}}}};
+}
+
+std::vector<Finding> explain(const Job& job, const Process& process, size_t index) {
+  const std::optional<LostGradient> lost = root_cause(job, process, index);
+  if (!lost) return {};
+  const Backward& backward = process.backwards[index];
+  Finding finding = finding_from(job, process, index, "loss-without-grad", *lost);
+  finding.severity = backward.failed() ? Severity::Error : Severity::Warning;
+  finding.message = fmt::format("the loss of the backward at {} has no gradient path to any parameter",
+                                process.site(backward.stack).brief());
+  finding.context = backward.failed()
+                        ? "PyTorch stopped there with \"does not require grad and does not have a grad_fn\"."
+                        : "Nothing is raised, because the loss itself requires grad, and nothing learns.";
+  if (backward.failed()) finding.remarks.emplace_back("Setting requires_grad on the loss would only hide this.");
+  finding.fixes = mends(process, *lost);
+  if (is_frozen(*lost)) finding.fixes = {"thaw those that must learn, with requires_grad_(True), before the forward"};
+  if (finding.fixes.empty()) finding.fixes = {"compute the loss from a part of the model that is trainable"};
+  return {finding};
 }
 
 }  // namespace

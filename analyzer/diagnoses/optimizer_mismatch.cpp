@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <set>
 
+#include "analyzer/blame/unapplied.h"
 #include "analyzer/diagnoses/diagnoses.h"
 #include "analyzer/wording.h"
 
@@ -11,69 +12,6 @@ namespace gradblame {
 namespace {
 
 constexpr uint64_t kUsualSkippedSteps = 2;
-
-Finding warning(const Process& process, ParameterId id, Cause cause, std::vector<std::string> fixes) {
-  return {.kind = "optimizer-mismatch",
-          .severity = Severity::Warning,
-          .message = fmt::format("got gradients in {} that nothing applied",
-                                 counted(process.parameters[id].gradients, "backward")),
-          .context = "Nothing is raised; they keep their first values.",
-          .parameters = {process.parameters[id].name},
-          .cause = std::move(cause),
-          .fixes = std::move(fixes),
-          .focus = {.backward = process.parameters[id].first_gradient}};
-}
-
-bool has(const ParameterList& list, ParameterId id) { return std::find(list.begin(), list.end(), id) != list.end(); }
-
-// The optimizer that trains the parameter's nearest relatives is the one that should have had it.
-const Optimizer* nearest_optimizer(const Process& process, ParameterId id) {
-  for (ModuleId module = process.parameters[id].module; module != 0; module = process.module(module).parent) {
-    for (const auto& [number, optimizer] : process.optimizers) {
-      const ParameterList& held = process.list(optimizer.held);
-      if (optimizer.steps > 0 &&
-          std::any_of(held.begin(), held.end(), [&](ParameterId other) { return process.owns(module, other); }))
-        return &optimizer;
-    }
-  }
-  return &process.optimizers.at(process.steps.front().optimizer);
-}
-
-Finding explain(const Process& process, ParameterId id) {
-  const Parameter& parameter = process.parameters[id];
-  for (const auto& [number, optimizer] : process.optimizers) {
-    const Site built = process.site(optimizer.built_at);
-    if (has(process.list(optimizer.stand_ins), id)) {
-      return warning(
-          process, id,
-          {"parameter-replaced", "This optimizer is given tensors that are not the shards which FSDP trains", built},
-          {"build the optimizer right after the model is sharded, before any forward; after a forward, call reshard() "
-           "first"});
-    }
-    for (const ParameterId old : process.list(optimizer.held)) {
-      if (!process.parameters[old].replaced || process.parameters[old].name != parameter.name) continue;
-      const StackId swapped = process.parameters[old].replaced_at;
-      Finding finding =
-          warning(process, id, {"parameter-replaced", "The model gets a new Parameter here", process.site(swapped)},
-                  {"build the optimizer after this line",
-                   "or keep the old Parameter and copy into it: with torch.no_grad(): old.copy_(new)"});
-      finding.story = {{"optimizer", "but the optimizer was built before, and holds the old one", built}};
-      if (swapped == 0)
-        finding.cause = {"parameter-replaced",
-                         "This optimizer holds a Parameter that the model has since swapped for another", built};
-      if (swapped == 0) finding.story.clear();
-      if (swapped == 0) finding.fixes = {"build the optimizer after the model has been moved or converted"};
-      return finding;
-    }
-  }
-  const Optimizer& nearest = *nearest_optimizer(process, id);
-  return warning(process, id,
-                 {"not-in-optimizer", fmt::format("This {} is not given them, nor is any other", nearest.type),
-                  process.site(nearest.built_at)},
-                 {"add them to the optimizer's parameters",
-                  "if they are not meant to learn, freeze them with requires_grad_(False), which also saves their "
-                  "gradients' time and memory"});
-}
 
 // GradScaler skips a step whose gradients are not finite. A few such steps are normal.
 void check_all_skipped(const Process& process, Findings& findings) {
@@ -83,13 +21,42 @@ void check_all_skipped(const Process& process, Findings& findings) {
     std::erase_if(
         fed, [&](ParameterId id) { return process.parameters[id].gradients == 0 || process.parameters[id].updated; });
     if (fed.empty()) continue;
-    Finding finding = warning(process, fed[0],
-                              {"step-skipped", "Every backward here gave gradients that were infinite or NaN",
-                               process.site(process.backwards.back().stack)},
-                              {"find the overflow with torch.autograd.detect_anomaly(), or use bfloat16; if the run "
-                               "was short, lower GradScaler's init_scale"});
+    Finding finding =
+        unapplied_warning(process, fed[0],
+                          {"step-skipped", "Every backward here gave gradients that were infinite or NaN",
+                           process.site(process.backwards.back().stack)},
+                          {"find the overflow with torch.autograd.detect_anomaly(), or use bfloat16; if the run "
+                           "was short, lower GradScaler's init_scale"});
     finding.parameters = process.names(fed);
     finding.context = fmt::format("GradScaler skipped all {}.", counted(process.scaler_updates, "step"));
+    findings.add_about_parameters(process, std::move(finding));
+  }
+}
+
+// Parameters whose every gradient was gone again when their optimizer stepped.
+void check_cleared(const Process& process, Findings& findings) {
+  if (findings.has_error()) return;
+  std::set<ListId> fed_lists;
+  std::map<uint32_t, const Step*> last_steps;
+  for (const Step& step : process.steps) {
+    fed_lists.insert(step.with_gradient);
+    last_steps[step.optimizer] = &step;
+  }
+  std::set<ParameterId> fed;
+  for (const ListId list : fed_lists) fed.insert(process.list(list).begin(), process.list(list).end());
+  for (const auto& [optimizer, step] : last_steps) {
+    ParameterList cleared = process.list(step->trainable);
+    std::erase_if(cleared, [&, before = step->ordinal](ParameterId id) {
+      const Parameter& parameter = process.parameters[id];
+      return fed.contains(id) || parameter.updated || parameter.is_sharded || parameter.gradients < 2 ||
+             process.backwards[parameter.first_gradient].begin > before;
+    });
+    // Dropping some gradients is a way to freeze a layer for a while. Dropping all is a slip.
+    if (cleared.empty() || step->with_gradient != 0 || step->step < 2) continue;
+    Finding finding = unapplied_warning(
+        process, cleared[0], {"gradient-cleared", "Their .grad is None again at this step", process.site(step->stack)},
+        {"call zero_grad() before backward() or after step(), not between them"});
+    finding.parameters = process.names(cleared);
     findings.add_about_parameters(process, std::move(finding));
   }
 }
@@ -105,25 +72,63 @@ std::vector<bool> held_parameters(const Process& process) {
   return held;
 }
 
+// Reached by a backward that is part of training: a step follows it, or it also reaches what an optimizer holds.
+// A saliency map of some other network is neither.
+std::vector<bool> reached_in_training(const Process& process, const std::vector<bool>& held) {
+  std::map<ListId, bool> is_stepped;
+  auto step = process.steps.begin();
+  for (size_t index = 0; index < process.backwards.size(); ++index) {
+    while (step != process.steps.end() && step->ordinal < process.backwards[index].begin) ++step;
+    if (step == process.steps.end()) break;
+    is_stepped[process.backwards[index].reached] |=
+        index + 1 == process.backwards.size() || step->ordinal < process.backwards[index + 1].begin;
+  }
+  std::vector<bool> reached(held.size());
+  for (const auto& [list, stepped] : is_stepped) {
+    const ParameterList& parameters = process.list(list);
+    if (!stepped && std::none_of(parameters.begin(), parameters.end(), [&](ParameterId id) { return held[id]; }))
+      continue;
+    for (const ParameterId id : parameters) reached[id] = true;
+  }
+  return reached;
+}
+
+// Those that one line created share their story.
+std::map<std::string, ParameterList> unapplied_by_origin(const Process& process, const Findings& findings) {
+  const std::vector<bool> held = held_parameters(process), reached = reached_in_training(process, held);
+  std::map<std::string, ParameterList> groups;
+  for (ParameterId id = 0; id < held.size(); ++id) {
+    const Parameter& parameter = process.parameters[id];
+    if (held[id] || !reached[id] || parameter.gradients == 0 || parameter.is_buffer || parameter.replaced ||
+        (parameter.updated && !parameter.is_sharded) || findings.blames_parameter(parameter.name))
+      continue;
+    const std::string origin = process.code.line_key(parameter.declared_at);
+    groups[origin.empty() ? parameter.name : origin].push_back(id);
+  }
+  return groups;
+}
+
 }  // namespace
 
 void diagnose_optimizer_mismatch(const Job& job, Findings& findings) {
-  std::map<std::string, Finding> explained;
+  OncePerLikeness explanations;
+  std::vector<std::pair<const Process*, Finding>> found;
   for (const auto& process : job.processes) {
     check_all_skipped(*process, findings);
-    if (process->steps.empty()) continue;
-    const std::vector<bool> held = held_parameters(*process);
-    for (ParameterId id = 0; id < held.size(); ++id) {
-      const Parameter& parameter = process->parameters[id];
-      if (held[id] || parameter.gradients == 0 || parameter.is_buffer || parameter.replaced ||
-          (parameter.updated && !parameter.is_sharded))
-        continue;
-      if (process->backwards[parameter.first_gradient].begin > process->steps.back().ordinal) continue;
-      if (!explained.contains(parameter.name) && findings.blames_parameter(parameter.name)) continue;
-      if (!explained.contains(parameter.name)) explained.emplace(parameter.name, explain(*process, id));
-      findings.add_about_parameters(*process, explained.at(parameter.name));
+    check_cleared(*process, findings);
+    const auto groups = unapplied_by_origin(*process, findings);
+    std::optional<UnappliedExplainer> explainer;
+    const auto explain = [&](ParameterId id) {
+      return (explainer ? *explainer : explainer.emplace(*process)).explain(id);
+    };
+    for (const auto& [origin, parameters] : groups) {
+      for (Finding& finding : explanations.get(origin, [&, id = parameters[0]] { return explain(id); })) {
+        finding.parameters = process->names(parameters);
+        found.emplace_back(process.get(), std::move(finding));
+      }
     }
   }
+  for (auto& [process, finding] : found) findings.add_about_parameters(*process, std::move(finding));
 }
 
 }  // namespace gradblame

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <set>
 
+#include "analyzer/blame/advice.h"
 #include "analyzer/blame/wrappers.h"
 #include "analyzer/diagnoses/diagnoses.h"
 #include "analyzer/wording.h"
@@ -16,65 +17,6 @@ ParameterList without(const ParameterList& all, const ParameterList& removed) {
   ParameterList rest;
   std::copy_if(all.begin(), all.end(), std::back_inserter(rest), [&](ParameterId id) { return !gone.contains(id); });
   return rest;
-}
-
-const Backward* other_backward_reaching(const Process& process, const Backward& own, ParameterId id) {
-  const Parameter& parameter = process.parameters[id];
-  for (const uint32_t index : {parameter.last_gradient, parameter.first_gradient}) {
-    if (index != kNone && process.code.line_key(process.backwards[index].stack) != process.code.line_key(own.stack))
-      return &process.backwards[index];
-  }
-  return nullptr;
-}
-
-uint32_t holder_of(const Process& process, ParameterId id) {
-  for (const auto& [number, optimizer] : process.optimizers) {
-    const ParameterList& held = process.list(optimizer.held);
-    if (std::find(held.begin(), held.end(), id) != held.end()) return number;
-  }
-  return 0;
-}
-
-std::string freeze_advice(const LostGradient& lost, bool under_ddp) {
-  return fmt::format("if they are not meant to learn, {}freeze them with requires_grad_(False){}",
-                     lost.reaches_loss ? "" : "remove them, or ", under_ddp ? " before the model is wrapped" : "");
-}
-
-// Whether find_unused_parameters is the answer depends on why they are unused, and on who trains them.
-void advise_under_ddp(const Process& process, const Reducer& reducer, const Backward& backward,
-                      const LostGradient& lost, Finding& finding) {
-  const std::string& cause = lost.cut.cause.kind;
-  const std::string setting = find_unused_setting(process, reducer.built_at, true);
-  const uint32_t holder = holder_of(process, lost.parameters[0]);
-  const ParameterList& reached = process.list(backward.reached);
-  const Backward* other = other_backward_reaching(process, backward, lost.parameters[0]);
-  const bool has_own_optimizer = holder != 0 && !reached.empty() && holder_of(process, reached[0]) != holder &&
-                                 holder_of(process, reached[0]) != 0;
-  if (cause == "branch") {
-    finding.remarks.emplace_back(
-        "Which parameters are used changes from step to step, so find_unused_parameters is needed here, and hides no "
-        "bug.");
-    finding.fixes = {"set " + setting, lost.cut.fix};
-  } else if (cause == "parameter-replaced") {
-    finding.fixes = {lost.cut.fix};
-  } else if (other != nullptr || (has_own_optimizer && cause != "never-called")) {
-    finding.remarks.push_back(
-        other != nullptr ? fmt::format("The backward at {} does reach them, so this looks intended: keep it.",
-                                       process.site(other->stack).brief())
-                         : "They have an optimizer of their own, as in a GAN, so this looks intended: keep it.");
-    finding.fixes = {"wrap each network that has its own loss in a DDP of its own", "set " + setting};
-  } else if (cause == "requires-grad-off") {
-    finding.fixes = {"freeze them before the model is wrapped, so that DDP does not wait for them",
-                     "if they must be frozen later, set " + setting};
-  } else if (holder == 0 && !process.optimizers.empty()) {
-    finding.remarks.emplace_back(
-        "No optimizer holds them, so they seem not meant to learn; but DDP waits for all that requires grad.");
-    finding.fixes = {"freeze them with requires_grad_(False) before the model is wrapped"};
-  } else {
-    finding.remarks.emplace_back(
-        "find_unused_parameters=True would only silence the error: they would still not learn.");
-    finding.fixes = {lost.cut.fix, freeze_advice(lost, true)};
-  }
 }
 
 const Failure* failure_after(const Process& process, Ordinal ordinal) {
@@ -101,12 +43,7 @@ std::vector<Finding> explain_unfinished(const Job& job, const Process& process, 
     finding.blocks_ranks = std::any_of(job.processes.begin(), job.processes.end(), [](const auto& other) {
       return !other->backwards.empty() && other->backwards.back().end == 0;
     });
-    advise_under_ddp(process, process.reducers.at(reduction.reducer), backward, lost, finding);
-    if ((reduction.flags & flag::kFindUnused) != 0) {
-      finding.remarks = {
-          "find_unused_parameters is on, but it looks from the forward's outputs, which do depend on them."};
-      finding.fixes = {lost.cut.fix, "do not return from forward what the loss does not use, or detach it there"};
-    }
+    advise_reducer(job, process, reduction, lost, finding);
   }
   return found;
 }
@@ -137,18 +74,16 @@ void check_static_graph(const Job& job, const Process& process, Findings& findin
     if (added.empty() || !contains(now.error, "graph has changed")) continue;
     // Backward stopped at the first newcomer; the others are those that it had yet to reach.
     ParameterList absent;
-    const ValueGraph graph = ValueGraph::leading_to(process, reduction.last_backward);
+    const auto reads = first_reads(ValueGraph::leading_to(process, reduction.last_backward), reduction.last_backward);
     for (const ParameterId id : without(process.reducers.at(reduction.reducer).parameters, usual)) {
-      if (first_read(graph, reduction.last_backward, id) != 0) absent.push_back(id);
+      if (reads[id] != 0) absent.push_back(id);
     }
     for (const LostGradient& lost : explain_lost_gradients(job, process, first->last_backward, absent)) {
       Finding finding = finding_from(job, process, first->last_backward, "unused-parameter", lost);
       finding.message = "got no gradient in the first step, but did later, and DDP was promised a static graph";
       finding.context =
           fmt::format("DDP failed in step {}, in the backward at {}.", now.step, process.site(now.stack).brief());
-      finding.fixes = {"drop static_graph=True and set " +
-                           find_unused_setting(process, process.reducers.at(reduction.reducer).built_at, true),
-                       lost.cut.fix};
+      advise_reducer(job, process, *first, lost, finding);
       findings.add_about_parameters(process, std::move(finding));
     }
     return;
@@ -170,8 +105,22 @@ ParameterList starved(const Process& process) {
       if (!process.parameters[id].is_sharded && process.parameters[id].wrap == kNone) waiting.erase(id);
     }
   }
-  std::erase_if(waiting, [&](ParameterId id) { return process.parameters[id].gradients > 0; });
+  // One that was swapped out of its model is no loss by itself: optimizer-mismatch looks after its successor.
+  std::erase_if(
+      waiting, [&](ParameterId id) { return process.parameters[id].gradients > 0 || process.parameters[id].replaced; });
   return {waiting.begin(), waiting.end()};
+}
+
+// An optimizer that was given the wrong model has been blamed for that already.
+ParameterList of_wrong_models(const Process& process, const Findings& findings) {
+  ParameterList found;
+  for (const auto& [number, optimizer] : process.optimizers) {
+    const ParameterList& held = process.list(optimizer.held);
+    const auto is_fed = [&](ParameterId id) { return process.parameters[id].gradients > 0; };
+    if (std::none_of(held.begin(), held.end(), is_fed) && findings.blames_line(process.site(optimizer.built_at)))
+      found.insert(found.end(), held.begin(), held.end());
+  }
+  return found;
 }
 
 std::set<std::string> names_with_gradients(const Job& job) {
@@ -228,8 +177,6 @@ std::vector<Finding> explain_starved(const Job& job, const Process& process, con
   }
   std::stable_sort(candidates.begin(), candidates.end(),
                    [](const auto& left, const auto& right) { return telling(left.second) > telling(right.second); });
-  const bool hidden = std::any_of(process.reductions.begin(), process.reductions.end(),
-                                  [](const Reduction& each) { return (each.flags & flag::kFindUnused) != 0; });
   std::vector<Finding> found;
   ParameterList told;
   for (auto& [backward, lost] : candidates) {
@@ -241,10 +188,7 @@ std::vector<Finding> explain_starved(const Job& job, const Process& process, con
     finding.step = 0;
     finding.message = fmt::format("got no gradient in {}", counted(process.step_count, "step"));
     finding.context = "The optimizer skips a parameter that has no gradient, and nothing is raised.";
-    if (hidden)
-      finding.remarks.emplace_back(
-          "find_unused_parameters=True hides this: without it DDP would have raised an error.");
-    finding.fixes = {lost.cut.fix, freeze_advice(lost, !process.reducers.empty())};
+    advise_optimizer(job, process, lost, finding);
   }
   return found;
 }
@@ -278,7 +222,7 @@ void diagnose_unused_by_optimizer(const Job& job, Findings& findings) {
   OncePerLikeness explanations;
   std::vector<std::pair<const Process*, Finding>> found;
   for (const auto& process : job.processes) {
-    ParameterList unfed = starved(*process);
+    ParameterList unfed = without(starved(*process), of_wrong_models(*process, findings));
     std::erase_if(unfed, [&](ParameterId id) {
       return fed.contains(process->parameters[id].name) || findings.blames_parameter(process->parameters[id].name);
     });

@@ -9,8 +9,11 @@ namespace gradblame {
 namespace {
 
 constexpr Ordinal kWholeRunUpTo = 300'000;
-constexpr Ordinal kLongestStretch = 6'000'000;
-constexpr size_t kBackwardsOfContext = 3;
+constexpr Ordinal kLongestContext = 1'000'000, kLongestStretch = 6'000'000;
+constexpr size_t kBackwardsOfContext = 6;
+
+// All that `x.data = y` dispatches is this check. Where the program itself makes it, the node is named for that.
+constexpr std::string_view kShallowCopyCheck = "_has_compatible_shallow_copy_type", kSetData = ".data =";
 
 // These take only the shape, type or device of an operand.
 bool ignores_values(std::string_view op, bool is_first) {
@@ -20,14 +23,30 @@ bool ignores_values(std::string_view op, bool is_first) {
                                                       "zero_",      "fill_",      "normal_",      "uniform_"};
   static const std::set<std::string_view> of_others = {"type_as",    "view_as", "expand_as",
                                                        "reshape_as", "to",      "resize_as_"};
-  return op == "_has_compatible_shallow_copy_type" || op == "is_same_size" ||
+  return op == kShallowCopyCheck || op == "is_same_size" || (is_first && op == kSetData) ||
          (is_first ? of_first : of_others).contains(op);
 }
 
 // numpy() and tolist() dispatch nothing of their own, but both end in resolve_neg.
 bool is_exit(std::string_view op) { return op == "item" || op == "_local_scalar_dense" || op == "resolve_neg"; }
 
+// Grad mode is off in a Function's forward anyway, so a no_grad block that stands there changes nothing.
+bool is_functions_own_block(const Code& code, StackId block) {
+  const auto skip = [&](StackId stack, std::initializer_list<std::string_view> files) {
+    const auto matches = [&](std::string_view file) { return code.call(stack).file.ends_with(file); };
+    while (stack != 0 && std::any_of(files.begin(), files.end(), matches)) stack = code.caller(stack);
+    return stack;
+  };
+  const StackId opener = skip(block, {"/autograd/grad_mode.py", "/utils/_contextlib.py"});
+  return code.call(skip(code.caller(opener), {"/autocast_mode.py"})).file.ends_with("/autograd/function.py");
+}
+
 }  // namespace
+
+bool is_in_forward(const Code& code, StackId stack) {
+  while (stack != 0 && !code.call(stack).function.ends_with("forward")) stack = code.caller(stack);
+  return stack != 0;
+}
 
 bool is_reentrant_checkpoint(const ValueNode& node) {
   return node.kind == Kind::Function && contains(node.name, "Checkpoint");
@@ -38,11 +57,15 @@ ValueGraph::ValueGraph(const Process& process, Ordinal first, Ordinal last) : pr
   process.trace.visit(first, last, [&](Ordinal ordinal, const Event& event) { add(ordinal, event); });
 }
 
-ValueGraph ValueGraph::leading_to(const Process& process, size_t index) {
+ValueGraph ValueGraph::leading_to(const Process& process, size_t index, Ordinal older) {
   const Backward& backward = process.backwards[index];
-  const bool from_start = backward.begin < kWholeRunUpTo || index < kBackwardsOfContext;
-  return {process, from_start ? 1 : process.backwards[index - kBackwardsOfContext].begin,
-          backward.end != 0 ? backward.end : process.trace.end()};
+  const auto start_of = [&](size_t forward) { return forward == 0 ? 1 : process.backwards[forward - 1].begin; };
+  const auto is_near = [&](size_t forward) {
+    return index - forward < kBackwardsOfContext && backward.begin - start_of(forward) < kLongestContext;
+  };
+  size_t first = backward.begin < kWholeRunUpTo ? 0 : index;
+  while (first > 0 && (is_near(first - 1) || (older != 0 && start_of(first) > older))) --first;
+  return {process, start_of(first), backward.end != 0 ? backward.end : process.trace.end()};
 }
 
 ValueGraph::Tensor& ValueGraph::tensor(TensorId id) {
@@ -85,6 +108,10 @@ void ValueGraph::add_node(Ordinal ordinal, const Event& event) {
                  .stack = event.stack,
                  .first_edge = static_cast<uint32_t>(edges_.size())};
   if (event.kind == Kind::Op || event.kind == Kind::Function) node.grad_off_at = static_cast<StackId>(event.value);
+  if (node.grad_off_at != 0 && event.has(flag::kInFunction) && is_functions_own_block(process_->code, node.grad_off_at))
+    node.grad_off_at = 0;
+  if (node.name == kShallowCopyCheck && process_->code.location(node.stack) == node.stack) node.name = kSetData;
+  if (!wrapping_functions_.empty()) claim_wrapper(event);
   for (const Operand& operand : event.inputs) add_edges(operand, &operand == event.inputs.data(), node);
   const auto tracked = [](const Operand& operand) { return operand.has(Operand::kRequiresGrad); };
   node.tracks_gradient = std::any_of(event.outputs.begin(), event.outputs.end(), tracked);
@@ -94,6 +121,7 @@ void ValueGraph::add_node(Ordinal ordinal, const Event& event) {
   if (event.kind == Kind::Function) close_function(id, event);
   nodes_[id].edge_count = static_cast<uint32_t>(edges_.size()) - node.first_edge;
   if (event.kind != Kind::BackwardBegin) assign_outputs(id, event);
+  if (event.kind == Kind::Function && !event.has(flag::kInFunction)) claim_outputs(id);
 }
 
 void ValueGraph::add_edges(const Operand& operand, bool is_first, const ValueNode& node) {
@@ -101,10 +129,10 @@ void ValueGraph::add_edges(const Operand& operand, bool is_first, const ValueNod
   const Tensor read = tensor(operand.id);
   if (operand.has(Operand::kGradient) || read.parameter != kNone) {
     edges_.push_back({kNone, read.parameter, operand.id, operand.flags});
-    // `weight.data.copy_(f(other))` makes a parameter carry another's values.
-    if (operand.has(Operand::kGradient) || read.last_write == kNone || !copies_another(read.last_write, read.parameter))
-      return;
-    edges_.push_back({read.last_write, kNone, operand.id, Operand::kFloating});
+    // `weight.data.copy_(f(other))` and `Parameter(f(other))` make a parameter carry another's values.
+    const NodeId source = read.last_write != kNone ? read.last_write : read.maker;
+    if (!operand.has(Operand::kGradient) && source != kNone && brings_other_values(source, read.parameter))
+      edges_.push_back({source, kNone, operand.id, Operand::kFloating});
     return;
   }
   edges_.push_back({read.value, kNone, operand.id, operand.flags});
@@ -114,23 +142,32 @@ void ValueGraph::add_edges(const Operand& operand, bool is_first, const ValueNod
 }
 
 // Not an initialiser, DDP's broadcast, an average or a mask, which all leave a parameter what it was.
-bool ValueGraph::copies_another(NodeId write, ParameterId parameter) const {
+bool ValueGraph::brings_other_values(NodeId write, ParameterId parameter) const {
   const ValueNode& node = nodes_[write];
-  return node.name == "copy_" && process_->code.location(node.stack) == node.stack &&
-         process_->parameters[parameter].gradients == 0;
+  const auto read = inputs(write);
+  const auto is_computed = [](const ValueEdge& edge) { return edge.from != kNone && edge.requires_grad(); };
+  if (std::any_of(read.begin(), read.end(), is_computed)) return true;
+  if (process_->code.location(node.stack) != node.stack) return false;
+  return process_->parameters[parameter].gradients == 0 ? node.name == "copy_"
+                                                        : is_in_forward(process_->code, node.stack);
 }
 
 Barrier ValueGraph::barrier_of(const ValueNode& node, const Event& event) const {
   if (node.kind == Kind::BackwardBegin) return Barrier::None;
   if (node.kind == Kind::Op && is_exit(node.name)) return Barrier::Exit;
   if (node.name == "detach" || node.name == "detach_") {
+    // torch.tensor(numbers) ends with a detach_ of what never had a history.
+    if (node.name == "detach_" && !nodes_.empty() && nodes_.back().name == "lift_fresh") return Barrier::None;
     // A checkpoint detaches its inputs to recompute, and hands their gradients on itself.
     return process_->code.is_inside(node.stack, "/utils/checkpoint.py") ? Barrier::None : Barrier::Detach;
   }
-  if (node.name == "data") return Barrier::Data;
-  if (event.has(flag::kGradOff) && (!event.has(flag::kInFunction) || node.grad_off_at != 0)) return Barrier::GradOff;
+  const auto writes_data = [&](const Operand& input) { return input.has(Operand::kWritten) && is_data(input.id); };
+  if (node.name == "data" || node.name == kSetData) return Barrier::Data;
+  if (node.kind == Kind::Op && std::any_of(event.inputs.begin(), event.inputs.end(), writes_data)) return Barrier::Data;
+  // A collective has no derivative whether grad mode is on or off.
   if (node.kind == Kind::Collective)
     return event.has(flag::kInFunction) ? Barrier::InsideFunction : Barrier::Collective;
+  if (event.has(flag::kGradOff) && (!event.has(flag::kInFunction) || node.grad_off_at != 0)) return Barrier::GradOff;
   if (node.kind == Kind::Function) return Barrier::None;
   const auto floating = [](const Operand& operand) { return operand.has(Operand::kFloating); };
   if (std::none_of(event.outputs.begin(), event.outputs.end(), floating) &&
@@ -149,6 +186,8 @@ void ValueGraph::assign_outputs(NodeId id, const Event& event) {
   for (const Operand& input : event.inputs) {
     if (input.has(Operand::kWritten)) write(input);
   }
+  if (nodes_[id].name == kSetData && !event.inputs.empty() && !event.inputs[0].has(Operand::kGradient))
+    tensor(tensor(event.inputs[0].id).base).last_write = id;
   for (const Operand& output : event.outputs) {
     const bool is_input = std::any_of(event.inputs.begin(), event.inputs.end(),
                                       [&](const Operand& input) { return input.id == output.id; });
@@ -161,7 +200,9 @@ void ValueGraph::assign_outputs(NodeId id, const Event& event) {
               : output.id;
       Tensor& made = tensor(output.id);
       made.maker = made.value = id;
+      if (event.has(flag::kInFunction)) made_in_function_.push_back(output.id);
       made.base = made.parameter == kNone ? base : output.id;
+      made.is_data = made.base != output.id && (nodes_[id].name == "data" || is_data(event.inputs[0].id));
     } else if (nodes_[id].name == "detach_") {
       tensor(output.id).value = id;
     }
@@ -181,9 +222,12 @@ void ValueGraph::close_function(NodeId id, const Event& event) {
       has_live_input && nodes_[id].barrier == Barrier::None && (passes_through || is_reentrant_checkpoint(nodes_[id]));
   for (NodeId inner = first; inner < id; ++inner) {
     nodes_[inner].function = id;
+    const bool is_hidden = !is_open && nodes_[id].barrier == Barrier::None && nodes_[inner].barrier == Barrier::GradOff;
+    if (is_hidden) nodes_[inner].barrier = Barrier::InsideFunction;
     if (is_open && nodes_[inner].barrier == Barrier::InsideFunction) nodes_[inner].barrier = Barrier::None;
     if (is_open) nodes_[inner].flags |= kInOpenFunction;
   }
+  if (nodes_[id].name.starts_with("Compiled")) last_compiled_ = id;
   if (is_open) {
     nodes_[id].flags |= kInOpenFunction;
     return;
@@ -198,10 +242,36 @@ void ValueGraph::close_function(NodeId id, const Event& event) {
   }
 }
 
+// A Function that runs without a graph leaves no node by which to know its outputs, and its kernel may hide its work.
+void ValueGraph::claim_outputs(NodeId function) {
+  const ValueNode& node = nodes_[function];
+  const auto read = inputs(function);
+  const bool has_node =
+      node.barrier == Barrier::None &&
+      std::any_of(read.begin(), read.end(), [](const ValueEdge& edge) { return edge.requires_grad(); });
+  if (!has_node && !is_reentrant_checkpoint(node)) {
+    for (const TensorId made : made_in_function_) tensor(made).value = function;
+    if (node.name == "_FromTorchTensor" || node.name == "Redistribute") wrapping_functions_.push_back(function);
+  }
+  made_in_function_.clear();
+}
+
+void ValueGraph::claim_wrapper(const Event& event) {
+  if (event.has(flag::kInFunction)) return;
+  for (const Operand& input : event.inputs) {
+    if (wrapping_functions_.empty() || input.has(Operand::kLasting) || tensors_.contains(input.id)) continue;
+    tensor(input.id).maker = tensor(input.id).value = wrapping_functions_.back();
+    wrapping_functions_.pop_back();
+  }
+}
+
 void ValueGraph::adopt(Ordinal ordinal, const Event& event) {
-  const NodeId maker = event.value != 0 && event.value < ordinal ? node_at(ordinal - event.value) : kNone;
-  if (maker == kNone || event.outputs.empty()) return;
+  if (event.outputs.empty()) return;
   Tensor& adopted = tensor(event.outputs[0].id);
+  NodeId maker = event.value != 0 && event.value < ordinal ? node_at(ordinal - event.value) : kNone;
+  // Compiling moves the counter by which the recorder finds a node's op.
+  if (maker == kNone) maker = adopted.value != kNone ? nodes_[adopted.value].function : last_compiled_;
+  if (maker == kNone) return;
   if (adopted.value != kNone && (nodes_[maker].kind != Kind::Function || (nodes_[maker].flags & kInOpenFunction) != 0))
     return;
   adopted.value = maker;
@@ -223,6 +293,11 @@ NodeId ValueGraph::node_at(Ordinal ordinal) const {
 NodeId ValueGraph::maker_of(TensorId id) const {
   const auto found = tensors_.find(id);
   return found == tensors_.end() ? kNone : found->second.maker;
+}
+
+bool ValueGraph::is_data(TensorId id) const {
+  const auto found = tensors_.find(id);
+  return found != tensors_.end() && found->second.is_data;
 }
 
 std::vector<NodeId> ValueGraph::losses(const Backward& backward) const {

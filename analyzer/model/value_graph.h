@@ -49,7 +49,8 @@ class ValueGraph {
   ValueGraph(const Process& process, Ordinal first, Ordinal last);
 
   // From a few backwards earlier (the start of the run, if that is near) to the end of this one.
-  static ValueGraph leading_to(const Process& process, size_t backward);
+  // It also holds the forward that `older` lies in.
+  static ValueGraph leading_to(const Process& process, size_t backward, Ordinal older = 0);
 
   const Process& process() const { return *process_; }
   const std::vector<ValueNode>& nodes() const { return nodes_; }
@@ -60,6 +61,7 @@ class ValueGraph {
   NodeId node_at(Ordinal ordinal) const;  // kNone if there is none.
   NodeId first_node_from(Ordinal ordinal) const;
   NodeId maker_of(TensorId tensor) const;
+  bool is_data(TensorId tensor) const;
   std::vector<NodeId> losses(const Backward& backward) const;
 
   // Whether gradient flows from `consumer` back along `edge`.
@@ -77,6 +79,7 @@ class ValueGraph {
     NodeId last_write = kNone;  // Through any alias; kept with the base.
     TensorId base = 0;
     ParameterId parameter = kNone;
+    bool is_data = false;  // It is, or is a view of, some tensor's `.data`.
   };
 
   void add(Ordinal ordinal, const Event& event);
@@ -84,17 +87,23 @@ class ValueGraph {
   void add_edges(const Operand& operand, bool is_first, const ValueNode& node);
   void assign_outputs(NodeId id, const Event& event);
   void close_function(NodeId id, const Event& event);
+  void claim_outputs(NodeId function);
+  void claim_wrapper(const Event& event);
   void adopt(Ordinal ordinal, const Event& event);
   Barrier barrier_of(const ValueNode& node, const Event& event) const;
-  bool copies_another(NodeId write, ParameterId parameter) const;
+  bool brings_other_values(NodeId write, ParameterId parameter) const;
   Tensor& tensor(TensorId id);
 
   const Process* process_;
   std::vector<ValueNode> nodes_;
   std::vector<ValueEdge> edges_;
   std::unordered_map<TensorId, Tensor> tensors_;
+  NodeId last_compiled_ = kNone;
+  std::vector<TensorId> made_in_function_;
+  std::vector<NodeId> wrapping_functions_;  // Those whose result, a DTensor that no op made, has yet to be read.
 };
 
 bool is_reentrant_checkpoint(const ValueNode& node);
+bool is_in_forward(const Code& code, StackId stack);
 
 }  // namespace gradblame
