@@ -1,0 +1,67 @@
+"""Small programs, each with one bug or a healthy near-miss, kept in variations/*.txt.
+
+A program starts at `=== name` and runs after variations/prelude.txt; `train()` is added if it trains nothing itself.
+Its header lines say what must be found. Without `finds` it is healthy.
+
+    # finds: KIND CAUSE [PARAMETER...]   the one error or warning, which blames a line marked CAUSE; `a.*` is a's two
+    # notes: KIND CAUSE                  the one note
+    # says: TEXT / # omits: TEXT         in the printed report
+    # under: plain ddp search            run once with each: no wrapper, DDP, DDP with find_unused_parameters
+    # ranks: N
+    # options: OPTION...                 of `gradblame run`
+"""
+
+import re
+from pathlib import Path
+
+import pytest
+from harness import blamed_line, marked_lines, record
+
+FOLDER = Path(__file__).parent / "variations"
+PRELUDE = (FOLDER / "prelude.txt").read_text()
+
+
+def header(source, key):
+    return re.findall(rf"^# {key}: (.*)$", source, re.MULTILINE)
+
+
+def words(source, key):
+    return " ".join(header(source, key)).split()
+
+
+def variations():
+    for path in sorted(FOLDER.glob("*.txt")):
+        parts = re.split(r"^=== (\w+)\n", path.read_text(), flags=re.MULTILINE)[1:]
+        for name, source in zip(parts[::2], parts[1::2]):
+            for wrapper in words(source, "under") or ["plain"]:
+                yield pytest.param(source, wrapper, id=f"{path.stem}-{name}-{wrapper}")
+
+
+def expanded(patterns):
+    return {each.replace("*", name) for each in patterns for name in ("weight", "bias")}
+
+
+def assert_finds(recorded, kind, cause, *parameters):
+    finding = recorded.assert_blames(kind, cause)
+    if parameters:
+        assert set(finding["parameters"]) == expanded(parameters), recorded.result.stderr
+    if victims := marked_lines(recorded.source, "VICTIM"):
+        assert blamed_line(finding["victim"]) in victims, recorded.result.stderr
+
+
+@pytest.mark.parametrize(("source", "wrapper"), list(variations()))
+def test_variation(tmp_path, source, wrapper):
+    ending = "" if re.search(r"\btrain\(|\.backward\(|\.step\(", source) else "train()\n"
+    ranks = int((words(source, "ranks") or [1])[0])
+    recorded = record(tmp_path, PRELUDE + source + ending, wrapper, ranks=ranks, options=words(source, "options"))
+    if expected := words(source, "finds"):
+        assert_finds(recorded, *expected)
+    else:
+        recorded.assert_healthy()
+    if expected := words(source, "notes"):
+        notes = [each for each in recorded.report()["findings"] if each["severity"] == "note"]
+        assert [[each["kind"], each["cause"]["kind"]] for each in notes] == [expected], recorded.result.stderr
+        assert blamed_line(notes[0]["cause"]) in marked_lines(recorded.source, "NOTE"), recorded.result.stderr
+    printed = " ".join(recorded.result.stderr.split())
+    assert [text for text in header(source, "says") if text not in printed] == [], recorded.result.stderr
+    assert [text for text in header(source, "omits") if text in printed] == [], recorded.result.stderr
