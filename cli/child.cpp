@@ -33,8 +33,10 @@ std::optional<int> Child::wait(std::chrono::milliseconds patience) {
   const timespec limit{patience.count() / 1000, (patience.count() % 1000) * 1'000'000};
   siginfo_t received{};
   const int signal = sigtimedwait(&forwarded_, &received, &limit);
-  // What the terminal sends (Ctrl-C) has reached the whole process group already.
-  if (signal > 0 && signal != SIGCHLD && received.si_code != SI_KERNEL && received.si_pid != pid_) send(signal);
+  // What the terminal sends (Ctrl-C) has reached the whole process group already, but a hang-up only the session's
+  // leader.
+  const bool reached_group = received.si_code == SI_KERNEL && (signal != SIGHUP || getsid(0) != getpid());
+  if (signal > 0 && signal != SIGCHLD && !reached_group && received.si_pid != pid_) send(signal);
   int status = 0;
   if (waitpid(pid_, &status, WNOHANG) != pid_) return std::nullopt;
   for (const timespec now{}; sigtimedwait(&forwarded_, nullptr, &now) > 0;) {

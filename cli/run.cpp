@@ -5,6 +5,7 @@
 #include <system_error>
 #include <utility>
 
+#include "analyzer/wording.h"
 #include "cli/checking.h"
 #include "cli/child.h"
 #include "cli/hang_watch.h"
@@ -151,12 +152,17 @@ int conclude(const RunOptions& options, const Expectations& expectations, int ru
   return outcome == Outcome::Failed || status == 0 ? static_cast<int>(outcome) : end_like(status);
 }
 
+const char* remedy_for(std::string_view program, bool is_missing) {
+  if (is_missing && contains(program, " ")) return "Write the command without quotes around it";
+  if (is_missing && contains(program, "=")) return "Set the variable before `gradblame`";
+  if (program.ends_with(".py")) return "Put `python` before the script";
+  return is_missing ? "Check its name, and that its environment is active"
+                    : "Make it executable, or put its interpreter before it";
+}
+
 int give_up(const RunOptions& options, const RunFolder& folder, const std::system_error& error) {
   const bool is_missing = error.code() == std::errc::no_such_file_or_directory;
-  const char* remedy = options.command[0].ends_with(".py") ? "Put `python` before the script"
-                       : is_missing                        ? "Check its name, and that its environment is active"
-                                                           : "Make it executable, or put its interpreter before it";
-  say(fmt::format("{}. {}", error.what(), remedy));
+  say(fmt::format("{}. {}", error.what(), remedy_for(options.command[0], is_missing)));
   // Where there are earlier runs the folder stays, or `check` would pass on the one before this.
   if (folder.number == 1) {
     std::error_code ignored;

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 sys.path.insert(0, str(Path(__file__).parent / "e2e"))
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("harness", "checking")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -26,3 +26,14 @@ def warm_python():
         del os.environ[harness.WARM_SOCKET]
         server.kill()
         server.wait()
+
+
+@pytest.fixture(scope="session")
+def tagger(tmp_path_factory, warm_python):
+    """The output folder of one run of `checking.TAGGER`. Tests only read it."""
+    import checking
+    import harness
+
+    run = harness.record(tmp_path_factory.mktemp("tagger"), checking.TAGGER)
+    assert run.result.returncode == 0, run.result.stderr
+    return run.folder / "gradblame-out"

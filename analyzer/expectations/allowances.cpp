@@ -16,9 +16,17 @@ bool ends_like(const std::string& glob, char separator, const std::string& text)
   return NamePattern(glob).matches_whole(text) || NamePattern(std::string{'*', separator} + glob).matches_whole(text);
 }
 
+// Where nothing waits for their gradients, as in a test without an optimizer, only must-train tells of unused ones.
+bool is_of_kind(const Allowance& allowance, const Finding& finding) {
+  const std::string& cause = finding.cause.kind;
+  const bool is_unused = finding.kind == "must-train" && cause != "requires-grad-off" && cause != "not-in-optimizer" &&
+                         cause != "step-skipped";
+  return allowance.kind == finding.kind || (is_unused && allowance.kind == "unused-parameter");
+}
+
 bool concerns(const Allowance& allowance, const JudgedFinding& judged) {
   const Finding& finding = judged.finding;
-  if (allowance.kind != finding.kind || (!allowance.cause.empty() && allowance.cause != finding.cause.kind))
+  if (!is_of_kind(allowance, finding) || (!allowance.cause.empty() && allowance.cause != finding.cause.kind))
     return false;
   if (allowance.file.empty() && allowance.function.empty()) return true;
   const auto is_named = [&](const Frame* frame) {

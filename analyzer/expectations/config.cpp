@@ -45,6 +45,14 @@ std::string advice_on_syntax(std::string_view problem, std::string_view line) {
   return "Check that text is in quotes, that a list has commas, and that every quote and bracket is closed";
 }
 
+// A heading such as [tools.gradblame] would leave every expectation unread.
+const toml::node* misplaced_section(const toml::table& pyproject) {
+  for (const char* path : {"gradblame", "tools.gradblame", "Tool.gradblame"}) {
+    if (const toml::node* section = pyproject.at_path(path).node()) return section;
+  }
+  return nullptr;
+}
+
 toml::table parse(std::string_view text, const std::string& file) {
   try {
     return toml::parse(text);
@@ -67,6 +75,8 @@ class Reader {
     if (prefix_.empty()) return read_settings(document);
     if (const toml::node* stray = document.get("allow"))
       fail(*stray, "in pyproject.toml, an allowance starts with [[tool.gradblame.allow]]");
+    if (const toml::node* stray = misplaced_section(document))
+      fail(*stray, "gradblame does not read this section. Its heading is [tool.gradblame]");
     const toml::node* section = document["tool"]["gradblame"].node();
     if (section == nullptr) return;
     if (!section->is_table()) fail(*section, "`tool.gradblame` must be a table. Start it with [tool.gradblame]");
@@ -175,7 +185,9 @@ bool has_section(const fs::path& pyproject, const std::string& shown) {
   std::error_code ignored;
   if (!fs::is_regular_file(pyproject, ignored)) return false;
   const std::string text = read_config_text(pyproject);
-  return contains(text, "gradblame") && parse(text, shown)["tool"]["gradblame"].node() != nullptr;
+  if (!contains(text, "gradblame")) return false;
+  const toml::table document = parse(text, shown);
+  return document["tool"]["gradblame"].node() != nullptr || misplaced_section(document) != nullptr;
 }
 
 }  // namespace

@@ -70,11 +70,8 @@ class Judge {
       return each.standing == Standing::Fails && each.finding.severity == Severity::Error;
     });
     const std::vector<NotJudged> unfinished = unfinished_ranks(report);
-    // Of a run that broke off, or that an engine steps unseen, nobody can say what it would have trained.
     const bool broke_off = has_error && !unfinished.empty();
-    const bool under_engine = std::any_of(report.not_judged.begin(), report.not_judged.end(),
-                                          [](const NotJudged& gap) { return gap.kind == "engine"; });
-    if (backwards_in(report) > 0 && !broke_off && !under_engine) {
+    if (backwards_in(report) > 0 && !broke_off && !hides_training(unfinished) && !hides_training(report.not_judged)) {
       add_violations(job, findings);
     } else {
       rules_were_skipped_ = rules_were_skipped_ || backwards_in(report) > 0;
@@ -104,6 +101,13 @@ class Judge {
   }
 
  private:
+  // What seems not to train may do so on a missing rank, in a step that never came, or unseen inside an engine.
+  bool hides_training(const std::vector<NotJudged>& gaps) const {
+    return std::any_of(gaps.begin(), gaps.end(), [&](const NotJudged& gap) {
+      return gap.kind == "engine" || (gap.kind != "compiled" && !expectations_.accepted_gaps.contains(gap.kind));
+    });
+  }
+
   void add_violations(const Job& job, std::vector<JudgedFinding>& findings) {
     std::set<std::string> reported;
     for (const JudgedFinding& judged : findings) {

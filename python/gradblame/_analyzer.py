@@ -27,6 +27,14 @@ def _with_cell_names(text: str) -> str:
     return text
 
 
+def _in_python_terms(text: str) -> str:
+    """The caller's settings reach the program as --expect. Lines of source stay as they are."""
+    if "no process called backward" in " ".join(text.split()):
+        return "gradblame: nothing was recorded: no backward ran here, or in a process that was started from here\n"
+    lines = _with_cell_names(text).splitlines(keepends=True)
+    return "".join(line if re.match(r" *\d+ \|", line) else line.replace("--expect", "the call") for line in lines)
+
+
 def _execute(arguments: Sequence[str], folder: str | None = None) -> subprocess.CompletedProcess[str]:
     environment = {name: value for name, value in os.environ.items() if name != "GITHUB_ACTIONS"}
     try:
@@ -44,9 +52,8 @@ def _execute(arguments: Sequence[str], folder: str | None = None) -> subprocess.
 
 
 def _failure(result: subprocess.CompletedProcess[str]) -> GradblameError:
-    return GradblameError(
-        result.stderr.strip().removeprefix("gradblame: ") or f"{PROGRAM} ended with {result.returncode}"
-    )
+    said = result.stderr.strip().removeprefix("gradblame: ").removeprefix("--expect: ")
+    return GradblameError(said or f"{PROGRAM} ended with {result.returncode}")
 
 
 def _selection(run_folder: Path, job: str) -> list[str]:
@@ -69,7 +76,7 @@ def check(run_folder: Path, options: Sequence[str], working_folder: str | None =
         result = _execute([*arguments, *_selection(run_folder, run_folder.name)], working_folder)
         if not verdict.exists():
             raise _failure(result)
-        return json.loads(_with_cell_names(verdict.read_text(encoding="ascii"))), _with_cell_names(result.stdout)
+        return json.loads(_with_cell_names(verdict.read_text(encoding="ascii"))), _in_python_terms(result.stdout)
 
 
 def _toml_value(value: object) -> str:

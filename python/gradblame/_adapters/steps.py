@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import os
 import sys
 import time
@@ -15,6 +16,17 @@ import torch.distributed as dist
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 _SECONDS_FOR_THE_BACKEND = 0.3
+
+
+def _uncompiled(method: Callable[[Optimizer], None]) -> Callable[..., None]:
+    disable: Callable[..., Callable[..., None]] = torch._disable_dynamo  # It sets an attribute, so it takes no method.
+    return disable(lambda optimizer, *_: method(optimizer))
+
+
+def _living_optimizers() -> list[Optimizer]:
+    """Without the wrappers of Lightning and accelerate, which keep no groups of their own."""
+    gc.collect()  # Every rank must come to the same answer.
+    return [each for each in gc.get_objects() if issubclass(type(each), Optimizer) and "param_groups" in vars(each)]
 
 
 class StepLimit:
@@ -30,18 +42,17 @@ class StepLimit:
     def install(self) -> None:
         """Call it again after the recorder's own hook is added, or the last step would go unrecorded."""
         self._hooks.close()
-        uncompiled: Callable[..., Callable[..., None]] = torch._disable_dynamo
-        self._hooks.enter_context(register_optimizer_step_pre_hook(uncompiled(self._before_step)))
-        self._hooks.enter_context(register_optimizer_step_post_hook(uncompiled(self._after_step)))
+        self._hooks.enter_context(register_optimizer_step_pre_hook(_uncompiled(self._before_step)))
+        self._hooks.enter_context(register_optimizer_step_post_hook(_uncompiled(self._after_step)))
 
-    def _before_step(self, optimizer: Optimizer, *_: object) -> None:
+    def _before_step(self, optimizer: Optimizer) -> None:
         if self._has_ended or self._steps.get(optimizer, 0) >= self._limit:
             self._end()
 
-    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
+    def _after_step(self, optimizer: Optimizer) -> None:
         self._steps[optimizer] = self._steps.get(optimizer, 0) + 1
-        # In the first round it is not known yet which other optimizers will step.
-        if self._limit > 1 and min(self._steps.values()) >= self._limit:
+        # One that has not stepped yet may be next, as the generator is after several steps of its critic.
+        if min(self._steps.values()) >= self._limit and all(each in self._steps for each in _living_optimizers()):
             self._end()
 
     def _end(self) -> None:

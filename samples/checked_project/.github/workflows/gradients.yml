@@ -12,13 +12,13 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      # The requirements name torch and gradblame.
-      - run: pip install -r requirements.txt
+      # The wheel is the one that gradblame's `make wheel` builds.
+      - run: pip install -r requirements.txt wheels/gradblame-*.whl
       # The recorder is compiled once for each torch, which takes about a minute.
       - uses: actions/cache@v4
         with:
           path: ~/.cache/gradblame
-          key: gradblame-${{ hashFiles('requirements.txt') }}
+          key: gradblame-${{ hashFiles('requirements.txt', 'wheels/*') }}
       - run: gradblame run --check --steps 5 -- python train.py
 
       # Optional: code scanning, and the page for whoever has to mend it.
