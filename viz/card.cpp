@@ -1,6 +1,7 @@
 #include "viz/card.h"
 
 #include <algorithm>
+#include <sstream>
 
 #include "viz/plain_text.h"
 
@@ -27,6 +28,21 @@ std::string quoted_line(const Site& site) {
                  kLongestCode);
 }
 
+std::vector<std::string> detail_lines(const Box& box) {
+  std::string detail = box.detail;
+  if (!box.tag.empty()) std::erase(detail, '`');  // A finding's sentences mark code so.
+  std::vector<std::string> lines;
+  std::istringstream stream(detail);
+  for (std::string paragraph; std::getline(stream, paragraph);) {
+    for (std::string& line : wrapped(printable(paragraph), kDetailWidth)) lines.push_back(std::move(line));
+  }
+  if (lines.size() > kMostDetailLines) {
+    lines.resize(kMostDetailLines);
+    lines.back() += " …";
+  }
+  return lines;
+}
+
 }  // namespace
 
 Card card_of(const Box& box) {
@@ -39,12 +55,8 @@ Card card_of(const Box& box) {
   };
   add(kTag, clipped_in_middle(printable(box.tag), kLongestCode));
   add(kTitle, clipped_in_middle(printable(box.title), kLongestTitle));
-  std::vector<std::string> details = wrapped(printable(box.detail), kDetailWidth);
-  if (details.size() > kMostDetailLines) {
-    details.resize(kMostDetailLines);
-    details.back() += " …";
-  }
-  for (const std::string& line : details) add(kDetail, clipped_in_middle(line, kDetailWidth + 2));
+  for (const std::string& line : detail_lines(box)) add(kDetail, clipped_in_middle(line, kDetailWidth + 2));
+  add(kCode, printable(box.expression));
   if (box.quotes_source && box.site) add(kCode, quoted_line(*box.site));
   add(kStatus, clipped(printable(box.status), kDetailWidth));
   const bool is_round = box.shape == Box::Shape::Parameter || box.shape == Box::Shape::Loss;

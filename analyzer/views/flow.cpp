@@ -9,9 +9,6 @@
 namespace gradblame {
 namespace {
 
-constexpr size_t kMostLosses = 3, kEarlierBackwards = 3;
-constexpr Ordinal kMostContext = 100'000, kFarthestCause = 2'000'000;
-
 bool reads(const ValueEdge& edge) { return edge.parameter != kNone && !edge.is_gradient(); }
 
 // Chooses the ops that a picture shows.
@@ -238,38 +235,8 @@ class Builder {
 
 }  // namespace
 
-Round round_around(const Process& process, size_t backward) {
-  std::map<StackId, size_t> first_seen;
-  for (const Backward& each : process.backwards) first_seen.try_emplace(each.stack, first_seen.size());
-  const auto continues = [&](size_t index) {
-    return first_seen[process.backwards[index - 1].stack] < first_seen[process.backwards[index].stack];
-  };
-  Round round{backward, backward};
-  const auto has_room = [&] { return round.last - round.first + 1 < kMostLosses; };
-  while (round.first > 0 && has_room() && continues(round.first)) --round.first;
-  while (round.last + 1 < process.backwards.size() && has_room() && continues(round.last + 1)) ++round.last;
-  return round;
-}
-
-Stretch stretch_of(const Process& process, Round round, Ordinal earliest) {
-  const auto& backwards = process.backwards;
-  const auto after = [&](size_t count) {
-    return count == 0 ? 1 : std::max(backwards[count - 1].begin, backwards[count - 1].end);
-  };
-  // One forward may feed several backwards, so a few earlier ones come along where that is cheap.
-  size_t first = round.first;
-  const auto is_wanted = [&] {
-    const Ordinal context = after(round.first) - after(first - 1);
-    return (round.first - first < kEarlierBackwards && context < kMostContext) ||
-           (earliest != 0 && earliest < after(first) && context < kFarthestCause);
-  };
-  while (first > 0 && is_wanted()) --first;
-  const Backward& last = backwards[round.last];
-  return {after(first), last.end != 0 ? last.end : process.trace.end()};
-}
-
 Flow::Flow(const Process& source, const Request& request)
-    : process(source), round(round_around(source, request.backward)) {
+    : process(source), turns(source), round(round_around(turns, request.backward)) {
   Builder(*this, request).build();
 }
 

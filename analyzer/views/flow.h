@@ -5,26 +5,12 @@
 #include <optional>
 #include <set>
 
-#include "analyzer/model/process.h"
+#include "analyzer/views/turns.h"
 
 namespace gradblame {
 
 using PartId = uint32_t;                                  // 0 is the root, and a parent precedes its children.
 using Links = std::map<std::pair<PartId, PartId>, bool>;  // From, to, and whether gradient flows back.
-
-// Indices into Process::backwards: one pass through a training loop's different backwards, as a GAN has two.
-struct Round {
-  size_t first = 0, last = 0;
-};
-Round round_around(const Process& process, size_t backward);
-
-// The events that a view of this round has to expand. They go back to `earliest`, unless that is 0.
-struct Stretch {
-  Ordinal first = 1, last = 0;
-
-  Ordinal length() const { return last > first ? last - first : 0; }
-};
-Stretch stretch_of(const Process& process, Round round, Ordinal earliest = 0);
 
 // A call of a module, or the ops that one expression ran.
 struct Part {
@@ -55,6 +41,7 @@ struct Flow {
   Flow(const Process& source, const Request& request);
 
   const Process& process;
+  Turns turns;
   Round round;
   std::vector<Part> parts{1};
   Links links;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "analyzer/views/labels.h"
 #include "analyzer/wording.h"
 
 namespace gradblame {
@@ -31,6 +32,18 @@ std::string tagged(std::string_view role, const Site& site) {
 std::string span_of(const std::vector<std::string>& paths) {
   const std::vector<std::string> folded = fold_names(paths, {paths[0] + ".not_chosen"});  // Or it gives "layers.*".
   return folded.size() == 1 ? folded[0] : paths.front() + " … " + paths.back();
+}
+
+// Two calls of one module show their source, as in `self.critic(real)`, where that differs.
+void tell_calls_apart(std::vector<Box>& boxes) {
+  std::map<std::pair<std::string, std::string>, std::set<std::string>> calls;
+  const auto is_call = [](const Box& box) { return box.shape == Box::Shape::Module && !box.quotes_source; };
+  for (const Box& box : boxes) {
+    if (is_call(box)) calls[{box.module, box.title}].insert(expression_at(*box.site));
+  }
+  for (Box& box : boxes) {
+    if (is_call(box) && calls[{box.module, box.title}].size() > 1) box.expression = expression_at(*box.site);
+  }
 }
 
 std::string role_of_cause(const Finding& finding, bool is_loss) {
@@ -106,13 +119,7 @@ std::vector<std::string> FlowPainter::folded_names(const std::set<ParameterId>& 
   const Process& process = flow_.process;
   std::vector<std::string> names = process.names({parameters.begin(), parameters.end()});
   // A full graph asks thousands of times about a weight and its bias, for which folding is too slow.
-  if (names.size() > (request_.every_op ? 2 : 1)) {
-    std::vector<std::string> all;
-    for (const Parameter& each : process.parameters) {
-      if (!each.is_buffer) all.push_back(each.name);
-    }
-    names = fold_names(names, all);
-  }
+  if (names.size() > (request_.every_op ? 2 : 1)) names = fold_names(names, parameter_names(process));
   for (std::string& name : names) name = relative(name, scope);
   return names;
 }
@@ -131,7 +138,10 @@ void FlowPainter::describe_modules(const Bundle& bundle, Box& box) const {
   box.shape = names.size() > 1 ? Box::Shape::Repeat : Box::Shape::Module;
   box.module = process.module(flow_.parts[bundle.parts[0]].module).path;
   box.title = names.size() == 1 ? names[0] : span_of(names);
-
+  if (box.title.find_first_not_of("0123456789") == std::string::npos) {
+    box.title += ": " + types[0];
+    return;
+  }
   if (names.size() > 1) box.detail = fmt::format("{} × ", names.size());
   if (box.title != types[0]) box.detail += listed(types, 3);
 }
@@ -154,6 +164,8 @@ void FlowPainter::describe_ops(const Bundle& bundle, Box& box) {
   const Frame* own = box.site->user_frame();
   box.detail = fmt::format("{} at {}", backward.accumulates() ? "backward" : "autograd.grad",
                            short_place(own != nullptr ? own : box.site->location()));
+  const std::string turn = turn_phrase(flow_.process, flow_.turns.turns[flow_.turns.turn[first.backward]]);
+  if (!turn.empty()) box.detail += "\n" + turn;
   box.status = backward.failed() ? "× failed" : backward.end == 0 ? "did not return" : "";
 }
 
@@ -165,9 +177,11 @@ void FlowPainter::describe_state(const Sum& sum, Box& box) const {
   if (sum.harmed.empty()) return;
   box.tone = Box::Tone::Harmed;
   box.status = "× " + harm_of(*finding_);
-  if (is_about_lost_gradient(*finding_) && flow_.round.first != flow_.round.last)
-    box.status +=
-        " from " + short_place(flow_.process.site(flow_.process.backwards[request_.backward].stack).user_frame());
+  if (is_about_lost_gradient(*finding_) && flow_.round.first != flow_.round.last) {
+    const Site backward = flow_.process.site(flow_.process.backwards[request_.backward].stack);
+    const bool shares_line = flow_.turns.turns[flow_.turns.turn[request_.backward]].optimizer != 0;
+    if (!shares_line && backward.user_frame() != nullptr) box.status += " from " + short_place(backward.user_frame());
+  }
   if (sum.harmed.size() < sum.parameters.size())
     box.status += fmt::format(" ({} of {})", sum.harmed.size(), sum.parameters.size());
 }
@@ -297,6 +311,7 @@ Picture FlowPainter::paint(const Folding& folding) {
   }
   for (const auto& [ends, live] : folding.links)
     picture_.arrows.push_back({boxes[ends.first], boxes[ends.second], live ? Arrow::Type::Live : Arrow::Type::Dead});
+  tell_calls_apart(picture_.boxes);
   if (finding_ != nullptr) add_blame();
   return std::exchange(picture_, {});
 }

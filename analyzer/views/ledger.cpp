@@ -7,13 +7,14 @@
 
 #include "analyzer/blame/alignment.h"
 #include "analyzer/model/value_graph.h"
-#include "analyzer/views/flow.h"
+#include "analyzer/views/labels.h"
+#include "analyzer/views/turns.h"
 #include "analyzer/wording.h"
 
 namespace gradblame {
 namespace {
 
-constexpr size_t kMostLosses = 16, kMostTerms = 8, kLongestTerm = 48, kRecentBackwards = 4;
+constexpr size_t kMostLosses = 16, kMostTerms = 8, kRecentBackwards = 4;
 constexpr Ordinal kLongestSplit = 500'000;
 
 void add_entries(Ledger& ledger, const Job& job) {
@@ -33,7 +34,7 @@ void add_entries(Ledger& ledger, const Job& job) {
 }
 
 // A helper that calls backward for several losses is told apart by its callers.
-void label_losses(Ledger& ledger) {
+void label_losses(Ledger& ledger, const std::vector<std::string>& phrases) {
   std::vector<std::vector<std::string>> lines;
   for (const Ledger::Loss& loss : ledger.losses) {
     const Site site = loss.process->site(loss.process->backwards[loss.backward].stack);
@@ -45,7 +46,6 @@ void label_losses(Ledger& ledger) {
   }
   for (size_t index = 0; index < lines.size(); ++index) {
     Ledger::Loss& loss = ledger.losses[index];
-    if (!loss.label.empty()) continue;
     const std::vector<std::string>& own = lines[index];
     size_t differs = 0;
     for (const std::vector<std::string>& other : lines) {
@@ -56,26 +56,30 @@ void label_losses(Ledger& ledger) {
     loss.label =
         fmt::format("{} at {}{}", loss.process->backwards[loss.backward].accumulates() ? "backward" : "autograd.grad",
                     own[0], differs > 0 ? " from " + own[differs] : "");
+    if (!phrases[index].empty()) loss.label += fmt::format(" ({})", phrases[index]);
   }
 }
 
 void add_losses(Ledger& ledger, const Job& job) {
-  std::map<std::string, size_t> by_line;
+  std::map<std::pair<std::string, uint32_t>, size_t> numbers;
+  std::vector<std::string> phrases;
   for (const auto& process : job.processes) {
-    auto& loss_at = ledger.loss_at.emplace_back();
-    for (size_t index = 0; index < process->backwards.size(); ++index) {
-      const StackId stack = process->backwards[index].stack;
-      const auto [loss, is_new] = loss_at.try_emplace(stack);
-      if (is_new) {
-        loss->second =
-            by_line.try_emplace(process->code.line_key(stack), std::min(by_line.size(), kMostLosses)).first->second;
-        if (loss->second == ledger.losses.size())
-          ledger.losses.push_back({loss->second == kMostLosses ? "all other backwards" : "", process.get(), index});
-      }
-      ++ledger.losses[loss->second].count;
+    const Turns turns(*process);
+    std::vector<uint32_t> loss_of_turn;
+    for (const Turns::Turn& turn : turns.turns) {
+      const std::string line = process->code.line_key(process->backwards[turn.first_backward].stack);
+      const size_t loss =
+          numbers.try_emplace({line, turn.optimizer}, std::min(numbers.size(), kMostLosses)).first->second;
+      loss_of_turn.push_back(static_cast<uint32_t>(loss));
+      if (loss < ledger.losses.size()) continue;
+      ledger.losses.push_back({"", process.get(), turn.first_backward});
+      phrases.push_back(turn_phrase(*process, turn));
     }
+    std::vector<uint32_t>& loss_of = ledger.loss_of.emplace_back();
+    for (const uint32_t turn : turns.turn) ++ledger.losses[loss_of.emplace_back(loss_of_turn[turn])].count;
   }
-  label_losses(ledger);
+  label_losses(ledger, phrases);
+  if (ledger.losses.size() > kMostLosses) ledger.losses.back().label = "all other backwards";
 }
 
 void count_gradients(Ledger& ledger, const Job& job) {
@@ -83,7 +87,8 @@ void count_gradients(Ledger& ledger, const Job& job) {
   for (size_t index = 0; index < job.processes.size(); ++index) {
     const Process& process = *job.processes[index];
     std::map<std::pair<size_t, ListId>, uint64_t> times;
-    for (const Backward& backward : process.backwards) ++times[{ledger.loss_of(index, backward), backward.reached}];
+    for (size_t backward = 0; backward < process.backwards.size(); ++backward)
+      ++times[{ledger.loss_of[index][backward], process.backwards[backward].reached}];
     for (const auto& [key, count] : times) {
       for (const ParameterId id : process.list(key.second)) {
         const uint32_t entry = ledger.entry_of[index][id];
@@ -123,8 +128,8 @@ void add_facts(Ledger& ledger, const Process& process, const std::vector<uint32_
     tell(process.list(call.payload), "reduced", "by the program's own " + describe_call(process, bare), call.stack);
   }
   for (const auto& [number, optimizer] : process.optimizers) {
-    tell(process.list(optimizer.held), "stepped",
-         fmt::format("by {}, which took {}", optimizer.type, counted(optimizer.steps, "step")), optimizer.built_at);
+    tell(process.list(optimizer.held), "optimizer",
+         fmt::format("{}, which took {}", optimizer.type, counted(optimizer.steps, "step")), optimizer.built_at);
   }
   std::map<StackId, ParameterList> frozen_at;
   // A GAN's loop freezes and thaws each player in turn. Looking for the switches takes a pass over the whole run.
@@ -145,18 +150,6 @@ std::vector<NodeId> sources_of(const ValueGraph& graph, NodeId id) {
     if (edge.from != kNone && graph.carries(id, edge)) sources.push_back(edge.from);
   }
   return sources;
-}
-
-// The expression itself, if it is short.
-std::string label_of(std::string_view op, const Site& site) {
-  const Frame* frame = site.location();
-  if (frame != nullptr && frame->column != 0 && frame->end_line == frame->line && frame->source.contains(frame->line)) {
-    const std::string& line = frame->source.at(frame->line);
-    const size_t length = frame->end_column - frame->column;
-    if (frame->column <= line.size() && length > 0 && length <= kLongestTerm)
-      return line.substr(frame->column - 1, length);
-  }
-  return fmt::format("{} at {}", op, site.brief());
 }
 
 // What a scalar is the sum of, past any weights; empty if it is no sum.
@@ -211,7 +204,8 @@ std::vector<LossTerm> terms_of(const Ledger::Loss& loss) {
   std::vector<LossTerm> terms;
   for (const auto& [stack, nodes] : by_place) {
     LossTerm term{{}, process.site(stack), {}};
-    term.label = label_of(graph.node(nodes[0]).name, term.site);
+    term.label = expression_at(term.site);
+    if (term.label.empty()) term.label = fmt::format("{} at {}", graph.node(nodes[0]).name, term.site.brief());
     const std::vector<bool> live = graph.ancestors(nodes, true);
     for (NodeId id = 0; id < live.size(); ++id) {
       for (const ValueEdge& edge : graph.inputs(id)) {

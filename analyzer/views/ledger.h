@@ -8,7 +8,7 @@
 namespace gradblame {
 
 struct Ledger {
-  // The backwards that one line starts, on all ranks.
+  // The backwards of one turn, on all ranks.
   struct Loss {
     std::string label;
     const Process* process = nullptr;  // With `backward`, the first of them.
@@ -26,14 +26,13 @@ struct Ledger {
 
   explicit Ledger(const Job& job);
 
-  size_t loss_of(size_t process, const Backward& backward) const { return loss_at[process].at(backward.stack); }
   bool is_frozen(const Entry& entry) const;
 
   std::vector<Loss> losses;
   std::vector<Entry> entries;
-  std::vector<Evidence> facts;                  // Their roles are "reduced", "stepped" and "frozen".
+  std::vector<Evidence> facts;                  // Their roles are "reduced", "optimizer" and "frozen".
   std::vector<std::vector<uint32_t>> entry_of;  // By process and ParameterId; kNone for a buffer.
-  std::vector<std::map<StackId, size_t>> loss_at;
+  std::vector<std::vector<uint32_t>> loss_of;   // By process and backward.
 };
 
 // One of the things that are summed into a loss.

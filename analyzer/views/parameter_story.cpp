@@ -73,6 +73,16 @@ std::string steps_with_gradient(const Process& process, ParameterId id) {
   return fmt::format("in {} of {}: {}", fed, all, join(parts, ", "));
 }
 
+std::vector<bool> terms_reaching(const Ledger& ledger, const std::vector<std::vector<LossTerm>>& terms,
+                                 const std::string& name) {
+  std::vector<bool> reaching;
+  for (size_t loss = 0; loss < terms.size(); ++loss) {
+    const auto id = ledger.losses[loss].process->parameter_named(name);
+    for (const LossTerm& term : terms[loss]) reaching.push_back(id && term.reaches.contains(*id));
+  }
+  return reaching;
+}
+
 class Teller {
  public:
   Teller(const Job& job, const Ledger& ledger, const std::vector<size_t>& group)
@@ -90,8 +100,8 @@ class Teller {
     for (size_t loss = 0; loss < ledger_.losses.size(); ++loss) tell_loss(loss, terms[loss]);
     tell_steps();
     tell_facts("frozen", "");
-    tell_facts("reduced", job_.world_size() > 1 ? "by nothing that gradblame saw" : "");
-    tell_facts("stepped", entry_.parameter().updated ? "by no optimizer, but other code writes it" : "by no optimizer");
+    tell_facts("reduced", job_.world_size() > 1 && !ledger_.is_frozen(entry_) ? "by nothing that gradblame saw" : "");
+    tell_facts("optimizer", entry_.parameter().updated ? fmt::format("none, but other code writes {}", it()) : "none");
     for (const Finding& finding : report.findings) {
       if (std::find(finding.parameters.begin(), finding.parameters.end(), names_[0]) == finding.parameters.end())
         continue;
@@ -105,6 +115,8 @@ class Teller {
   void add(const char* role, std::string text, Site site = {}) {
     story_.lines.push_back({role, std::move(text), std::move(site)});
   }
+
+  const char* it() const { return names_.size() == 1 ? "it" : "them"; }
 
   ParameterList ids_in(const Process& process) const {
     ParameterList ids;
@@ -158,16 +170,14 @@ class Teller {
     const Ledger::Loss& loss = ledger_.losses[index];
     const uint64_t reached = entry_.reached[index];
     const bool accumulates = loss.process->backwards[loss.backward].accumulates();
-    const std::string times = counted(loss.count, "time") + (job_.processes.size() > 1 ? ", over all ranks" : "");
-    add("loss",
-        fmt::format("{} {}", loss.label,
-                    reached == 0 ? fmt::format("does not {} it (run {})", accumulates ? "reach" : "ask for", times)
-                    : reached == loss.count ? "always reaches it (run " + times + ")"
-                                            : fmt::format("reaches it {} of {}", reached, times)));
+    const std::string ranks = job_.processes.size() > 1 ? ", over all ranks" : "";
+    const std::string verb = fmt::format("{} {}", accumulates ? "reached" : "asked for", it());
+    add("loss", fmt::format("{} {} in {} of {}{}", loss.label, verb, reached, counted(loss.count, "call"), ranks));
     const auto id = loss.process->parameter_named(names_[0]);
     for (const LossTerm& term : terms) {
       if (id && has(loss.process->list(loss.process->backwards[loss.backward].reached), *id))
-        add("loss", fmt::format("- its term `{}` {}", term.label, term.reaches.contains(*id) ? "does" : "does not"));
+        add("loss",
+            fmt::format("{} its term `{}`", term.reaches.contains(*id) ? "- through" : "- not through", term.label));
     }
     if (reached < loss.count && index < kMostLossesExplained && !ledger_.is_frozen(entry_)) tell_cut(index);
   }
@@ -182,7 +192,7 @@ class Teller {
       std::set<ListId> checked;
       for (size_t index = 0; index < process.backwards.size() && !ids.empty(); ++index) {
         const Backward& backward = process.backwards[index];
-        if (!backward.completed() || !backward.accumulates() || ledger_.loss_of(number, backward) != loss ||
+        if (!backward.completed() || !backward.accumulates() || ledger_.loss_of[number][index] != loss ||
             !checked.insert(backward.reached).second || has(process.list(backward.reached), ids[0]))
           continue;
         for (const LostGradient& lost : explain_lost_gradients(job_, process, index, ids)) {
@@ -242,19 +252,21 @@ ParameterStories stories_of(const Job& job, const Report& report, const std::str
   for (size_t index = 0; index < report.findings.size(); ++index) {
     for (const std::string& name : report.findings[index].parameters) first_finding.try_emplace(name, index);
   }
-  using Fate = std::tuple<size_t, bool, uint64_t, uint32_t, std::vector<uint64_t>, std::vector<size_t>>;
+  std::vector<std::vector<LossTerm>> terms(ledger.losses.size());
+  for (size_t loss = 0; loss < std::min(terms.size(), kMostLossesExplained); ++loss)
+    terms[loss] = terms_of(ledger.losses[loss]);
+  using Fate =
+      std::tuple<size_t, bool, uint64_t, uint32_t, std::vector<uint64_t>, std::vector<size_t>, std::vector<bool>, bool>;
   std::map<Fate, std::vector<size_t>> groups;
   for (const size_t index : chosen) {
     const Ledger::Entry& entry = ledger.entries[index];
     const auto finding = first_finding.find(entry.parameter().name);
     groups[{finding != first_finding.end() ? finding->second : SIZE_MAX, ledger.is_frozen(entry),
             std::accumulate(entry.reached.begin(), entry.reached.end(), uint64_t{0}), activity.map_of[index],
-            entry.reached, entry.facts}]
+            entry.reached, entry.facts, terms_reaching(ledger, terms, entry.parameter().name),
+            entry.parameter().updated}]
         .push_back(index);
   }
-  std::vector<std::vector<LossTerm>> terms(ledger.losses.size());
-  for (size_t loss = 0; loss < std::min(terms.size(), kMostLossesExplained); ++loss)
-    terms[loss] = terms_of(ledger.losses[loss]);
   ParameterStories told;
   for (const auto& [fate, group] : groups) {
     if (told.stories.size() < kMostStories) {

@@ -12,13 +12,6 @@ namespace gradblame {
 
 inline constexpr size_t kNoCluster = SIZE_MAX;
 
-// "train.py:32": without folders, for which a box has no room.
-inline std::string short_place(const Frame* frame) {
-  if (frame == nullptr) return {};
-  if (frame->line == 0) return frame->function;
-  return frame->file.substr(frame->file.rfind('/') + 1) + ":" + std::to_string(frame->line);
-}
-
 struct Box {
   enum class Shape : uint8_t { Ops, Module, Repeat, Parameter, Loss };
   enum class Tone : uint8_t {
@@ -34,9 +27,10 @@ struct Box {
   Tone tone = Tone::Plain;
   std::string tag{};  // Its part in the story: "cut here", "1 saved".
   std::string title{};
-  std::string detail{};
+  std::string detail{};  // May have several lines.
   std::string status{};  // "no gradient"
   bool quotes_source = false;
+  std::string expression{};  // Shown in place of the whole line.
   std::shared_ptr<const Site> site{};
   size_t cluster = kNoCluster;
   std::string module{};             // The path of the module, or of the first of several.

@@ -8,6 +8,7 @@
 
 #include "analyzer/name_patterns.h"
 #include "analyzer/views/flow_picture.h"
+#include "analyzer/views/labels.h"
 #include "analyzer/wording.h"
 
 namespace gradblame {

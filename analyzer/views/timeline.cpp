@@ -3,10 +3,11 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <set>
 #include <span>
 
 #include "analyzer/blame/alignment.h"
-#include "analyzer/views/flow.h"
+#include "analyzer/views/turns.h"
 #include "analyzer/wording.h"
 
 namespace gradblame {
@@ -67,7 +68,7 @@ class Windows {
       backward = std::max<size_t>(backward_after(*reference_, divergence.begin()->second), 2) - 2;
     if (count == 0) return;
     backward = std::min(backward, count - 1);
-    const Round round = round_around(*reference_, backward);
+    const Round round = round_around(Turns(*reference_), backward);
     step = finding != nullptr && finding->step != 0 ? finding->step : reference_->backwards[backward].step;
     first_ = round.first;
     backwards_ = round.last - round.first + 1;
@@ -153,7 +154,7 @@ class Narrator {
     static const std::map<std::string_view, const char*> endings = {{"finished", "finished"},
                                                                     {"failed", "ended with that error"},
                                                                     {"running", "is still running, last seen at"},
-                                                                    {"killed", "was killed, or crashed, after"}};
+                                                                    {"killed", "was killed or crashed, last seen at"}};
     push({"end", endings.contains(summary.state) ? endings.at(summary.state) : "its trace ends here", last_stack_});
     if (summary.state == "finished" || summary.state == "failed") moments_.back().stack = 0;
     const bool takes_part =
@@ -172,11 +173,9 @@ class Narrator {
 
   void add(Ordinal ordinal, const Event& event) {
     if (event.stack != 0) last_stack_ = event.stack;
-    if (shows_focus && (ordinal == finding_->focus.cause || ordinal == finding_->focus.victim)) {
-      push({"trouble",
-            ordinal == finding_->focus.cause ? "cause: " + finding_->cause.label : "a tensor is saved for backward",
-            event.stack});
-    }
+    if (shows_focus && ordinal == finding_->focus.victim)
+      push({"saved", "a tensor is saved for backward", event.stack});
+    if (shows_focus && ordinal == finding_->focus.cause) push({"trouble", finding_->cause.label, event.stack});
     if (slot_ < calls_.size() && calls_[slot_].ordinal == ordinal) add_collective(calls_[slot_]);
     if (event.kind == Kind::Armed) push({"forward", "forward returns; DDP expects a backward", event.stack});
     if (event.kind == Kind::Gradient) add_gradient(event);
@@ -198,11 +197,16 @@ class Narrator {
     Collective bare = call;
     bare.payload = 0;
     const std::string_view purpose = call.payload != 0 ? process_.trace.text(call.purpose) : "";
-    const bool is_bucket = purpose == "gradients" && process_.units.empty();
+    std::string text = describe_call(process_, bare);
+    if (purpose == "gradients" && process_.units.empty()) {
+      text += fmt::format(", bucket {}", buckets_++);
+    } else if (!purpose.empty()) {
+      text += fmt::format(", {}", purpose);
+    } else if (process_.code.is_inside(call.stack, "/nn/parallel/distributed.py")) {
+      text += ", by DDP";
+    }
     push({.kind = "collective",
-          .text = describe_call(process_, bare) + (is_bucket         ? fmt::format(", bucket {}", buckets_++)
-                                                   : purpose.empty() ? ""
-                                                                     : fmt::format(", {}", purpose)),
+          .text = std::move(text),
           .stack = call.stack,
           .parameters = process_.list(call.payload),
           .diverges = call.ordinal == divergence_});
@@ -234,7 +238,10 @@ class Narrator {
   void end_backward(size_t index) {
     buckets_ = 0;
     const Backward& backward = process_.backwards[index];
-    if (backward.failed()) return push({"trouble", "backward fails: " + first_sentence(backward.error)});
+    if (backward.failed()) {
+      const bool is_told_later = process_.fatal_failure() != nullptr && index + 1 == process_.backwards.size();
+      return push({"trouble", is_told_later ? "backward fails" : "backward fails: " + first_sentence(backward.error)});
+    }
     push({"backward", "backward returns"});
     for (const Reduction& reduction : process_.reductions) {
       if (reduction.finished || reduction.last_backward != index) continue;

@@ -6,7 +6,7 @@
 namespace gradblame {
 
 struct Moment {
-  const char* kind;  // forward, backward, gradients, collective, state, step, trouble or end
+  const char* kind;  // forward, saved, backward, gradients, collective, state, step, trouble or end
   std::string text;
   StackId stack = 0;
   ParameterList parameters{};  // In the order that they were ready, or that a bucket holds them.

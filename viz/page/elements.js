@@ -48,6 +48,10 @@ function counted(count, noun) {
   return `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 }
 
+function capitalised(text) {
+  return text.charAt(0).toUpperCase() + text.slice(1);
+}
+
 // A sentence in which `this` is code.
 function prose(text) {
   return text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? el("code", {}, part) : part));

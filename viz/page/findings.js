@@ -15,7 +15,7 @@ function findingView(finding, number) {
   const id = `finding-${number + 1}`;
   return el(`article.finding.card.${finding.severity}`, {id, tabindex: -1},
     el("h2", {}, el("a.badge", {href: `#${id}`, title: "Link to this finding"}, `${finding.severity}: ${finding.kind}`), " ", prose(finding.message)),
-    el("p.hint", {}, prose(finding.context)),
+    el("p.hint", {}, prose(finding.context.replace(/^(rank|step)s? /, capitalised))),
     el("div.columns", {}, el("div", {},
       evidenceView(finding.cause, true),
       finding.trails.map(trailView),
@@ -31,7 +31,7 @@ function showFindings(section) {
   const isClean = data.findings.every(({severity}) => severity === "note") && !data.notJudged.length &&
     data.ranks.every(({state}) => state !== "failed");
   fill(section, {}, [
-    el(isClean ? "h1.clean" : "h1", {}, isClean && "✓ ", data.summary[0].toUpperCase() + data.summary.slice(1)),
+    el(isClean ? "h1.clean" : "h1", {}, isClean && "✓ ", capitalised(data.summary)),
     data.findings.length > 1 && el("ol.contents", {}, data.findings.map(({severity, kind, message}, number) =>
       el("li", {}, el("a", {href: `#finding-${number + 1}`}, `${severity}: ${kind}`), " ", prose(message)))),
     data.findings.map(findingView),

@@ -33,9 +33,10 @@ function expectingGradient(members) {
 }
 
 // `shares` has, for each parameter, the share of the backwards that reached it.
-function matrixCell(shares) {
+// Red is kept for what a finding is about: most losses are not meant to reach everything.
+function matrixCell(shares, isBlamed) {
   const fed = shares.filter(Boolean).length, mean = shares.reduce((sum, share) => sum + share, 0) / shares.length;
-  if (!fed) return el("td.cell.none", {title: "no gradient"}, "×");
+  if (!fed) return el(isBlamed ? "td.cell.none.blamed" : "td.cell.none", {title: "no gradient"}, "×");
   if (shares.every((share) => share === 1)) return el("td.cell.all", {title: "every time"}, "●");
   if (fed < shares.length) return el("td.cell.some", {title: "reaches some of the parameters"}, `◐ ${fed} of ${shares.length}`);
   return el("td.cell.some", {title: "in some of its backwards"}, `◐ ${Math.min(99, Math.max(1, Math.round(mean * 100)))}%`);
@@ -78,7 +79,7 @@ class ParameterView {
       return at < 0 ? -1 : at + piece.length;
     }, 0) >= 0;
     this.root = treeOf(parameters.filter(matches));
-    this.root.label = glob ? "all that match" : "all";
+    this.root.label = glob ? "all that match" : "all parameters";
     const {members} = this.root, blamed = members.find(({findings}) => findings.length);
     this.count.textContent = glob ? `${members.length} of ${parameters.length}` : counted(members.length, "parameter");
     let rows = 1;
@@ -132,7 +133,7 @@ class ParameterView {
         node.open = node === this.chosen || event.target.matches(".twisty") ? !node.open : node.open;
         this.choose(node, true);
       },
-    }, name, this.columns.map(({share}) => matrixCell(expecting.map(share))));
+    }, name, this.columns.map(({share}) => matrixCell(expecting.map(share), blamed.length > 0)));
   }
 
   storyOf({members, children, path, label}) {
@@ -143,12 +144,12 @@ class ParameterView {
       const summary = [el("b", {}, role), role === "frozen" ? "" : ` ${text}`, count < members.length && ` (${count} of them)`, place && el("span.hint", {}, ` ${placeOf(place)}`)];
       return folded(summary, () => siteView(site));
     };
-    const name = children.length ? (path ? `${path}.*` : label) : members[0].name;
+    const name = children.length && !path ? label : el("code", {}, children.length ? `${path}.*` : members[0].name);
     return [
-      el("h3", {}, "Gradients of ", el("code", {}, name), " by rank and step"),
+      el("h3", {}, "Gradients of ", name, ", from any loss"),
       activityView(expectingGradient(members)),
       [...holders].slice(0, 12).map(factView),
-      ![...holders.keys()].some((fact) => data.facts[fact].role === "stepped") && el("p", {}, "No optimizer holds it."),
+      ![...holders.keys()].some((fact) => data.facts[fact].role === "optimizer") && el("p", {}, `No optimizer holds ${members.length > 1 ? "them" : "it"}.`),
       [...new Set(members.flatMap(({findings}) => findings))].map((number) => el("p", {},
         el("a", {href: `#finding-${number + 1}`}, data.findings[number].kind), ": ", prose(data.findings[number].message))),
     ];

@@ -1,0 +1,29 @@
+#include "analyzer/views/labels.h"
+
+namespace gradblame {
+
+std::string short_place(const Frame* frame) {
+  if (frame == nullptr) return {};
+  if (frame->line == 0) return frame->function;
+  return frame->file.substr(frame->file.rfind('/') + 1) + ":" + std::to_string(frame->line);
+}
+
+std::string expression_at(const Site& site) {
+  constexpr uint32_t kLongest = 48;
+  const Frame* frame = site.location();
+  if (frame == nullptr || frame->column == 0 || frame->end_line != frame->line || !frame->source.contains(frame->line))
+    return {};
+  const std::string& line = frame->source.at(frame->line);
+  const uint32_t length = frame->end_column - frame->column;
+  return frame->column <= line.size() && length <= kLongest ? line.substr(frame->column - 1, length) : "";
+}
+
+std::vector<std::string> parameter_names(const Process& process) {
+  std::vector<std::string> names;
+  for (const Parameter& each : process.parameters) {
+    if (!each.is_buffer) names.push_back(each.name);
+  }
+  return names;
+}
+
+}  // namespace gradblame
