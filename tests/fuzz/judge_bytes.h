@@ -1,0 +1,46 @@
+// What the fuzzer does with one input. The unit tests do the same with the inputs that it found.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <string>
+
+#include "analyzer/analyze.h"
+
+namespace gradblame {
+
+// A mutated block would stop at its checksum, and nothing behind that would be tried.
+inline std::string with_valid_checksums(std::string bytes) {
+  trace::FileHeader header;
+  if (bytes.size() < sizeof header) return bytes;
+  std::memcpy(&header, bytes.data(), sizeof header);
+  trace::BlockHeader block;
+  for (size_t at = sizeof header + header.tail_capacity; at + sizeof block <= bytes.size(); at += block.size) {
+    std::memcpy(&block, &bytes[at], sizeof block);
+    block.checksum = trace::checksum(std::string_view(bytes).substr(at + sizeof block, block.size));
+    std::memcpy(&bytes[at], &block, sizeof block);
+    at += sizeof block;
+  }
+  return bytes;
+}
+
+// The input is the files of a job, end to end. Returns how many of them opened.
+inline size_t judge_bytes(std::string_view bytes) {
+  constexpr size_t kMostFiles = 4;
+  const std::string_view magic(trace::kMagic.data(), trace::kMagic.size());
+  Job job;
+  for (size_t files = 0; !bytes.empty() && files < kMostFiles; ++files) {
+    const std::string_view file = bytes.substr(0, bytes.find(magic, 1));
+    bytes.remove_prefix(file.size());
+    try {
+      job.processes.push_back(
+          std::make_unique<Process>(trace::Trace::parse(with_valid_checksums(std::string(file))), ""));
+    } catch (const trace::FormatError&) {
+      continue;
+    }
+  }
+  if (!job.processes.empty()) analyze(job);
+  return job.processes.size();
+}
+
+}  // namespace gradblame

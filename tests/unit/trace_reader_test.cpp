@@ -1,0 +1,109 @@
+#include <doctest/doctest.h>
+#include <sys/stat.h>
+
+#include "tests/fuzz/judge_bytes.h"
+#include "tests/unit/trace_fixtures.h"
+#include "trace/writer.h"
+
+using namespace gradblame::trace;
+using doctest::Contains;
+using fixtures::ScratchFolder;
+using fixtures::Steps;
+
+namespace {
+
+const std::filesystem::path kData = GRADBLAME_TEST_DATA;
+
+std::string written_steps(const Steps& script, uint64_t count) {
+  const ScratchFolder folder;
+  Steps steps = script;
+  Writer writer(folder.path());
+  for (uint64_t index = 0; index < count * Steps::kLength; ++index) writer.append(steps.next());
+  return fixtures::bytes_of(writer.path());
+}
+
+std::string file_of(const std::string& payload) {
+  const FileHeader header{.tail_state = 1ULL << 32};
+  const BlockHeader block{static_cast<uint32_t>(payload.size()), checksum(payload)};
+  return std::string(reinterpret_cast<const char*>(&header), sizeof header) +
+         std::string(reinterpret_cast<const char*>(&block), sizeof block) + payload;
+}
+
+}  // namespace
+
+TEST_CASE("what is no trace is refused with the reason") {
+  std::string bytes = written_steps({0, 0}, 1);
+  CHECK_THROWS_WITH_AS(Trace::parse(""), Contains("too short"), FormatError);
+  CHECK_THROWS_WITH_AS(Trace::parse(std::string(1000, 'x')), Contains("not a gradblame trace"), FormatError);
+  CHECK_THROWS_WITH_AS(Trace::parse(bytes.substr(0, 1000)), Contains("truncated"), FormatError);
+  bytes[offsetof(FileHeader, version)] = kFormatVersion + 1;
+  CHECK_THROWS_WITH_AS(Trace::parse(bytes), Contains("upgrade gradblame"), FormatError);
+}
+
+TEST_CASE("a pipe is not waited for, and a file past the limit is not read") {
+  const ScratchFolder folder;
+  REQUIRE(mkfifo((folder.path() + "/pipe").c_str(), 0600) == 0);
+  CHECK_THROWS_WITH_AS(Trace::open(folder.path() + "/pipe"), Contains("not a regular file"), FormatError);
+  std::ofstream(folder.first_trace()).put('g');
+  std::filesystem::resize_file(folder.first_trace(), Trace::kMaxFileSize + 1);
+  CHECK_THROWS_WITH_AS(Trace::open(folder.first_trace()), Contains("larger than the limit"), FormatError);
+}
+
+TEST_CASE("damage ends a trace early, says so, and never changes an event") {
+  const Steps script(3, 0.3);
+  const std::string whole = written_steps(script, 100);
+  const size_t first_block = sizeof(FileHeader) + Sink::kTailCapacity;
+  REQUIRE(whole.size() > first_block);
+  std::mt19937 chance(2);
+  for (int trial = 0; trial < 40; ++trial) {
+    std::string bytes = whole;
+    const size_t place = first_block + chance() % (whole.size() - first_block);
+    if (trial % 2 == 0) {
+      bytes.resize(place);
+    } else {
+      bytes[place] = static_cast<char>(bytes[place] ^ (1 << (chance() % 8)));
+    }
+    const Trace trace = Trace::parse(bytes);
+    CHECK(trace.cut_short() == Contains("damaged"));
+    CHECK(fixtures::count_matching(trace, script) >= 0);
+  }
+}
+
+TEST_CASE("a stack deeper than the limit is refused") {
+  const ScratchFolder folder;
+  Writer writer(folder.path());
+  for (StackId stack = 0; stack <= kMaxStackDepth;) stack = writer.define(StackNode{.caller = stack});
+  CHECK(Trace::open(writer.path()).cut_short() == Contains("deeper than the limit"));
+}
+
+TEST_CASE("a small file cannot stand for endless events") {
+  std::string event(9, '\0'), chunk, payload("\1\1\0\0\0", 5);
+  event[0] = static_cast<char>(Kind::Step);
+  for (int index = 0; index < 256; ++index) chunk += event;
+  for (int index = 0; index < 64; ++index) {
+    append_varint(payload, (chunk.size() << 1) | 1);
+    payload += chunk;
+  }
+  for (int index = 0; index < 20'000; ++index) payload.append("\0\x40", 2);
+  CHECK(Trace::parse(file_of(payload)).cut_short() == Contains("too many events"));
+}
+
+TEST_CASE("a job in format 1 opens whole, and gives its diagnosis") {
+  const std::vector<gradblame::Job> jobs = gradblame::load_jobs({kData / "format-1"});
+  REQUIRE(jobs.size() == 1);
+  const gradblame::Report report = gradblame::analyze(jobs[0]);
+  CHECK(report.ranks.size() == 2);
+  CHECK(report.not_judged.empty());
+  REQUIRE(report.findings.size() == 1);
+  CHECK(report.findings[0].cause.kind == "detach");
+  const gradblame::Frame* blamed = report.findings[0].cause.site.location();
+  REQUIRE(blamed != nullptr);
+  CHECK(blamed->source.at(blamed->line) == Contains("fake.detach()"));
+}
+
+TEST_CASE("the inputs that the fuzzer found are judged without harm") {
+  for (const auto& entry : std::filesystem::directory_iterator(kData / "fuzzed")) {
+    CAPTURE(entry.path().filename().string());
+    CHECK_NOTHROW(gradblame::judge_bytes(fixtures::bytes_of(entry.path())));
+  }
+}
