@@ -1,4 +1,5 @@
 #include <exception>
+#include <new>
 
 #include "cli/command.h"
 #include "cli/output.h"
@@ -6,6 +7,9 @@
 int main(int argc, char** argv) {
   try {
     return gradblame::cli::dispatch(argc, argv);
+  } catch (const std::bad_alloc&) {
+    gradblame::cli::say("there is not enough memory to read this trace");
+    return gradblame::cli::kCouldNotJudge;
   } catch (const std::exception& error) {
     gradblame::cli::say(error.what());
     return gradblame::cli::kCouldNotJudge;

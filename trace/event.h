@@ -22,7 +22,8 @@ enum class Kind : uint8_t {
   Function,       // End of a custom autograd Function: as Op; other: back to the first event inside it
   Adopted,        // outputs[0] has the autograd node of an op that did not return it; value: back to that op
   RequiresGrad,   // inputs[0] was frozen or thawed at stack
-  BackwardBegin,  // stack, inputs: roots, outputs: requested leaves; value: back to the op whose node started it
+  BackwardBegin,  // stack, inputs: roots, outputs: requested leaves; value: back to the op whose node started it;
+                  // other, as in the next two: a lane that tells apart threads which are in backward at once
   BackwardEnd,    // If failed, name: message, value: back to the failing node's op, inputs: leaves behind it
   Gradient,       // A gradient arrived at inputs[0]
   StaleRead,      // Backward read inputs[0] after a write to outputs[0]. name: node, value: back to the op that

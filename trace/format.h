@@ -14,6 +14,7 @@ namespace gradblame::trace {
 inline constexpr uint32_t kFormatVersion = 1;
 inline constexpr std::string_view kExtension = ".gbt";
 inline constexpr uint32_t kMaxStackDepth = 4096;
+inline constexpr uint32_t kMaxChunkEvents = 256;
 inline constexpr std::array<char, 8> kMagic = {'g', 'r', 'a', 'd', 'b', 'l', 'm', '\n'};
 
 // A file is this header, `tail_capacity` bytes of records not yet published, then blocks.

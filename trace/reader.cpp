@@ -18,6 +18,31 @@ void require(bool condition, const char* problem) {
   if (!condition) throw FormatError(problem);
 }
 
+class PastLimit : public FormatError {
+ public:
+  using FormatError::FormatError;
+};
+
+uint64_t bit_of(Kind kind) { return 1ULL << static_cast<int>(kind); }
+
+// The landmarks that the analyzer keeps one by one, so that their number decides its memory.
+bool is_milestone(Kind kind) {
+  switch (kind) {
+    case Kind::Gradient:
+    case Kind::Marked:
+    case Kind::RequiresGrad:
+    case Kind::UnitState:
+    case Kind::UnitOutput:
+    case Kind::StandIn:
+    case Kind::Payload:
+    case Kind::StaleRead:
+    case Kind::Reduced:
+      return false;
+    default:
+      return true;
+  }
+}
+
 // In file order, and on to the end as it is then: a tail that is recycled meanwhile is superseded by its block.
 void read_up_to(int descriptor, uint64_t limit, std::string& bytes) {
   std::vector<char> buffer(1U << 16);
@@ -75,6 +100,8 @@ Trace Trace::parse(std::string_view bytes) {
   trace.cut_short_.assign(header.stop_reason.data(), strnlen(header.stop_reason.data(), header.stop_reason.size()));
   try {
     trace.read_blocks(bytes.substr(header.tail_capacity), header, bytes.substr(0, header.tail_capacity));
+  } catch (const PastLimit&) {
+    throw;
   } catch (const FormatError& error) {
     trace.cut_short_ = std::string("the file is damaged: ") + error.what();
   }
@@ -107,6 +134,7 @@ void Trace::read_block(std::string_view payload) {
     const uint64_t tag = cursor.varint();
     if ((tag & 1) != 0) {
       add_chunk(cursor.bytes(tag >> 1));
+      require(chunks_.back().events <= kMaxChunkEvents, "a chunk holds more than 256 events");
       continue;
     }
     const uint64_t first = tag >> 1;
@@ -183,18 +211,25 @@ void Trace::add_chunk(std::string_view bytes) {
   Chunk chunk{.bytes = bytes};
   Event event;
   for (Cursor cursor(bytes); !cursor.done(); ++chunk.events) {
-    const Chunk::Landmark place{static_cast<uint32_t>(bytes.size() - cursor.rest().size()), chunk.events, chunk.born};
+    const size_t left = cursor.rest().size();
+    const TensorId born = chunk.born;
     decode(cursor, chunk.born, event);
     require(event.stack < stacks_.size() && event.name < strings_.size(), "an event has an unknown stack or name");
-    if (event.is_landmark()) chunk.landmarks.push_back(place);
+    if (!event.is_landmark()) continue;
+    chunk.landmarks.push_back({static_cast<uint32_t>(bytes.size() - left), chunk.events, born, event.kind});
+    chunk.kinds |= bit_of(event.kind);
+    chunk.landmark_bytes += static_cast<uint32_t>(left - cursor.rest().size());
+    chunk.milestones += is_milestone(event.kind) ? 1 : 0;
   }
   chunks_.push_back(std::move(chunk));
   add_reference(chunks_.size() - 1);
 }
 
 void Trace::add_reference(size_t chunk) {
-  landmarks_ += chunks_[chunk].landmarks.size();
-  require(references_.size() < kMaxChunkReferences && landmarks_ < kMaxLandmarks, "it holds too many events");
+  landmark_bytes_ += chunks_[chunk].landmark_bytes;
+  milestones_ += chunks_[chunk].milestones;
+  if (references_.size() >= kMaxChunkReferences || landmark_bytes_ > kMaxLandmarkBytes || milestones_ > kMaxMilestones)
+    throw PastLimit("it holds more events than gradblame reads; record with a smaller --max-size");
   if (references_.size() - bookmarks_.back().reference >= kReferencesPerBookmark) {
     bookmarks_.push_back({references_.size(), end_, newest_});
   }
@@ -213,12 +248,24 @@ size_t Trace::end_of(size_t bookmark) const {
 }
 
 void Trace::visit_landmarks(const Visitor& visit, const GapVisitor& resume_after_gap) const {
+  visit_kinds(UINT64_MAX, visit, resume_after_gap);
+}
+
+void Trace::visit_landmarks_of(std::initializer_list<Kind> kinds, const Visitor& visit) const {
+  uint64_t wanted = 0;
+  for (const Kind kind : kinds) wanted |= bit_of(kind);
+  visit_kinds(wanted, visit, [](const Tallies&) {});
+}
+
+void Trace::visit_kinds(uint64_t kinds, const Visitor& visit, const GapVisitor& resume_after_gap) const {
   Event event;
   for (size_t bookmark = 0; bookmark < bookmarks_.size(); ++bookmark) {
     if (const auto gap = gaps_.find(bookmark); gap != gaps_.end()) resume_after_gap(gap->second);
     for (Bookmark at = bookmarks_[bookmark]; at.reference < end_of(bookmark); ++at.reference) {
       const Chunk& chunk = chunks_[references_[at.reference]];
-      for (const Chunk::Landmark& landmark : chunk.landmarks) {
+      for (size_t index = 0; (chunk.kinds & kinds) != 0 && index < chunk.landmarks.size(); ++index) {
+        const Chunk::Landmark& landmark = chunk.landmarks[index];
+        if ((bit_of(landmark.kind) & kinds) == 0) continue;
         Cursor cursor(chunk.bytes.substr(landmark.offset));
         TensorId newest = at.newest + landmark.born;
         decode(cursor, newest, event);

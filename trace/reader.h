@@ -20,12 +20,14 @@ class Trace {
  public:
   static constexpr uint64_t kMaxFileSize = 4ULL << 30;
   static constexpr uint64_t kMaxChunkReferences = 1ULL << 27;
-  static constexpr uint64_t kMaxLandmarks = 1ULL << 31;
+  static constexpr uint64_t kMaxLandmarkBytes = 1ULL << 35;
+  static constexpr uint64_t kMaxMilestones = 1ULL << 26;
 
   using Visitor = std::function<void(Ordinal, const Event&)>;
   using GapVisitor = std::function<void(const Tallies&)>;
 
-  // Both throw FormatError for what is no trace of a known version. Damage further in only ends the trace early.
+  // Both throw FormatError for what is no trace of a known version, or is past a limit. Damage further in only ends the
+  // trace early.
   static Trace open(const std::filesystem::path& path);
   static Trace parse(std::string_view bytes);
 
@@ -48,6 +50,7 @@ class Trace {
 
   Ordinal end() const { return end_; }
   void visit_landmarks(const Visitor& visit, const GapVisitor& resume_after_gap) const;
+  void visit_landmarks_of(std::initializer_list<Kind> kinds, const Visitor& visit) const;
   void visit(Ordinal first, Ordinal last, const Visitor& visit) const;
   std::optional<Event> event_at(Ordinal ordinal) const;
 
@@ -56,11 +59,14 @@ class Trace {
     struct Landmark {
       uint32_t offset, index;
       TensorId born;
+      Kind kind;
     };
     std::string_view bytes;
     uint32_t events = 0;
     TensorId born = 0;
     std::vector<Landmark> landmarks{};
+    uint64_t kinds = 0;  // A bit for each kind among the landmarks.
+    uint32_t landmark_bytes = 0, milestones = 0;
   };
   // A place to start reading from.
   struct Bookmark {
@@ -78,6 +84,7 @@ class Trace {
   void add_chunk(std::string_view bytes);
   void add_reference(size_t chunk);
   size_t end_of(size_t bookmark) const;
+  void visit_kinds(uint64_t kinds, const Visitor& visit, const GapVisitor& resume_after_gap) const;
 
   std::deque<std::string> storage_;  // Owns the bytes behind every string_view.
   std::string cut_short_;
@@ -96,7 +103,7 @@ class Trace {
   std::map<size_t, Tallies> gaps_;  // By the bookmark that follows.
   size_t segment_first_chunk_ = 0;
   uint64_t next_block_ = 0;
-  uint64_t landmarks_ = 0;
+  uint64_t landmark_bytes_ = 0, milestones_ = 0;
   Ordinal end_ = 1;
   TensorId newest_ = 0;
 };

@@ -11,7 +11,6 @@ namespace gradblame::trace {
 namespace {
 
 constexpr uint32_t kPublishAt = Sink::kTailCapacity * 3 / 4;
-constexpr uint32_t kMaxChunkEvents = 256;
 constexpr uint64_t kMaxDictionaryBytes = 8U << 20;
 constexpr uint64_t kDictionaryEntryOverhead = 96;
 constexpr uint64_t kSegmentsPerFile = 16;

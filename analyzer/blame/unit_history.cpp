@@ -25,10 +25,6 @@ bool is_prefetch(const Process& process, StackId stack) {
   return false;
 }
 
-void visit_landmarks(const Process& process, const trace::Trace::Visitor& visit) {
-  process.trace.visit_landmarks(visit, [](const trace::Tallies&) {});
-}
-
 }  // namespace
 
 std::map<uint32_t, UnitHistory> unit_history(const Process& process, Ordinal from, const Backward& backward) {
@@ -63,7 +59,7 @@ std::optional<size_t> first_unsettled_backward(const Process& process) {
   std::optional<size_t> found;
   std::set<uint32_t> busy;
   size_t next = 0;
-  visit_landmarks(process, [&](Ordinal ordinal, const Event& event) {
+  process.trace.visit_landmarks_of({Kind::UnitState, Kind::BackwardEnd}, [&](Ordinal ordinal, const Event& event) {
     if (is_of(event, StateOwner::Parameters) || is_of(event, StateOwner::Unit)) {
       const uint32_t key = event.subject * 2 + (is_of(event, StateOwner::Unit) ? 1 : 0);
       if (contains(process.trace.text(event.name), "BACKWARD")) {
@@ -82,7 +78,7 @@ std::optional<size_t> first_unsettled_backward(const Process& process) {
 
 std::optional<Event> first_unit_activity(const Process& process) {
   std::optional<Event> first;
-  visit_landmarks(process, [&](Ordinal, const Event& event) {
+  process.trace.visit_landmarks_of({Kind::UnitState}, [&](Ordinal, const Event& event) {
     if (!first && is_of(event, StateOwner::Unit) && process.units.contains(event.subject) &&
         process.trace.text(event.name) != "IDLE")
       first = event;
@@ -92,7 +88,7 @@ std::optional<Event> first_unit_activity(const Process& process) {
 
 bool is_gathered(const Process& process, uint32_t unit, Ordinal at) {
   bool gathered = false;
-  visit_landmarks(process, [&](Ordinal ordinal, const Event& event) {
+  process.trace.visit_landmarks_of({Kind::UnitState}, [&](Ordinal ordinal, const Event& event) {
     if (ordinal < at && event.subject == unit && is_of(event, StateOwner::Storage))
       gathered = process.trace.text(event.name) == "UNSHARDED";
   });

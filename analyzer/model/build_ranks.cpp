@@ -83,7 +83,9 @@ void ProcessBuilder::add_mark(const Event& event) {
   Reduction& reduction = process_.reductions[open->second.index];
   reduction.last_backward = current_backward();
   if (reduction.first_backward == kNone) reduction.first_backward = reduction.last_backward;
-  open->second.marked.push_back(meaning->parameters[0]);
+  // The reducer fails at the first mark too many, so only a damaged trace has more.
+  if (open->second.marked.size() <= 2 * process_.parameters.size())
+    open->second.marked.push_back(meaning->parameters[0]);
 }
 
 void ProcessBuilder::finish_reduction(const Event& event) {

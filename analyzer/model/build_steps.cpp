@@ -51,7 +51,7 @@ void ProcessBuilder::add_gradient(const Event& event) {
   Progress& progress = progress_[id];
   if (progress.frozen_in_flat_parameter) return;
   if (event.has(flag::kUndefined)) {
-    open->undefined.push_back(id);
+    if (open->undefined.size() <= 2 * process_.parameters.size()) open->undefined.push_back(id);
     return;
   }
   const uint32_t backward = progress.unreduced_in = open->index;

@@ -90,13 +90,13 @@ const Failure* Process::fatal_failure() const {
 std::map<ParameterId, Switch> Process::switches_before(Ordinal end) const {
   std::map<ParameterId, Switch> switches;
   const auto note = [&](Ordinal ordinal, const Event& event) {
-    if (event.kind != Kind::RequiresGrad || ordinal >= end || event.inputs.empty()) return;
+    if (ordinal >= end || event.inputs.empty()) return;
     const Meaning* switched = meaning(event.inputs[0].id);
     if (switched == nullptr || code.is_inside(event.stack, "/distributed/fsdp/")) return;
     for (const ParameterId id : switched->parameters)
       switches[id] = {ordinal, event.stack, event.inputs[0].has(Operand::kRequiresGrad)};
   };
-  trace.visit_landmarks(note, [](const trace::Tallies&) {});
+  trace.visit_landmarks_of({Kind::RequiresGrad}, note);
   return switches;
 }
 

@@ -19,15 +19,12 @@ bool is_label(const Event& event, LabelKind kind) {
 void excuse_if_expected(const Process& process, Finding& finding) {
   if (finding.kind != "unused-parameter" || finding.severity != Severity::Warning) return;
   std::map<std::string, std::string_view> reasons;
-  process.trace.visit_landmarks(
-      [&](Ordinal, const Event& event) {
-        if (!is_label(event, LabelKind::ExpectedUnused) || event.inputs.empty()) return;
-        const Meaning* meaning = process.meaning(event.inputs[0].id);
-        if (meaning == nullptr) return;
-        for (const std::string& name : process.names(meaning->parameters))
-          reasons[name] = process.trace.text(event.name);
-      },
-      [](const trace::Tallies&) {});
+  process.trace.visit_landmarks_of({Kind::Label}, [&](Ordinal, const Event& event) {
+    if (!is_label(event, LabelKind::ExpectedUnused) || event.inputs.empty()) return;
+    const Meaning* meaning = process.meaning(event.inputs[0].id);
+    if (meaning == nullptr) return;
+    for (const std::string& name : process.names(meaning->parameters)) reasons[name] = process.trace.text(event.name);
+  });
   const auto is_marked = [&](const std::string& name) { return reasons.contains(name); };
   if (finding.parameters.empty() || !std::all_of(finding.parameters.begin(), finding.parameters.end(), is_marked))
     return;
@@ -41,15 +38,13 @@ void name_step_and_loss(const Process& process, Finding& finding) {
   const Backward& backward = process.backwards.at(*finding.focus.backward);
   const std::optional<Event> begin = process.trace.event_at(backward.begin);
   std::string_view step, loss;
-  process.trace.visit_landmarks(
-      [&](Ordinal ordinal, const Event& event) {
-        if (ordinal > backward.begin) return;
-        if (is_label(event, LabelKind::Step)) step = process.trace.text(event.name);
-        if (is_label(event, LabelKind::Loss) && begin && !event.inputs.empty() && !begin->inputs.empty() &&
-            event.inputs[0].id == begin->inputs[0].id)
-          loss = process.trace.text(event.name);
-      },
-      [&](const trace::Tallies&) {});
+  process.trace.visit_landmarks_of({Kind::Label}, [&](Ordinal ordinal, const Event& event) {
+    if (ordinal > backward.begin) return;
+    if (is_label(event, LabelKind::Step)) step = process.trace.text(event.name);
+    if (is_label(event, LabelKind::Loss) && begin && !event.inputs.empty() && !begin->inputs.empty() &&
+        event.inputs[0].id == begin->inputs[0].id)
+      loss = process.trace.text(event.name);
+  });
   if (!loss.empty()) finding.remarks.insert(finding.remarks.begin(), fmt::format("The loss is \"{}\".", loss));
   if (!step.empty()) finding.remarks.insert(finding.remarks.begin(), fmt::format("The step is \"{}\".", step));
 }

@@ -19,6 +19,7 @@ struct BackwardState {
     trace::TensorId parameter;
   };
 
+  std::vector<bool> busy_lanes{true};  // Lane 0 is that of device threads, which call no backward themselves.
   Ordinal failed_op = 0;
   std::vector<Operand> behind_failure;
   // FSDP1 has one leaf for many parameters. The nodes of its views tell which of them got a gradient.
@@ -33,8 +34,17 @@ at::Tensor (*torch_unpack)(const torch::autograd::SavedVariable*, compat::NodePo
 void emit_gradient(Session& session, Operand leaf, bool defined) {
   thread_local Event event{.kind = Kind::Gradient};
   event.flags = defined ? 0 : flag::kUndefined;
+  event.other = this_thread(session).lane;
   event.inputs.assign(1, leaf);
   session.emit(event);
+}
+
+// The lowest free one, so that steps repeat whichever thread runs them.
+uint32_t take_lane(std::vector<bool>& busy) {
+  const auto lane = static_cast<uint32_t>(std::find(busy.begin(), busy.end(), false) - busy.begin());
+  if (lane == busy.size()) busy.push_back(true);
+  busy[lane] = true;
+  return lane;
 }
 
 bool has_defined_input(const at::RecordFunction& record) {
@@ -210,7 +220,8 @@ BackwardCall::BackwardCall(Tensors roots, Tensors requested, uint32_t flags)
   with_session([&](Session& session) {
     ThreadState& thread = this_thread(session);
     thread.recorded = true;
-    Event event{.kind = Kind::BackwardBegin, .flags = flags_, .stack = current_stack(session)};
+    if (!in_backward()) thread.lane = take_lane(session.table<BackwardState>().busy_lanes);
+    Event event{.kind = Kind::BackwardBegin, .flags = flags_, .stack = current_stack(session), .other = thread.lane};
     for (c10::TensorImpl* root : roots) event.inputs.push_back(identify(session, root));
     for (c10::TensorImpl* leaf : requested) event.outputs.push_back(identify(session, leaf));
     if (!thread.nodes.empty()) {
@@ -226,7 +237,8 @@ BackwardCall::~BackwardCall() {
   with_session([&](Session& session) {
     if (session.serial() != session_) return;
     auto& state = session.table<BackwardState>();
-    Event event{.kind = Kind::BackwardEnd, .flags = flags_};
+    ThreadState& thread = this_thread(session);
+    Event event{.kind = Kind::BackwardEnd, .flags = flags_, .other = thread.lane};
     if (failure_) {
       event.flags |= flag::kFailed;
       event.name = session.intern(*failure_);
@@ -235,6 +247,7 @@ BackwardCall::~BackwardCall() {
     }
     session.emit(event);
     if (event.has(flag::kInBackward)) return;
+    if (thread.lane != 0) state.busy_lanes[std::exchange(thread.lane, 0)] = false;
     state.failed_op = 0;
     state.behind_failure.clear();
     session.table<Identities>().next_period();

@@ -25,6 +25,7 @@ ThreadState& this_thread(const Session& session) {
   if (thread.session != session.serial()) {
     thread.session = session.serial();
     thread.op_info = nullptr;
+    thread.lane = 0;
     thread.functions.clear();
     thread.grad_off_at = thread.function_grad_off_at = 0;
     thread.suspended_grad_off.clear();

@@ -38,6 +38,7 @@ struct ThreadState {
 
   std::vector<OpenFunction> functions;
   std::vector<OpenNode> nodes;
+  uint32_t lane = 0;            // Of the backward that this thread called and is still in.
   Ordinal recomputing_for = 0;  // While a checkpoint recomputes: the op whose saved tensor is wanted.
   int recompute_depth = 0;
 

@@ -85,7 +85,7 @@ TEST_CASE("a small file cannot stand for endless events") {
     payload += chunk;
   }
   for (int index = 0; index < 20'000; ++index) payload.append("\0\x40", 2);
-  CHECK(Trace::parse(file_of(payload)).cut_short() == Contains("too many events"));
+  CHECK_THROWS_WITH_AS(Trace::parse(file_of(payload)), Contains("more events than"), FormatError);
 }
 
 TEST_CASE("a job in format 1 opens whole, and gives its diagnosis") {
