@@ -5,18 +5,19 @@ VENV ?= .venv
 JOBS ?= $(shell env -u OMP_NUM_THREADS nproc)
 # The wheel and the unit tests share this folder, so that the C++ is compiled once.
 BUILD ?= build-wheel
+FUZZ_SECONDS ?= 1200
 # What `make matrix` runs, and where. See scripts/matrix.
 TESTS ?= -m core
 CELLS ?= $(shell grep -v '^\#' scripts/matrix.txt)
 
 INSTALL = $(VENV)/bin/uv pip install --quiet --python $(VENV)/bin/python
-PYTEST = $(VENV)/bin/python -m pytest -q -n $(JOBS) --durations 10
+PYTEST = $(VENV)/bin/python -m pytest -q -n $(JOBS) --dist loadgroup --durations 10
 PLATFORM = manylinux_$(shell getconf GNU_LIBC_VERSION | tr -dc 0-9. | tr . _)_$(shell uname -m)
 MAKEFLAGS += --no-print-directory
 export CMAKE_BUILD_PARALLEL_LEVEL = $(JOBS)
 
 .PHONY: setup tools python-packages test-packages wheel sdist demo test unit-test e2e-test slow-test oldest-test matrix \
-  gpu-check bench lint format
+  gpu-check sanitize fuzz bench sweep lint format
 
 # Side by side, so that the downloads pass while the C++ compiles.
 setup: tools
@@ -72,8 +73,22 @@ matrix: setup
 gpu-check:
 	@scripts/gpu-check $(VENV)
 
+sanitize:
+	@scripts/system-packages test
+	scripts/sanitize $(VENV)
+
+fuzz:
+	@scripts/system-packages build test fuzz
+	scripts/fuzz $(FUZZ_SECONDS)
+
 bench: setup
+	$(INSTALL) torchlens
 	PATH="$(abspath $(VENV))/bin:$$PATH" bench/run
+
+sweep: setup
+	$(INSTALL) -r bench/sweep/requirements.txt
+	$(VENV)/bin/python bench/sweep/sweep.py
+	$(VENV)/bin/python bench/sweep/inject.py
 
 lint:
 	@scripts/system-packages test lint

@@ -10,12 +10,13 @@ namespace {
 
 // By the binary's path and build id.
 std::map<std::pair<std::string, std::string>, std::set<uint64_t>> unresolved_in(const trace::Trace& trace,
-                                                                                const Lines& lines) {
+                                                                                const Lines& lines,
+                                                                                const std::set<std::string>& again) {
   std::map<std::pair<std::string, std::string>, std::set<uint64_t>> found;
   for (trace::FrameId id = 1; id < trace.frame_count(); ++id) {
     const trace::Frame& frame = trace.frame(id);
     const std::string build_id(trace.text(frame.function));
-    if (frame.address != 0 && !lines.places.contains({build_id, frame.address}))
+    if (frame.address != 0 && (again.contains(build_id) || !lines.places.contains({build_id, frame.address})))
       found[{std::string(trace.text(frame.file)), build_id}].insert(frame.address);
   }
   return found;
@@ -26,7 +27,7 @@ std::map<std::pair<std::string, std::string>, std::set<uint64_t>> unresolved_in(
 Resolver::Resolver(const std::vector<std::string>& moved) {
   for (const std::string& path : moved) {
     try {
-      builds_[Binary(path).build_id()].path = std::filesystem::absolute(path);
+      builds_[*given_builds_.insert(Binary(path).build_id()).first].path = std::filesystem::absolute(path);
     } catch (const std::runtime_error& error) {
       throw std::runtime_error(fmt::format("cannot read the binary {}: {}", path, error.what()));
     }
@@ -53,7 +54,7 @@ const Resolver::Build& Resolver::look_up(const std::string& path, const std::str
 std::set<std::string> Resolver::complete(const trace::Trace& trace, Lines& lines) {
   const bool wants_source = trace.property("source") != "no";
   std::set<std::string> failures;
-  for (const auto& [binary, addresses] : unresolved_in(trace, lines)) {
+  for (const auto& [binary, addresses] : unresolved_in(trace, lines, given_builds_)) {
     const auto& [path, build_id] = binary;
     try {
       const Build& build = look_up(path, build_id, addresses);

@@ -30,6 +30,7 @@ class Resolver {
   const Build& look_up(const std::string& path, const std::string& build_id, const std::set<uint64_t>& addresses);
 
   std::map<std::string, Build> builds_;  // By build id, so that the ranks of a job share the work.
+  std::set<std::string> given_builds_;   // Looked up again, as the copy that ran may have been stripped.
   Excerpts excerpts_;
 };
 

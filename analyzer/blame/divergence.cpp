@@ -8,6 +8,7 @@
 #include "analyzer/blame/lost_gradients.h"
 #include "analyzer/blame/parting.h"
 #include "analyzer/blame/skipped_steps.h"
+#include "analyzer/blame/uneven_entries.h"
 #include "analyzer/wording.h"
 
 namespace gradblame {
@@ -147,10 +148,10 @@ class Divergence {
     const Camp &taker = parting.first_is_taker ? one : other, &skipper = parting.first_is_taker ? other : one;
     if (taker.call == nullptr) return std::nullopt;
     finding.step = taker.call->step;
-    if (parting.type != Parting::Type::Branch) {
-      explain_uneven(finding, parting, taker, skipper);
-    } else {
+    if (parting.type == Parting::Type::Branch) {
       explain_branch(finding, parting.branch, taker, skipper);
+    } else if (!explain_entries(finding, parting.branch, taker, skipper)) {
+      explain_uneven(finding, parting, taker, skipper);
     }
     return finding;
   }
@@ -245,6 +246,23 @@ class Divergence {
     blame_branch(finding, branch, "branch", "This time it took the other side here", silent.ranks);
     finding.fixes = {
         "put the send and the receive under the same condition, or always send, with a flag in the message"};
+    return true;
+  }
+
+  static bool explain_entries(Finding& finding, const Branch& loop, const Camp& taker, const Camp& skipper) {
+    if (!loop.guard || loop.guard->type != Guard::Type::Loop || trains(*taker.call)) return false;
+    const std::optional<Branch> entry =
+        find_uneven_entries(taker.process(), *taker.call, *loop.guard, skipper.process(),
+                            skipper.call != nullptr ? skipper.call->ordinal : skipper.process().trace.end());
+    if (!entry) return false;
+    finding.message = fmt::format("{} had fewer entries to exchange than {}", rank_phrase(skipper.ranks),
+                                  rank_phrase(taker.ranks));
+    finding.story.insert(finding.story.begin(), {"guard", "This loop makes one call for each entry", loop.site});
+    blame_branch(finding, *entry, "branch",
+                 entry->guard ? "Only some ranks add an entry here" : "The ranks make this call a different number of times",
+                 taker.ranks.size() < skipper.ranks.size() ? taker.ranks : skipper.ranks);
+    finding.fixes = {"give every rank the same keys in the same order, with a zero where it has no value",
+                     "or exchange the whole dictionary at once, with all_gather_object"};
     return true;
   }
 

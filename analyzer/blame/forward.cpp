@@ -36,6 +36,10 @@ Forward::Forward(const Process& process, size_t backward)
         sweeps_.insert(graph_.node(id).stack);
     }
   }
+  process.trace.visit_landmarks_of({Kind::Optimizer, Kind::Wrap}, [&](Ordinal ordinal, const Event&) {
+    if (set_up_until_ == 0 && first_useful_ != kNone && ordinal < graph_.node(first_useful_).ordinal)
+      set_up_until_ = ordinal;
+  });
   std::erase_if(sweeps_, [&](StackId stack) { return is_in_forward(process.code, stack); });
   find_last_uses();
 }
@@ -76,8 +80,8 @@ bool Forward::is_bookkeeping(const Hop& hop) const {
   if (reaches_loss(hop)) return false;
   if (node.barrier == Barrier::Data || node.barrier == Barrier::Detach || node.kind == Kind::Collective) return true;
   const bool is_evaluation = node.barrier == Barrier::GradOff && first_useful_ != kNone && hop.node < first_useful_;
-  return is_evaluation || is_set_up(code, node.stack) || is_in_constructor(code, node.stack) ||
-         !(node.tracks_gradient || is_in_forward(code, node.stack));
+  return is_evaluation || node.ordinal < set_up_until_ || is_set_up(code, node.stack) ||
+         is_in_constructor(code, node.stack) || !(node.tracks_gradient || is_in_forward(code, node.stack));
 }
 
 std::vector<Hop> Forward::reads(ParameterId parameter) const {

@@ -37,6 +37,7 @@ class Forward {
   Paths paths_;
   NodeId start_, end_;
   NodeId first_useful_ = kNone;  // The first read of a parameter that leads to the loss.
+  Ordinal set_up_until_ = 0;     // When the first optimizer or wrapper was built.
   std::vector<std::vector<Hop>> reads_;
   std::vector<NodeId> last_use_;
   std::set<StackId> sweeps_;  // Ops outside any forward that look at one parameter after another.

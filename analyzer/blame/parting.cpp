@@ -136,7 +136,7 @@ Parting passed_over(const Route& taker, const Route& skipper, size_t shared) {
         theirs.empty() ? std::set<uint32_t>() : theirs[std::min(std::max<size_t>(ours.size(), 1), theirs.size()) - 1];
     const std::vector<Guard> guards = taker.flow(goal[depth]).guards(goal[depth].line, ran);
     // A condition that singles out ranks further in says more than one here that both may have met.
-    const bool is_weak = !guards.empty() && !singles_out_ranks(guards[0]) && theirs.size() < 2;
+    const bool is_weak = !guards.empty() && !singles_out_ranks(guards[0]);
     for (size_t inner = depth + 1; (guards.empty() || is_weak) && inner < goal.size(); ++inner) {
       if (!skipper.rounds(goal, inner).empty()) continue;
       const std::vector<Guard> within = taker.flow(goal[inner]).guards(goal[inner].line, {});

@@ -132,7 +132,7 @@ class UnreadExplainer {
 
   // Where the idle module, `height` levels above the parameter, was built. A part of a deep copy was built where its
   // original was.
-  StackId creation_of(ParameterId id, size_t height) const {
+  StackId creation_of(ParameterId id, size_t height) {
     const Parameter& parameter = process_.parameters[id];
     ModuleId idle = 0, owner = parameter.module;
     for (size_t level = 0; level < height; ++level) idle = std::exchange(owner, process_.module(owner).parent);
@@ -142,7 +142,15 @@ class UnreadExplainer {
     if (process_.module(idle).built_at != 0) return process_.module(idle).built_at;
     const NodeId maker = graph_.maker_of(parameter.tensor);
     const bool is_converted = maker != kNone && process_.code.is_inside(graph_.node(maker).stack, "/modules/module.py");
-    return maker != kNone && !is_converted ? graph_.node(maker).stack : parameter.declared_at;
+    if (maker != kNone && !is_converted) return graph_.node(maker).stack;
+    if (made_trainable_at_.empty()) {
+      process_.trace.visit_landmarks_of({Kind::RequiresGrad}, [&](Ordinal, const Event& event) {
+        if (!event.inputs.empty() && process_.meaning(event.inputs[0].id) != nullptr)
+          made_trainable_at_.try_emplace(event.inputs[0].id, event.stack);
+      });
+    }
+    const StackId made = made_trainable_at_[parameter.tensor];
+    return process_.code.call(made).file.ends_with("/nn/parameter.py") && !is_converted ? made : parameter.declared_at;
   }
 
   // A line that names the attribute in a method of its owner which ran, behind a condition.
@@ -216,6 +224,7 @@ class UnreadExplainer {
   const Process& process_;
   size_t backward_;
   Coverage coverage_;
+  std::map<TensorId, StackId> made_trainable_at_;
   std::set<ModuleId> used_;
   std::set<std::string> used_families_;
   std::map<ModuleId, std::map<std::string_view, Call>> methods_;

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "analyzer/blame/advice.h"
+#include "analyzer/blame/waits.h"
 #include "analyzer/blame/wrappers.h"
 #include "analyzer/diagnoses/diagnoses.h"
 #include "analyzer/wording.h"
@@ -87,6 +88,26 @@ void check_static_graph(const Job& job, const Process& process, Findings& findin
       findings.add_about_parameters(process, std::move(finding));
     }
     return;
+  }
+}
+
+// FSDP1 fails at the end of a backward that entered a unit and left it None for a gradient.
+void check_flat_parameters(const Job& job, const Process& process, Findings& findings) {
+  if (process.units.empty() || process.backwards.empty() || findings.has_error_by_step(0)) return;
+  const size_t index = process.backwards.size() - 1;
+  const Backward& backward = process.backwards[index];
+  if (!backward.failed() || backward.failed_op != 0 || is_about_a_peer(backward.error)) return;
+  ParameterList starved = without(process.list(backward.undefined), process.list(backward.reached));
+  std::sort(starved.begin(), starved.end());
+  starved.erase(std::unique(starved.begin(), starved.end()), starved.end());
+  if (starved.empty()) return;
+  for (const LostGradient& lost : explain_lost_gradients(job, process, index, starved)) {
+    if (lost.cut.cause.kind != "custom-function") continue;
+    Finding finding = finding_from(job, process, index, "unused-parameter", lost);
+    finding.message = fmt::format("got None from the backward at {}", process.site(backward.stack).brief());
+    finding.context = fmt::format("FSDP then failed with \"{}\".", first_sentence(backward.error));
+    finding.fixes = mends(process, lost);
+    findings.add_about_parameters(process, std::move(finding));
   }
 }
 
@@ -199,6 +220,7 @@ void diagnose_unused_by_reducer(const Job& job, Findings& findings) {
   OncePerLikeness explanations;
   for (const auto& process : job.processes) {
     check_static_graph(job, *process, findings);
+    check_flat_parameters(job, *process, findings);
     for (const Reduction& reduction : process->reductions) {
       if (reduction.finished || reduction.marked == 0 || reduction.last_backward == kNone ||
           !moved_on(*process, reduction))

@@ -97,6 +97,8 @@ bool Code::has_file(StackId stack, std::string_view path_part) const {
 bool Code::is_inside(StackId stack, std::string_view path_part) const {
   for (; stack != 0 && call(stack).origin == Origin::Torch; stack = caller(stack)) {
     if (native_ ? is_counterpart(call(stack).function, path_part) : contains(call(stack).file, path_part)) return true;
+    // What a stock layer does is its own work, and not that of the wrapper which called it.
+    if (call(stack).function.ends_with("_call_impl")) break;
   }
   return false;
 }

@@ -38,7 +38,11 @@ bool is_functions_own_block(const Code& code, StackId block) {
     return stack;
   };
   const StackId opener = skip(block, {"/autograd/grad_mode.py", "/utils/_contextlib.py"});
-  return code.call(skip(code.caller(opener), {"/autocast_mode.py"})).file.ends_with("/autograd/function.py");
+  const StackId caller = skip(code.caller(opener), {"/autocast_mode.py"});
+  if (code.call(caller).file.ends_with("/autograd/function.py")) return true;
+  // In newer versions of torch, `apply` has no frame.
+  return code.call(opener).function.ends_with("forward") && code.call(opener).module == 0 &&
+         (code.call(opener).origin == Origin::Torch || contains(code.source_of(caller), "apply("));
 }
 
 }  // namespace

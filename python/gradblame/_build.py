@@ -173,7 +173,13 @@ def _build(draft: Path) -> None:
         commands.append([*compiler, *flags, *included, "-c", str(files[-1]), "-o", objects[-1]])
     _run_all(commands, scratch, log)
     # No run path: torch's libraries are loaded before this one, wherever they are installed.
-    libraries = [f"-L{torch_folder().absolute() / 'lib'}", f"-L{Path(sys.prefix) / 'lib'}", "-ltorch_cpu", "-lc10", "-ldl"]
+    libraries = [
+        f"-L{torch_folder().absolute() / 'lib'}",
+        f"-L{Path(sys.prefix) / 'lib'}",
+        "-ltorch_cpu",
+        "-lc10",
+        "-ldl",
+    ]
     _run_all([[*compiler, "-shared", *objects, *libraries, "-o", str(draft)]], scratch, log)
     log.unlink(missing_ok=True)
     say(f"built in {time.monotonic() - started:.0f} s")

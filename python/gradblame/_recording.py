@@ -116,7 +116,7 @@ def _stop_at_worker_exit() -> None:
     """multiprocessing ends its workers without running exit handlers, or with their exception already handled."""
     import multiprocessing.util
 
-    if multiprocessing.parent_process() is not None or getattr(multiprocessing.current_process(), "_inheriting", 0):
+    if multiprocessing.parent_process() is not None or getattr(multiprocessing.current_process(), "_inheriting", False):
         multiprocessing.util.Finalize(None, _stop_at_exit, exitpriority=0)
 
 

@@ -135,8 +135,11 @@ class Run:
             strict=strict,
         )
         failure = self._judge({**settings, "config": config})
-        if failure is not None:
-            raise failure
+        try:
+            if failure is not None:
+                raise failure
+        finally:
+            del failure  # Its traceback holds this frame, and the cycle would keep the traces on disk.
 
     def _judge(self, settings: dict[str, Any], working_folder: str | None = None) -> CheckFailed | None:
         config = settings.pop("config", True)

@@ -87,6 +87,15 @@ inline PyObject* function_name_of(const PyCodeObject* code) {
 #endif
 }
 
+// Null if it takes no argument.
+inline PyObject* first_parameter_of(const PyCodeObject* code) {
+#if PY_VERSION_HEX >= 0x030B0000
+  return code->co_argcount > 0 ? PyTuple_GET_ITEM(code->co_localsplusnames, 0) : nullptr;
+#else
+  return code->co_argcount > 0 ? PyTuple_GET_ITEM(code->co_varnames, 0) : nullptr;
+#endif
+}
+
 // Lines and columns only.
 inline trace::Frame position_of(PyCodeObject* code, int offset) {
   int line = 0, end_line = 0, column = -1, end_column = -1;

@@ -45,9 +45,9 @@ std::string utf8_of(PyObject* text) {
   return out;
 }
 
-trace::FrameId PythonStacks::frame_id(Session& session, const RawFrame& raw) {
-  trace::FrameId& id = frames_[raw.code][raw.offset];
-  if (id != 0) return id;
+PythonStacks::KnownFrame PythonStacks::known_frame(Session& session, const RawFrame& raw) {
+  KnownFrame& known = frames_[raw.code][raw.offset];
+  if (known.id != 0) return known;
   const std::string path = utf8_of(raw.code->co_filename);
   const std::string function = utf8_of(function_name_of(raw.code));
   trace::Frame frame = position_of(raw.code, raw.offset);
@@ -61,7 +61,10 @@ trace::FrameId PythonStacks::frame_id(Session& session, const RawFrame& raw) {
   } else if (!below(session, "gradblame_folder", path) && !path.starts_with("<frozen")) {
     session.table<Sources>().embed(session, path, frame);
   }
-  return id = session.table<Stacks>().intern(session, frame, traits);
+  // `train(model)` also has a module for its first argument, but does not run inside it.
+  PyObject* first = first_parameter_of(raw.code);
+  return known = {session.table<Stacks>().intern(session, frame, traits),
+                  first != nullptr && (utf8_of(first) == "self" || function.ends_with("forward"))};
 }
 
 StackId PythonStacks::intern(Session& session, std::span<const RawFrame> frames) {
@@ -72,8 +75,9 @@ StackId PythonStacks::intern(Session& session, std::span<const RawFrame> frames)
   StackId stack = shared > 0 ? last_.back().second : 0;
   auto& stacks = session.table<Stacks>();
   for (const RawFrame& frame : frames.subspan(shared)) {
-    const auto module = modules_.find(frame.first);
-    stack = stacks.extend(session, stack, frame_id(session, frame), module != modules_.end() ? module->second : 0);
+    const KnownFrame known = known_frame(session, frame);
+    const auto module = known.is_method ? modules_.find(frame.first) : modules_.end();
+    stack = stacks.extend(session, stack, known.id, module != modules_.end() ? module->second : 0);
     last_.emplace_back(frame, stack);
   }
   return stack;

@@ -29,10 +29,15 @@ class PythonStacks {
   void forget_code(const PyCodeObject* code);
 
  private:
-  trace::FrameId frame_id(Session& session, const RawFrame& frame);
+  struct KnownFrame {
+    trace::FrameId id = 0;
+    bool is_method = false;
+  };
+
+  KnownFrame known_frame(Session& session, const RawFrame& frame);
   void walk();
 
-  ska::flat_hash_map<const PyCodeObject*, ska::flat_hash_map<int, trace::FrameId>> frames_;
+  ska::flat_hash_map<const PyCodeObject*, ska::flat_hash_map<int, KnownFrame>> frames_;
   ska::flat_hash_map<const PyObject*, trace::ModuleId> modules_;
   trace::ModuleId module_count_ = 0;
 

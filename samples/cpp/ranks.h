@@ -10,6 +10,7 @@
 #include <numeric>
 #include <set>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
+#include <torch/csrc/distributed/c10d/logger.hpp>
 #include <torch/csrc/distributed/c10d/reducer.hpp>
 
 #include "store_backend.h"
@@ -65,7 +66,7 @@ inline int run_ranks(int size, const std::function<void(const Group&)>& train) {
 
 // One bucket for all parameters. The constructor changes between versions, so this takes the form that exists.
 template <class Reducer = c10d::Reducer>
-std::unique_ptr<Reducer> make_reducer(const std::vector<at::Tensor>& parameters, const Group& group, bool find_unused) {
+std::shared_ptr<Reducer> make_reducer(const std::vector<at::Tensor>& parameters, const Group& group, bool find_unused) {
   std::vector<std::vector<size_t>> buckets{std::vector<size_t>(parameters.size())};
   std::iota(buckets[0].begin(), buckets[0].end(), 0);
   constexpr int64_t kBytes = c10d::kDefaultBucketBytesCap;
@@ -89,5 +90,9 @@ std::unique_ptr<Reducer> make_reducer(const std::vector<at::Tensor>& parameters,
   auto reducer = ending(parameters, buckets);
   if (!reducer) reducer = ending(parameters, buckets, std::vector<size_t>{kBytes});
   TORCH_CHECK(reducer, "this LibTorch's c10d::Reducer has a constructor that the sample does not know");
-  return reducer;
+  // A reducer crashes without a logger once the unused parameters change. The logger owns it.
+  const std::shared_ptr<Reducer> owned = std::move(reducer);
+  const auto logger = std::make_shared<c10d::Logger>(owned);
+  owned->set_logger(logger);
+  return {logger, owned.get()};
 }

@@ -85,7 +85,9 @@ class Project:
 
     def program(self, name):
         self.build(name)
-        return next(path for path in (self.folder / "build" / name, self.folder / "build/samples" / name) if path.exists())
+        return next(
+            path for path in (self.folder / "build" / name, self.folder / "build/samples" / name) if path.exists()
+        )
 
     def runtime(self):
         return next(self.build("gradblame_runtime").folder.glob("build/**/libgradblame_runtime.so"))

@@ -103,7 +103,7 @@ optimizer.step()
 HOSTILE_NAMES = [
     "</script><img src=x onerror=alert(1)>",
     "<!--<script>",
-    'q"uo\'te \\N\\l &amp; {a|b}]]>',
+    "q\"uo'te \\N\\l &amp; {a|b}]]>",
     "\x1b[31mred\x07\u202e",
     "编码器 é",
     "{{data}} `tick`",

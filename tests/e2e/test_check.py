@@ -212,7 +212,10 @@ except RuntimeError:
 def test_a_baseline_adds_only_what_is_not_allowed_yet(tmp_path, check):
     assert check(allowance("pooler.*", "*.weight"), "--write-baseline")["outcome"] == "passed"
     added = (tmp_path / "gradblame.toml").read_text().partition("\n\n")[2]
-    assert added == '[[allow]]\nkind = "unused-parameter"\ncause = "detach"\nparameters = ["编码器.bias"]\nreason = "baseline"\n'
+    assert (
+        added
+        == '[[allow]]\nkind = "unused-parameter"\ncause = "detach"\nparameters = ["编码器.bias"]\nreason = "baseline"\n'
+    )
 
 
 def test_a_baseline_starts_a_file_and_never_spoils_one(tmp_path, tagger):

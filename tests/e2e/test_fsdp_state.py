@@ -175,7 +175,7 @@ def faults():
             yield pytest.param(name, way, marks=[pytest.mark.slow] if index else [])
 
 
-@pytest.mark.parametrize(("name", "way"), faults())
+@pytest.mark.parametrize(("name", "way"), list(faults()))
 def test_blames_the_line_that_upset_fsdp(tmp_path, name, way):
     _, kind, cause, source = FAULTS[name]
     record_sharded(tmp_path, way, NET, source).assert_blames(kind, cause)

@@ -86,7 +86,20 @@ def test_cmake_install(tmp_path):
     """With the wheel's compiler and a folder beside the wheel's, ccache has every object already."""
     build, settings = ROOT / "build-install", (ROOT / "build-wheel/CMakeCache.txt").read_text()
     compiler = re.search(r"^CMAKE_CXX_COMPILER:\w+=(.*)", settings, re.MULTILINE)[1]
-    succeed(["cmake", "-S", ROOT, "-B", build, "-G", "Ninja", f"-DCMAKE_CXX_COMPILER={compiler}"], tmp_path)
+    succeed(
+        [
+            "cmake",
+            "-S",
+            ROOT,
+            "-B",
+            build,
+            "-G",
+            "Ninja",
+            f"-DCMAKE_CXX_COMPILER={compiler}",
+            "-DGRADBLAME_PRECOMPILE=ON",
+        ],
+        tmp_path,
+    )
     succeed(["cmake", "--build", build], tmp_path)
     succeed(["cmake", "--install", build, "--prefix", "made"], tmp_path)
     prefix = (tmp_path / "made").rename(tmp_path / "moved")

@@ -117,7 +117,7 @@ def test_requeued_job_keeps_its_attempts_apart(tmp_path):
     for attempt, source in enumerate([UNEVEN, TRAINING.format("")]):
         (tmp_path / "train.py").write_text(program(source))
         run_one_per_rank(tmp_path, ["shared"] * 2, SLURM_JOB_ID=7, SLURM_RESTART_COUNT=attempt, MASTER_PORT=port)
-    latest, first = report(tmp_path, "shared"), report(tmp_path, "shared", "--run", "1")
+    latest, first = report(tmp_path, "shared"), report(tmp_path, "shared", "--job", "1")
     assert ([rank["backwards"] for rank in latest["ranks"]], latest["findings"]) == ([4, 4], [])
     assert [finding["kind"] for finding in first["findings"]] == ["rank-divergence"]
 

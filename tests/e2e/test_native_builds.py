@@ -27,7 +27,14 @@ def test_samples_with_the_checkout_as_a_subdirectory(tmp_path_factory, tmp_path,
 
 def test_a_built_program_is_recorded_through_preloading(tmp_path_factory, tmp_path):
     project = default_project(tmp_path_factory)
-    command = ["env", f"LD_PRELOAD={project.runtime()}", "sh", "-c", '"$0" no_grad', project.program("scenarios_unlinked")]
+    command = [
+        "env",
+        f"LD_PRELOAD={project.runtime()}",
+        "sh",
+        "-c",
+        '"$0" no_grad',
+        project.program("scenarios_unlinked"),
+    ]
     project.run_command(tmp_path, command, "training.cpp").assert_blames("unused-parameter", "no-grad", "no_grad")
 
 

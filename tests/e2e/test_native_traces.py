@@ -87,7 +87,7 @@ def test_a_rebuilt_binary_gives_no_lines_until_the_right_one_is_given(project, t
     refused = gradblame("resolve", folder=tmp_path)
     assert refused.returncode == 2 and "rebuilt since the run" in refused.stderr
     assert not location(tmp_path)["line"]
-    assert "rebuilt since the run" in gradblame("report", folder=tmp_path).stdout
+    assert "rebuilt since the run" in " ".join(gradblame("report", folder=tmp_path).stdout.split())
     assert gradblame("resolve", "--binary", project.program("detach"), folder=tmp_path).returncode == 0
     assert_has_the_line(project, tmp_path)
 

@@ -116,8 +116,8 @@ case("exception_swallowed", "backward-skipped", [1], """
     for step in range(5):
         try:
             forward(step).backward()
-        except MemoryError:  # CAUSE
-            continue
+        except MemoryError:
+            continue  # CAUSE
         optimizer.step()
 """)  # fmt: skip
 case("sizes_differ", "size-mismatch", None, """
@@ -172,7 +172,7 @@ case("evaluation_through_wrapper", "buffer-broadcast", [0], """
             evaluate()
         dist.barrier()
 """)  # fmt: skip
-case("accumulation_window_differs", "branch", None, """
+case("accumulation_window_differs", "backward-skipped", None, """
     for step in range(4):
         if step % 2 == 0 and rank == 0:  # CAUSE
             with model.no_sync():
@@ -180,6 +180,18 @@ case("accumulation_window_differs", "branch", None, """
         else:
             train_step()
     dist.barrier()
+""")  # fmt: skip
+case("metric_logged_by_some", "branch", [1], """
+    def average(metrics):
+        for name in sorted(metrics):
+            dist.all_reduce(metrics[name])
+
+    for step in range(3):
+        train_step()
+        metrics = {"loss": torch.ones(1)}
+        if (rank, step) != (1, 1):  # CAUSE
+            metrics["recall"] = torch.ones(1)
+        average(metrics)
 """)  # fmt: skip
 case("generation_ends_sooner", "uneven-steps", None, """
     train_step()

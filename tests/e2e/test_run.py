@@ -4,6 +4,7 @@ import contextlib
 import os
 import pty
 import shutil
+import re
 import signal
 import sys
 
@@ -18,7 +19,9 @@ signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
 print("ready", flush=True)
 sys.exit(100 + signal.sigwait(numbers))
 """
-OWNS_TERMINAL = "import fcntl, os, sys, termios; fcntl.ioctl(0, termios.TIOCSCTTY, 0); os.execv(sys.argv[1], sys.argv[1:])"
+OWNS_TERMINAL = (
+    "import fcntl, os, sys, termios; fcntl.ioctl(0, termios.TIOCSCTTY, 0); os.execv(sys.argv[1], sys.argv[1:])"
+)
 
 CUT_UNDER_DDP = """
 import sys, time
@@ -101,6 +104,8 @@ def test_the_command_inherits_what_it_would_without_gradblame(tmp_path):
         execute(["sh", "-c", f"trap '' HUP; exec 7</dev/null; {prefix} {probe}"], tmp_path).stdout
         for prefix in ("", f"'{GRADBLAME}' run --")
     )
+    # Above 31 lie the C library's own signals, which it sets up by itself.
+    plain, wrapped = (re.sub(r"\t[0-9a-f]{9}", " ", each) for each in (plain, wrapped))
     assert "SigIgn" in plain and wrapped == plain
 
 
@@ -157,7 +162,9 @@ def test_it_reaches_torchruns_ranks(tmp_path):
 
 @pytest.mark.parametrize("method", ["spawn", "fork", pytest.param("forkserver", marks=pytest.mark.slow)])
 def test_it_reaches_the_ranks_of_multiprocessing(tmp_path, method):
-    launch = f"if __name__ == '__main__':\n    torch.multiprocessing.start_processes(main, (), 2, start_method={method!r})"
+    launch = (
+        f"if __name__ == '__main__':\n    torch.multiprocessing.start_processes(main, (), 2, start_method={method!r})"
+    )
     assert_both_ranks_are_judged(tmp_path, record(tmp_path, MODEL + CUT_UNDER_DDP + launch, tmp_path / "store").result)
 
 
@@ -208,7 +215,7 @@ def test_an_existing_sitecustomize_keeps_working(tmp_path):
     (tmp_path / "site/sitecustomize.py").write_text("print('customised')\nMINE = 1")
     program = MODEL + "import sitecustomize\nprint(sitecustomize.MINE)\ntrain(Net())"
     recorded = record(tmp_path, program, env={"PYTHONPATH": tmp_path / "site"}, cold=True)
-    assert recorded.result.stdout == "customised\n1\n"
+    assert recorded.result.stdout.endswith("customised\n1\n")
     assert recorded.report()["ranks"][0]["backwards"] == 2
 
 

@@ -18,7 +18,7 @@ class DropsGradient(torch.autograd.Function):
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        self.first = mlp()  {at_first}
+        self.first = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4))  {at_first}
         self.second = mlp()
         self.scale = nn.Parameter(torch.ones(4))
 
@@ -69,7 +69,7 @@ def combinations():
         yield pytest.param(cause, way, marks=[] if row % len(WAYS) == column else [pytest.mark.slow])
 
 
-@pytest.mark.parametrize(("cause", "way"), combinations())
+@pytest.mark.parametrize(("cause", "way"), list(combinations()))
 def test_fault_is_blamed_as_without_sharding(tmp_path, cause, way):
     kind, changes = FAULTS[cause]
     finding = record_sharded(tmp_path, way, PROGRAM.format(**USUAL | changes)).assert_blames(kind, cause)

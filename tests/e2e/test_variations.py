@@ -8,6 +8,7 @@ Its header lines say what must be found. Without `finds` it is healthy.
     # says: TEXT / # omits: TEXT         in the printed report
     # under: plain ddp search            run once with each: no wrapper, DDP, DDP with find_unused_parameters
     # ranks: N
+    # until: VERSION                     the newest torch that is known to have the bug
     # options: OPTION...                 of `gradblame run`
 """
 
@@ -15,7 +16,7 @@ import re
 from pathlib import Path
 
 import pytest
-from harness import blamed_line, marked_lines, record
+from harness import blamed_line, marked_lines, record, torch_release
 
 FOLDER = Path(__file__).parent / "variations"
 PRELUDE = (FOLDER / "prelude.txt").read_text()
@@ -51,6 +52,8 @@ def assert_finds(recorded, kind, cause, *parameters):
 
 @pytest.mark.parametrize(("source", "wrapper"), list(variations()))
 def test_variation(tmp_path, source, wrapper):
+    if any(torch_release() > tuple(map(int, last.split("."))) for last in words(source, "until")):
+        pytest.skip("this torch does not have the bug")
     ending = "" if re.search(r"\btrain\(|\.backward\(|\.step\(", source) else "train()\n"
     ranks = int((words(source, "ranks") or [1])[0])
     recorded = record(tmp_path, PRELUDE + source + ending, wrapper, ranks=ranks, options=words(source, "options"))

@@ -1,6 +1,15 @@
 find_package(doctest REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-add_executable(unit_tests ${sources} ${PROJECT_SOURCE_DIR}/runtime/core/session.cpp)
-target_link_libraries(unit_tests PRIVATE gradblame_trace gradblame_analyzer gradblame_viz doctest::doctest)
+set(session ${PROJECT_SOURCE_DIR}/runtime/core/session.cpp)
+add_executable(unit_tests EXCLUDE_FROM_ALL ${sources} ${session})
+target_link_libraries(unit_tests PRIVATE gradblame_trace gradblame_analyzer gradblame_viz gradblame_resolver doctest::doctest)
 target_compile_definitions(unit_tests PRIVATE GRADBLAME_TEST_DATA="${PROJECT_SOURCE_DIR}/tests/data")
 add_test(NAME unit_tests COMMAND unit_tests)
+
+# The only code here that has threads, apart so that a build with ThreadSanitizer is short.
+add_executable(writer_tests EXCLUDE_FROM_ALL main.cpp trace_writer_test.cpp ${session})
+target_link_libraries(writer_tests PRIVATE gradblame_trace doctest::doctest)
+
+add_executable(reader_fuzzer EXCLUDE_FROM_ALL ../fuzz/reader_fuzzer.cpp)
+target_link_libraries(reader_fuzzer PRIVATE gradblame_trace gradblame_analyzer)
+target_link_options(reader_fuzzer PRIVATE -fsanitize=fuzzer)

@@ -64,7 +64,7 @@ TEST_CASE("damage ends a trace early, says so, and never changes an event") {
       bytes[place] = static_cast<char>(bytes[place] ^ (1 << (chance() % 8)));
     }
     const Trace trace = Trace::parse(bytes);
-    CHECK(trace.cut_short() == Contains("damaged"));
+    CHECK(Contains("damaged").checkWith(trace.cut_short().c_str()));
     CHECK(fixtures::count_matching(trace, script) >= 0);
   }
 }
@@ -73,7 +73,7 @@ TEST_CASE("a stack deeper than the limit is refused") {
   const ScratchFolder folder;
   Writer writer(folder.path());
   for (StackId stack = 0; stack <= kMaxStackDepth;) stack = writer.define(StackNode{.caller = stack});
-  CHECK(Trace::open(writer.path()).cut_short() == Contains("deeper than the limit"));
+  CHECK(Contains("deeper than the limit").checkWith(Trace::open(writer.path()).cut_short().c_str()));
 }
 
 TEST_CASE("a small file cannot stand for endless events") {
@@ -98,7 +98,7 @@ TEST_CASE("a job in format 1 opens whole, and gives its diagnosis") {
   CHECK(report.findings[0].cause.kind == "detach");
   const gradblame::Frame* blamed = report.findings[0].cause.site.location();
   REQUIRE(blamed != nullptr);
-  CHECK(blamed->source.at(blamed->line) == Contains("fake.detach()"));
+  CHECK(Contains("fake.detach()").checkWith(blamed->source.at(blamed->line).c_str()));
 }
 
 TEST_CASE("the inputs that the fuzzer found are judged without harm") {

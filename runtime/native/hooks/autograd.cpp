@@ -29,11 +29,12 @@ auto run_backward(const variable_list& roots, const variable_list& requested, ui
   patch_new_objects();
   with_session(tell_modules);
   const auto moved = c10::make_scope_exit([] { with_session(note_gradients_moved); });
-  BackwardCall call(defined_in(roots), defined_in(requested), flags);
+  std::optional<BackwardCall> call(std::in_place, defined_in(roots), defined_in(requested), flags);
   try {
     return run();
   } catch (const std::exception&) {
-    call.failed(current_exception_text());
+    call->failed(current_exception_text());
+    call.reset();  // An exception that nobody catches unwinds nothing.
     throw;
   }
 }
