@@ -92,8 +92,7 @@ sweep: setup
 
 lint:
 	@scripts/system-packages test lint
-	cmake -S . -B build-lint -G Ninja -DGRADBLAME_TESTS=ON >/dev/null
-	scripts/lint $(VENV) build-lint
+	scripts/lint $(VENV)
 
 format:
 	git ls-files '*.cpp' '*.h' | xargs clang-format -i

@@ -22,7 +22,7 @@ class BuildCommand : public Command {
   bool force_ = false;
 };
 
-const bool kAdded =
+const bool kBuildAdded =
     add_command<BuildCommand>({80, "build", "Compile the recorder for your torch ahead of time, and print its path",
                                "  gradblame build\n  gradblame build --cache /opt/gradblame-cache\n"
                                "  GRADBLAME_CACHE=/opt/gradblame-cache gradblame run -- python train.py"});

@@ -83,7 +83,7 @@ class CheckCommand : public Command {
   std::string format_ = "text", output_;
 };
 
-const bool kAdded = add_command<CheckCommand>(
+const bool kCheckAdded = add_command<CheckCommand>(
     {30, "check", "Exit with 1 if a run has a finding that is not expected, or 2 if it cannot be judged",
      "  gradblame check\n  gradblame check --write-baseline\n  gradblame check --format sarif -o gradblame.sarif"});
 

@@ -15,8 +15,9 @@ class CmakeDirCommand : public Command {
   }
 };
 
-const bool kAdded = add_command<CmakeDirCommand>({75, "cmake-dir", "Print where find_package(gradblame) should look",
-                                                  "  cmake -B build -Dgradblame_DIR=\"$(gradblame cmake-dir)\""});
+const bool kCmakeDirAdded =
+    add_command<CmakeDirCommand>({75, "cmake-dir", "Print where find_package(gradblame) should look",
+                                  "  cmake -B build -Dgradblame_DIR=\"$(gradblame cmake-dir)\""});
 
 }  // namespace
 }  // namespace gradblame::cli

@@ -119,7 +119,7 @@ class CompletionCommand : public Command {
   std::string shell_;
 };
 
-const bool kAdded = add_command<CompletionCommand>(
+const bool kCompletionAdded = add_command<CompletionCommand>(
     {90, "completion", "Print the script that completes gradblame's words in bash or zsh",
      "  source <(gradblame completion bash)    in ~/.bashrc\n"
      "  source <(gradblame completion zsh)     in ~/.zshrc, after compinit"});

@@ -32,7 +32,7 @@ class DoctorCommand : public Command {
   PythonTool tool_;
 };
 
-const bool kAdded =
+const bool kDoctorAdded =
     add_command<DoctorCommand>({85, "doctor", "Say what recording needs on this machine, and how to get what it lacks",
                                 "  gradblame doctor\n  gradblame doctor --python /opt/conda/envs/train/bin/python"});
 

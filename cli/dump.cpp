@@ -60,7 +60,7 @@ class DumpCommand : public Command {
   std::string file_;
 };
 
-const bool kAdded = add_command<DumpCommand>({-1, "dump", "Print the events of one trace file", ""});
+const bool kDumpAdded = add_command<DumpCommand>({-1, "dump", "Print the events of one trace file", ""});
 
 }  // namespace
 }  // namespace gradblame::cli

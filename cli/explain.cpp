@@ -37,7 +37,7 @@ class ExplainCommand : public Command {
   std::vector<std::string> words_;
 };
 
-const bool kAdded = add_command<ExplainCommand>(
+const bool kExplainAdded = add_command<ExplainCommand>(
     {50, "explain", "Show the manual page of a kind of finding",
      "  gradblame explain unused-parameter\n  gradblame explain 'modified by an inplace operation'"});
 

@@ -61,7 +61,7 @@ class ReportCommand : public Command {
   int finding_ = -1, step_ = -1, rank_ = -1;
 };
 
-const bool kAdded = add_command<ReportCommand>(
+const bool kReportAdded = add_command<ReportCommand>(
     {20, "report", "Show the diagnosis of a recorded run, finished or not",
      "  gradblame report\n  gradblame report node0/ node1/ --format json -o report.json\n  gradblame report -o "
      "finding.svg\n  gradblame report --graph full --step 3 --rank 1 -o step.dot"});

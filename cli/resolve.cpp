@@ -14,7 +14,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-struct Outcome {
+struct Resolution {
   size_t traces = 0;
   std::set<std::string> failures{};
 };
@@ -27,26 +27,26 @@ Lines lines_so_far(const fs::path& trace_file) {
   }
 }
 
-Outcome resolve_run(resolver::Resolver& resolver, const fs::path& folder) {
-  Outcome outcome;
+Resolution resolve_run(resolver::Resolver& resolver, const fs::path& folder) {
+  Resolution resolution;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
     if (entry.path().extension() != trace::kExtension) continue;
     try {
       const trace::Trace trace = trace::Trace::open(entry.path());
       if (!is_native(trace)) continue;
-      ++outcome.traces;
+      ++resolution.traces;
       const Lines before = lines_so_far(entry.path());
       Lines lines = before;
-      outcome.failures.merge(resolver.complete(trace, lines));
+      resolution.failures.merge(resolver.complete(trace, lines));
       if (lines == before) continue;
       const fs::path target = Lines::path_beside(entry.path());
       if (!fs::is_regular_file(fs::symlink_status(target))) fs::remove(target);  // Never write through a link.
       write_file(target, lines.serialize());
     } catch (const trace::FormatError& error) {
-      outcome.failures.insert(fmt::format("cannot read {}: {}", entry.path().string(), error.what()));
+      resolution.failures.insert(fmt::format("cannot read {}: {}", entry.path().string(), error.what()));
     }
   }
-  return outcome;
+  return resolution;
 }
 
 class ResolveCommand : public Command {
@@ -63,7 +63,7 @@ class ResolveCommand : public Command {
     if (runs.empty()) runs = {{0, folder_}};
     resolver::Resolver resolver(binaries_);
     size_t traces = 0;
-    Outcome latest;
+    Resolution latest;
     for (const auto& [number, folder] : runs) {
       latest = resolve_run(resolver, folder);
       traces += latest.failures.empty() ? latest.traces : 0;
@@ -80,7 +80,7 @@ class ResolveCommand : public Command {
   std::vector<std::string> binaries_;
 };
 
-const bool kAdded = add_command<ResolveCommand>(
+const bool kResolveAdded = add_command<ResolveCommand>(
     {70, "resolve", "Add the source lines to the trace of a C++ program that was started directly",
      "  ./train; gradblame resolve && gradblame report\n  gradblame resolve traces/ --binary build/train"});
 

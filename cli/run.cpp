@@ -223,7 +223,7 @@ class RunCommand : public Command {
   RunOptions options_;
 };
 
-const bool kAdded =
+const bool kRunAdded =
     add_command<RunCommand>({10, "run", "Run a command, record its training and print the diagnosis",
                              "  gradblame run -- python train.py\n  gradblame run -- torchrun --nproc-per-node 2 "
                              "train.py\n  gradblame run --check --steps 5 -- python train.py\n  srun gradblame run -o "

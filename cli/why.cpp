@@ -26,7 +26,7 @@ class WhyCommand : public Command {
   std::string glob_;
 };
 
-const bool kAdded =
+const bool kWhyAdded =
     add_command<WhyCommand>({40, "why", "Tell a parameter's story: who reads, reaches, reduces and steps it",
                              "  gradblame why head.weight\n  gradblame why 'decoder.*'"});
 

@@ -36,7 +36,7 @@ std::string render_svg(const Job& job, const Report& report, const RenderOptions
   return svg;
 }
 
-const bool kAdded = add_format("dot", render_dot) && add_format("svg", render_svg);
+const bool kGraphFormatsAdded = add_format("dot", render_dot) && add_format("svg", render_svg);
 
 }  // namespace
 }  // namespace gradblame

@@ -27,7 +27,7 @@ std::string filled(std::string_view form, const std::map<std::string, std::strin
   return page.append(form);
 }
 
-const bool kAdded = add_format(
+const bool kHtmlAdded = add_format(
     "html", [](const Job& job, const Report& report, const RenderOptions&) { return render_html(job, report); });
 
 }  // namespace

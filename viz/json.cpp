@@ -77,7 +77,7 @@ Json judged_json(const JudgedFinding& judged) {
   return json;
 }
 
-const bool kAdded =
+const bool kJsonAdded =
     add_format("json", [](const Job&, const Report& report, const RenderOptions&) { return render_json(report); });
 
 }  // namespace

@@ -20,13 +20,13 @@
 namespace gradblame {
 namespace {
 
-using Json = nlohmann::json;
+using PageJson = nlohmann::json;
 
 constexpr size_t kMostAlbums = 10, kMostPictures = 48, kMostPictureBytes = 2'000'000, kMostLossesSplit = 4;
-constexpr std::chrono::seconds kFoldingTime{5}, kLayoutTime{10};
+constexpr std::chrono::seconds kFoldingTime{5}, kTimeForLayouts{10};
 
-Json texts(const std::vector<std::string>& raw) {
-  Json list = Json::array();
+PageJson texts(const std::vector<std::string>& raw) {
+  PageJson list = PageJson::array();
   for (const std::string& text : raw) list.push_back(printable(text));
   return list;
 }
@@ -34,13 +34,13 @@ Json texts(const std::vector<std::string>& raw) {
 // Stacks are lists of numbers into `frames`, and those refer to `excerpts`, since most of them recur.
 class Places {
  public:
-  Json site(const Site& site) {
-    Json stack = Json::array();
+  PageJson site(const Site& site) {
+    PageJson stack = PageJson::array();
     for (const Frame& frame : site.stack) stack.push_back(number_of(frame));
     return stack;
   }
 
-  Json evidence(const Evidence& each) {
+  PageJson evidence(const Evidence& each) {
     return {{"role", each.role}, {"label", printable(each.label)}, {"site", site(each.site)}};
   }
 
@@ -55,7 +55,7 @@ class Places {
     return known->second;
   }
 
-  Json frames = Json::array(), excerpts = Json::array(), sites = Json::array();
+  PageJson frames = PageJson::array(), excerpts = PageJson::array(), sites = PageJson::array();
 
  private:
   using Key = std::tuple<uint32_t, uint32_t, uint32_t, uint32_t, std::string, std::string>;
@@ -78,7 +78,7 @@ class Places {
   size_t excerpt_of(const Key& key, const Frame& frame) {
     const auto [known, is_new] = excerpt_numbers_.try_emplace(key, excerpts.size());
     if (!is_new) return known->second;
-    Json lines = Json::array();
+    PageJson lines = PageJson::array();
     for (const auto& [number, text] : frame.source) {
       const MarkedLine line = marked_line(frame, number);
       lines.push_back({number, line.before, line.marked, line.after});
@@ -92,33 +92,33 @@ class Places {
   std::map<std::vector<size_t>, size_t> site_numbers_;
 };
 
-Json finding_data(const Finding& finding, Places& places) {
-  Json json = {{"kind", finding.kind},
-               {"severity", name_of(finding.severity)},
-               {"about", manual_summary(finding.kind)},
-               {"message", printable(finding.message)},
-               {"context", printable(finding.context)},
-               {"cause", places.evidence({finding.cause.kind, finding.cause.label, finding.cause.site})},
-               {"remarks", texts(finding.remarks)},
-               {"fixes", texts(finding.fixes)},
-               {"parameters", Json::array()},
-               {"story", Json::array()},
-               {"trails", Json::array()}};
+PageJson finding_data(const Finding& finding, Places& places) {
+  PageJson json = {{"kind", finding.kind},
+                   {"severity", name_of(finding.severity)},
+                   {"about", manual_summary(finding.kind)},
+                   {"message", printable(finding.message)},
+                   {"context", printable(finding.context)},
+                   {"cause", places.evidence({finding.cause.kind, finding.cause.label, finding.cause.site})},
+                   {"remarks", texts(finding.remarks)},
+                   {"fixes", texts(finding.fixes)},
+                   {"parameters", PageJson::array()},
+                   {"story", PageJson::array()},
+                   {"trails", PageJson::array()}};
   for (const Evidence& each : finding.story) json["story"].push_back(places.evidence(each));
   for (const Trail& trail : finding.trails) {
     json["trails"].push_back({{"title", printable(trail.title)},
                               {"stations", texts(trail.stations)},
-                              {"cutAfter", trail.cut_after ? Json(*trail.cut_after) : Json()}});
+                              {"cutAfter", trail.cut_after ? PageJson(*trail.cut_after) : PageJson()}});
   }
   return json;
 }
 
-Json rank_data(const Report& report, Places& places) {
+PageJson rank_data(const Report& report, Places& places) {
   std::map<std::tuple<std::string, uint64_t, uint64_t, uint64_t, size_t>, std::vector<const RankSummary*>> groups;
   for (const RankSummary& rank : report.ranks)
     groups[{rank.state, rank.steps, rank.backwards, rank.collectives, places.shared_site(rank.last_seen)}].push_back(
         &rank);
-  std::map<int, Json> rows;
+  std::map<int, PageJson> rows;
   for (const auto& [key, members] : groups) {
     std::vector<int> numbers;
     std::set<std::string> hosts;
@@ -135,18 +135,18 @@ Json rank_data(const Report& report, Places& places) {
                         {"collectives", collectives},
                         {"site", site}};
   }
-  Json list = Json::array();
+  PageJson list = PageJson::array();
   for (auto& [rank, row] : rows) list.push_back(std::move(row));
   return list;
 }
 
-Json report_data(const Report& report, Places& places) {
-  Json data = {{"job", printable(report.job)},
-               {"torch", printable(report.torch_version)},
-               {"summary", summary_line(report)},
-               {"ranks", rank_data(report, places)}};
+PageJson report_data(const Report& report, Places& places) {
+  PageJson data = {{"job", printable(report.job)},
+                   {"torch", printable(report.torch_version)},
+                   {"summary", summary_line(report)},
+                   {"ranks", rank_data(report, places)}};
   for (const char* list : {"findings", "notJudged", "albums", "parameters", "losses", "facts"})
-    data[list] = Json::array();
+    data[list] = PageJson::array();
   for (const Finding& each : report.findings) data["findings"].push_back(finding_data(each, places));
   for (const NotJudged& gap : report.not_judged) data["notJudged"].push_back(texts({gap.message, gap.remedy}));
   return data;
@@ -157,7 +157,7 @@ class Views {
   Views(const Job& job, const Report& report, Places& places)
       : job_(job), report_(report), ledger_(job), places_(places) {}
 
-  void add_to(Json& data) {
+  void add_to(PageJson& data) {
     data["albums"] = albums();
     data["timeline"] = timeline();
     add_parameters(data);
@@ -176,8 +176,8 @@ class Views {
   }
 
   // One album for each finding, or for the first step if there is none. The first pictures are laid out first.
-  Json albums() {
-    if (graphviz_version().empty()) return Json::array();
+  PageJson albums() {
+    if (graphviz_version().empty()) return PageJson::array();
     std::vector<std::vector<Picture>> albums;
     const size_t wanted = std::clamp<size_t>(report_.findings.size(), 1, kMostAlbums);
     const auto deadline = std::chrono::steady_clock::now() + kFoldingTime;
@@ -192,20 +192,20 @@ class Views {
         if (page < albums[album].size()) queue.emplace_back(album, &albums[album][page]);
       }
     }
-    const std::vector<std::string> drawn = within_time(queue.size(), kLayoutTime, [&](size_t index) {
+    const std::vector<std::string> drawn = within_time(queue.size(), kTimeForLayouts, [&](size_t index) {
       return svg_element(*queue[index].second, lay_out(*queue[index].second).value());
     });
-    Json json(count, Json::array());
+    PageJson json(count, PageJson::array());
     for (size_t index = 0, bytes = 0; index < queue.size(); ++index) {
       bytes += drawn[index].size();
       const bool is_kept = !drawn[index].empty() && bytes <= kMostPictureBytes;
-      json[queue[index].first].push_back(is_kept ? picture(*queue[index].second, drawn[index]) : Json());
+      json[queue[index].first].push_back(is_kept ? picture(*queue[index].second, drawn[index]) : PageJson());
     }
     return json;
   }
 
-  Json picture(const Picture& picture, const std::string& svg) {
-    Json boxes = Json::array();
+  PageJson picture(const Picture& picture, const std::string& svg) {
+    PageJson boxes = PageJson::array();
     for (const Box& box : picture.boxes) {
       const auto [site, is_new] = box_sites_.try_emplace(box.site.get());
       if (is_new) site->second = places_.shared_site(box.site ? *box.site : Site());
@@ -218,13 +218,13 @@ class Views {
             {"where", printable(picture.subtitle)}};
   }
 
-  Json timeline() {
+  PageJson timeline() {
     const Timeline timeline = timeline_of(job_, report_);
-    Json columns = Json::array();
+    PageJson columns = PageJson::array();
     for (const Timeline::Column& column : timeline.columns) {
       const Process& process = *job_.processes[column.process];
       std::map<StackId, size_t> sites;
-      Json moments = Json::array();
+      PageJson moments = PageJson::array();
       for (const Moment& moment : column.moments) {
         const auto [site, is_new] = sites.try_emplace(process.code.location(moment.stack));
         if (is_new) site->second = places_.shared_site(process.site(site->first));
@@ -241,10 +241,10 @@ class Views {
             {"others", timeline.other_ranks.empty() ? "" : rank_phrase(timeline.other_ranks)}};
   }
 
-  Json loss(size_t index) {
+  PageJson loss(size_t index) {
     const Ledger::Loss& loss = ledger_.losses[index];
     const std::vector<uint32_t>& entry_of = ledger_.entry_of[job_.index_of(*loss.process)];
-    Json terms = Json::array();
+    PageJson terms = PageJson::array();
     for (const LossTerm& term : index < kMostLossesSplit ? terms_of(loss) : std::vector<LossTerm>()) {
       std::vector<uint32_t> entries;
       for (const ParameterId id : term.reaches) entries.push_back(entry_of[id]);
@@ -257,7 +257,7 @@ class Views {
             {"site", places_.shared_site(loss.process->site(loss.process->backwards[loss.backward].stack))}};
   }
 
-  void add_parameters(Json& data) {
+  void add_parameters(PageJson& data) {
     const Activity activity = activity_of(job_, ledger_);
     data["activity"] = {{"lastStep", activity.last_step},
                         {"stepsPerColumn", activity.steps_per_column},
@@ -280,11 +280,11 @@ class Views {
   std::map<const Site*, size_t> box_sites_;  // Valid while albums() runs.
 };
 
-std::string script_text(Json data, Places places) {
+std::string script_text(PageJson data, Places places) {
   data["frames"] = std::move(places.frames);
   data["excerpts"] = std::move(places.excerpts);
   data["sites"] = std::move(places.sites);
-  const std::string json = data.dump(-1, ' ', false, Json::error_handler_t::replace);
+  const std::string json = data.dump(-1, ' ', false, PageJson::error_handler_t::replace);
   // Only "</" and "<!" mean anything to HTML in there, and the pictures are full of other "<".
   std::string safe;
   for (size_t at = 0; at < json.size(); ++at) {
@@ -301,14 +301,14 @@ std::string script_text(Json data, Places places) {
 
 std::string page_data(const Job& job, const Report& report) {
   Places places;
-  Json data = report_data(report, places);
+  PageJson data = report_data(report, places);
   Views(job, report, places).add_to(data);
   return script_text(std::move(data), std::move(places));
 }
 
 std::string page_data_without_views(const Report& report) {
   Places places;
-  Json data = report_data(report, places);
+  PageJson data = report_data(report, places);
   return script_text(std::move(data), std::move(places));
 }
 

@@ -77,7 +77,7 @@ void write_finding(Terminal& out, const Finding& finding) {
   for (const std::string& fix : finding.fixes) out.paragraph("  fix: ", kGreen, fix, 7);
 }
 
-const bool kAdded = add_format("text", [](const Job&, const Report& report, const RenderOptions& options) {
+const bool kTextAdded = add_format("text", [](const Job&, const Report& report, const RenderOptions& options) {
   return render_text(report, options.colour);
 });
 

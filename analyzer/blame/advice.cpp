@@ -66,7 +66,7 @@ std::vector<std::string> mends_and_freezing(const Job& job, const Process& proce
 uint32_t holder_of(const Process& process, ParameterId id) {
   for (const auto& [number, optimizer] : process.optimizers) {
     const ParameterList& held = process.list(optimizer.held);
-    if (std::find(held.begin(), held.end(), id) != held.end()) return number;
+    if (has_parameter(held, id)) return number;
   }
   return 0;
 }

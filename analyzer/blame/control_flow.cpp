@@ -40,6 +40,7 @@ class Scanner {
       }
     }
     if (quote_.size() == 1) quote_.clear();
+    if (!is_python_ && code.ends_with('{')) depth_ = 0;  // The body of a lambda that is an argument.
     continued_ = code.ends_with('\\');
     return code;
   }

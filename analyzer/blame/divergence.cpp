@@ -69,7 +69,7 @@ bool trains(const Collective& call) {
 }
 
 std::vector<std::string> parameters_in_dispute(const Camp& taker, const Camp& skipper, bool same_line) {
-  const std::vector<std::string> ours = taker.process().names(taker.process().list(taker.call->payload));
+  std::vector<std::string> ours = taker.process().names(taker.process().list(taker.call->payload));
   if (skipper.call == nullptr || taker.call->payload == 0 || skipper.call->payload == 0) return {};
   if (!same_line) return ours;
   const std::vector<std::string> theirs = skipper.process().names(skipper.process().list(skipper.call->payload));
@@ -85,6 +85,30 @@ void blame_branch(Finding& finding, const Branch& branch, std::string kind, std:
     finding.story.insert(finding.story.begin(), {"guard", "This condition could also be the reason", other});
 }
 
+// Why one of the two had no gradient for what the other reduced.
+std::optional<Cause> cause_of_idleness(const Job& job, const std::vector<std::string>& disputed, const Camp& one,
+                                       const Camp& other) {
+  for (const Camp* idler : {&other, &one}) {
+    const Process& process = idler->process();
+    const auto backward = std::find_if(process.backwards.rbegin(), process.backwards.rend(),
+                                       [&](const Backward& each) { return each.begin < idler->call->ordinal; });
+    ParameterList idle;
+    for (const std::string& name : disputed) {
+      const auto id = process.parameter_named(name);
+      const ParameterList& carried = process.list(idler->call->payload);
+      if (id && !has_parameter(carried, *id)) idle.push_back(*id);
+    }
+    if (backward == process.backwards.rend() || idle.empty()) continue;
+    const auto lost =
+        explain_lost_gradients(job, process, static_cast<size_t>(process.backwards.rend() - backward - 1), idle);
+    if (lost.empty() || lost[0].cut.cause.site.location() == nullptr) continue;
+    Cause cause = lost[0].cut.cause;
+    cause.ranks = idler->ranks;
+    return cause;
+  }
+  return std::nullopt;
+}
+
 // Both made the call at the same line, but for different parameters: the forwards used different modules.
 void blame_different_use(const Job& job, Finding& finding, const Camp& one, const Camp& other) {
   finding.message = "the ranks' gradients were paired with those of other parameters";
@@ -93,35 +117,20 @@ void blame_different_use(const Job& job, Finding& finding, const Camp& one, cons
                    .ranks = other.ranks};
   finding.fixes = {
       "use every parameter on every rank, for example by adding 0 * the idle modules' outputs to the loss"};
+  const std::optional<Cause> idleness = cause_of_idleness(job, finding.parameters, one, other);
   const std::vector<Call> calls = one.process().code.own_calls(one.call->stack);
   if (one.call->purpose == 0 && !calls.empty()) {
     const std::vector<Guard> guards = ControlFlow(one.process().code, calls.back()).guards(calls.back().line, {});
     if (!guards.empty() && contains(guards[0].text, "grad")) {
+      if (idleness)
+        finding.story.push_back({"cut", "Some of those gradients are missing because of this", idleness->site});
       finding.fixes = {"reduce every trainable parameter on every rank, with zeros where its gradient is None"};
       return blame_branch(finding, branch_from(one.process(), calls.back(), guards), "branch",
                           "The ranks have gradients for different parameters, so they take different sides here",
                           other.ranks);
     }
   }
-  for (const auto& [user, idler] : {std::pair{&one, &other}, std::pair{&other, &one}}) {
-    const Process& process = idler->process();
-    const auto backward =
-        std::find_if(process.backwards.rbegin(), process.backwards.rend(),
-                     [&, call = idler->call](const Backward& each) { return each.begin < call->ordinal; });
-    ParameterList idle;
-    for (const std::string& name : finding.parameters) {
-      const auto id = process.parameter_named(name);
-      const ParameterList& carried = process.list(idler->call->payload);
-      if (id && std::find(carried.begin(), carried.end(), *id) == carried.end()) idle.push_back(*id);
-    }
-    if (backward == process.backwards.rend() || idle.empty()) continue;
-    const auto lost =
-        explain_lost_gradients(job, process, static_cast<size_t>(process.backwards.rend() - backward - 1), idle);
-    if (lost.empty() || lost[0].cut.cause.site.location() == nullptr) continue;
-    finding.cause = lost[0].cut.cause;
-    finding.cause.ranks = idler->ranks;
-    return;
-  }
+  if (idleness) finding.cause = *idleness;
 }
 
 class Divergence {
@@ -255,12 +264,13 @@ class Divergence {
         find_uneven_entries(taker.process(), *taker.call, *loop.guard, skipper.process(),
                             skipper.call != nullptr ? skipper.call->ordinal : skipper.process().trace.end());
     if (!entry) return false;
-    finding.message = fmt::format("{} had fewer entries to exchange than {}", rank_phrase(skipper.ranks),
-                                  rank_phrase(taker.ranks));
+    finding.message =
+        fmt::format("{} had fewer entries to exchange than {}", rank_phrase(skipper.ranks), rank_phrase(taker.ranks));
     finding.story.insert(finding.story.begin(), {"guard", "This loop makes one call for each entry", loop.site});
-    blame_branch(finding, *entry, "branch",
-                 entry->guard ? "Only some ranks add an entry here" : "The ranks make this call a different number of times",
-                 taker.ranks.size() < skipper.ranks.size() ? taker.ranks : skipper.ranks);
+    blame_branch(
+        finding, *entry, "branch",
+        entry->guard ? "Only some ranks add an entry here" : "The ranks make this call a different number of times",
+        taker.ranks.size() < skipper.ranks.size() ? taker.ranks : skipper.ranks);
     finding.fixes = {"give every rank the same keys in the same order, with a zero where it has no value",
                      "or exchange the whole dictionary at once, with all_gather_object"};
     return true;

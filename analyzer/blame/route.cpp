@@ -5,7 +5,7 @@
 namespace gradblame {
 namespace {
 
-constexpr Ordinal kLongestStretch = 2'000'000;
+constexpr Ordinal kLongestRoute = 2'000'000;
 
 // Whether `visited` is in the function of `path[depth]`, called from the same lines.
 bool reaches(const Path& visited, const Path& path, size_t depth) {
@@ -23,7 +23,7 @@ bool same_function(const Call& left, const Call& right) {
 }
 
 Route::Route(const Stretch& stretch) : process_(stretch.process), goal_(process_->code.own_calls(stretch.destination)) {
-  const Ordinal first = std::max(stretch.first, stretch.last > kLongestStretch ? stretch.last - kLongestStretch : 1);
+  const Ordinal first = std::max(stretch.first, stretch.last > kLongestRoute ? stretch.last - kLongestRoute : 1);
   process_->trace.visit(first, stretch.last, [&](Ordinal, const Event& event) {
     const bool is_work = event.kind == Kind::Op || event.kind == Kind::Collective ||
                          event.kind == Kind::BackwardBegin || event.kind == Kind::Step;

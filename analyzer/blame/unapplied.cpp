@@ -13,8 +13,6 @@ namespace {
 
 constexpr size_t kBackwardsCompared = 8;
 
-bool has(const ParameterList& list, ParameterId id) { return std::find(list.begin(), list.end(), id) != list.end(); }
-
 bool is_barren(const Process& process, const Optimizer& optimizer) {
   const ParameterList& held = process.list(optimizer.held);
   return std::none_of(held.begin(), held.end(), [&](ParameterId id) { return process.parameters[id].gradients > 0; });
@@ -36,7 +34,7 @@ std::set<uint32_t> stepping_after(const Process& process, ParameterId id) {
   const size_t end = std::min(own + kBackwardsCompared, process.backwards.size());
   const auto reached = [&](size_t index) -> const auto& { return process.list(process.backwards[index].reached); };
   for (size_t index = own; index < end; ++index) {
-    if (has(reached(index), id) && reached(index).size() < reached(own).size()) own = index;
+    if (has_parameter(reached(index), id) && reached(index).size() < reached(own).size()) own = index;
   }
   std::set<uint32_t> found;
   const Ordinal next = own + 1 < process.backwards.size() ? process.backwards[own + 1].begin : UINT64_MAX;
@@ -189,7 +187,7 @@ std::vector<Finding> UnappliedExplainer::explain(ParameterId id) {
   if (is_generated(*graph_, id)) return {};
   for (const auto& [number, optimizer] : process_.optimizers) {
     const Site built = process_.site(optimizer.built_at);
-    if (has(process_.list(optimizer.stand_ins), id)) {
+    if (has_parameter(process_.list(optimizer.stand_ins), id)) {
       return {unapplied_warning(
           process_, id,
           {"parameter-replaced", "This optimizer is given tensors that are not the shards which FSDP trains", built},

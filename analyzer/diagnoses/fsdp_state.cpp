@@ -50,7 +50,7 @@ std::optional<Finding> mixed_requires_grad(const Process& process) {
 
 uint32_t unit_holding(const Process& process, ParameterId id) {
   for (const auto& [number, unit] : process.units) {
-    if (std::find(unit.parameters.begin(), unit.parameters.end(), id) != unit.parameters.end()) return number;
+    if (has_parameter(unit.parameters, id)) return number;
   }
   return 0;
 }

@@ -91,13 +91,13 @@ struct Reason {
 };
 
 Reason reason_for(const Process& process, const ValueGraph& graph, const Step& step, const Wrap& wrap, ParameterId id) {
-  if (std::find(wrap.frozen.begin(), wrap.frozen.end(), id) != wrap.frozen.end()) {
+  if (has_parameter(wrap.frozen, id)) {
     return {{"unfrozen-after-wrap", "They become trainable here, after DDP chose which parameters to average",
              process.site(process.switches_before(step.ordinal)[id].stack)},
             {"keep them trainable from the start, and hold them still with a learning rate of 0",
              "or wrap the model in a new DDP after thawing them"}};
   }
-  if (std::find(wrap.parameters.begin(), wrap.parameters.end(), id) == wrap.parameters.end()) {
+  if (!has_parameter(wrap.parameters, id)) {
     return {{"parameter-replaced", "They are put into the model here, after DDP took its parameters",
              process.site(process.parameters[id].declared_at)},
             {"do this before the model is wrapped"}};

@@ -175,7 +175,7 @@ Ordinal before_first_step_with(const Process& process, ParameterId id) {
   ListId checked = 0;
   for (const Step& step : process.steps) {
     const ParameterList& trainable = process.list(step.trainable);
-    if (step.trainable != checked && std::find(trainable.begin(), trainable.end(), id) != trainable.end()) break;
+    if (step.trainable != checked && has_parameter(trainable, id)) break;
     checked = step.trainable;
     previous = step.ordinal;
   }

@@ -32,7 +32,7 @@ std::string lasting_pattern(const std::string& name) {
   return glob.replace(colon + 1, glob.find_first_not_of("0123456789#", colon + 1) - colon - 1, "*");
 }
 
-struct Entry {
+struct Adoption {
   std::set<std::string> patterns{};
   bool is_widened = false;                               // It could cover more than today's findings, so it gets a cap.
   std::map<std::string, std::set<std::string>> items{};  // By job, what that cap counts.
@@ -51,7 +51,7 @@ std::string selector_of(const Finding& finding) {
 }
 
 // A widened pattern also takes in what is allowed already, so that counts towards its cap.
-void count_items(Entry& entry, const JudgedFinding& judged) {
+void count_items(Adoption& entry, const JudgedFinding& judged) {
   std::set<std::string>& items = entry.items[judged.job];
   if (entry.patterns.empty()) items.insert(judged.finding.parameters.begin(), judged.finding.parameters.end());
   if (entry.patterns.empty() && judged.finding.parameters.empty()) items.insert(std::to_string(items.size()));
@@ -63,11 +63,11 @@ void count_items(Entry& entry, const JudgedFinding& judged) {
   }
 }
 
-std::map<std::string, Entry> entries_for(const Verdict& verdict) {
-  std::map<std::string, Entry> entries;
+std::map<std::string, Adoption> entries_for(const Verdict& verdict) {
+  std::map<std::string, Adoption> entries;
   for (const JudgedFinding& judged : verdict.findings) {
     if (judged.standing != Standing::Fails) continue;
-    Entry& entry = entries[selector_of(judged.finding)];
+    Adoption& entry = entries[selector_of(judged.finding)];
     entry.is_widened = entry.is_widened || judged.finding.parameters.empty();
     for (const std::string& name : judged.unexpected) {
       const std::string& glob = *entry.patterns.insert(lasting_pattern(name)).first;
@@ -81,7 +81,7 @@ std::map<std::string, Entry> entries_for(const Verdict& verdict) {
   return entries;
 }
 
-std::string written(const std::string& selector, const Entry& entry, bool in_pyproject) {
+std::string written(const std::string& selector, const Adoption& entry, bool in_pyproject) {
   constexpr size_t kLongestLine = 100;
   std::string lines = fmt::format("[[{}allow]]\n{}", in_pyproject ? "tool.gradblame." : "", selector);
   std::vector<std::string> patterns;

@@ -34,7 +34,7 @@ class Cast {
       called_.insert(root_of(process, process.trace.stack(stack).module));
   }
 
-  bool includes(ParameterId id, const std::string& glob) const {
+  bool has_parameter(ParameterId id, const std::string& glob) const {
     const Parameter& parameter = process_.parameters[id];
     if (parameter.is_buffer || parameter.replaced) return false;
     if (trained_.contains(root(id))) return true;
@@ -56,7 +56,7 @@ Rules rules_for(const Job& job, const std::vector<StatedPattern>& patterns, std:
     for (const StatedPattern& stated : patterns) {
       const NamePattern pattern(stated.glob);
       for (ParameterId id = 0; id < process.parameters.size(); ++id) {
-        if (!pattern.matches(process.parameters[id].name) || !cast.includes(id, stated.glob)) continue;
+        if (!pattern.matches(process.parameters[id].name) || !cast.has_parameter(id, stated.glob)) continue;
         rules.try_emplace(process.parameters[id].name, &stated);
         matched.insert(&stated);
       }
@@ -89,7 +89,7 @@ std::string asked_by(const StatedPattern& rule, const char* key) {
 Finding not_applied(const Process& process, ParameterId id) {
   const auto holds = [&](const auto& entry) {
     const ParameterList& held = process.list(entry.second.held);
-    return std::find(held.begin(), held.end(), id) != held.end();
+    return has_parameter(held, id);
   };
   const auto holder = std::find_if(process.optimizers.begin(), process.optimizers.end(), holds);
   const bool is_held = holder != process.optimizers.end();
@@ -122,9 +122,7 @@ std::vector<Finding> without_gradient(const Job& job, const Process& process, Pa
     for (const LostGradient& lost : explain_lost_gradients(job, process, index, unfed)) {
       found.push_back(finding_from(job, process, index, "must-train", lost));
       found.back().fixes = {lost.cut.fix};
-      std::erase_if(unfed, [&](ParameterId id) {
-        return std::find(lost.parameters.begin(), lost.parameters.end(), id) != lost.parameters.end();
-      });
+      std::erase_if(unfed, [&](ParameterId id) { return has_parameter(lost.parameters, id); });
     }
   }
   if (!unfed.empty())

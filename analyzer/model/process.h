@@ -1,6 +1,7 @@
 // One process's run, built from the landmarks of its trace. Ops are not here: ValueGraph expands them on demand.
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <memory>
 #include <optional>
@@ -16,6 +17,10 @@ using ParameterId = uint32_t;  // Index into Process::parameters.
 using ParameterList = std::vector<ParameterId>;
 using ListId = uint32_t;  // Steps repeat, so lists of parameters are interned. 0 is the empty list.
 inline constexpr uint32_t kNone = UINT32_MAX;
+
+inline bool has_parameter(const ParameterList& list, ParameterId id) {
+  return std::ranges::find(list, id) != list.end();
+}
 
 // A buffer is kept as a Parameter too, for its name.
 struct Parameter {

@@ -5,7 +5,7 @@
 namespace gradblame {
 namespace {
 
-constexpr size_t kMostRows = 64, kMostColumns = 100, kMostBytes = 1'500'000, kBytesPerNumber = 6;
+constexpr size_t kMostRows = 64, kMostStepColumns = 100, kMostBytes = 1'500'000, kBytesPerNumber = 6;
 
 uint64_t divided_up(uint64_t count, uint64_t by) { return std::max<uint64_t>((count + by - 1) / by, 1); }
 
@@ -89,7 +89,7 @@ Activity activity_within(const Job& job, const Ledger& ledger, size_t most_rows,
 }  // namespace
 
 Activity activity_of(const Job& job, const Ledger& ledger) {
-  for (size_t rows = kMostRows, columns = kMostColumns;; rows /= 2, columns /= 2) {
+  for (size_t rows = kMostRows, columns = kMostStepColumns;; rows /= 2, columns /= 2) {
     Activity activity = activity_within(job, ledger, rows, columns);
     size_t bytes = activity.maps.size() * activity.rows.size() * kBytesPerNumber;
     for (const std::string& strip : activity.strips) bytes += strip.size() + 3;

@@ -79,7 +79,7 @@ class Selection {
 ValueGraph graph_for(const Flow& flow, const Flow::Request& request) {
   const Ordinal earliest = request.victim != 0 && request.cause != 0 ? std::min(request.victim, request.cause)
                                                                      : std::max(request.victim, request.cause);
-  const Stretch stretch = stretch_of(flow.process, flow.round, earliest);
+  const EventSpan stretch = span_of(flow.process, flow.round, earliest);
   return {flow.process, stretch.first, stretch.last};
 }
 

@@ -185,7 +185,7 @@ bool Ledger::is_frozen(const Entry& entry) const {
 
 std::vector<LossTerm> terms_of(const Ledger::Loss& loss) {
   const Process& process = *loss.process;
-  const Stretch stretch = stretch_of(process, {loss.backward, loss.backward});
+  const EventSpan stretch = span_of(process, {loss.backward, loss.backward});
   if (stretch.length() > kLongestSplit) return {};
   const ValueGraph graph(process, stretch.first, stretch.last);
   std::vector<NodeId> open;

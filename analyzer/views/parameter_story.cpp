@@ -17,8 +17,6 @@ namespace {
 
 constexpr size_t kMostStories = 8, kMostPlaces = 3, kMostRanges = 6, kMostRankGroups = 4, kMostLossesExplained = 4;
 
-bool has(const ParameterList& list, ParameterId id) { return std::find(list.begin(), list.end(), id) != list.end(); }
-
 std::vector<size_t> matching(const Ledger& ledger, const std::string& glob) {
   std::vector<std::string> names;
   for (const Ledger::Entry& entry : ledger.entries) names.push_back(entry.parameter().name);
@@ -53,7 +51,7 @@ std::string steps_with_gradient(const Process& process, ParameterId id) {
     steps += backward.step != previous ? 1 : 0;
     previous = backward.step;
     const auto [known, is_new] = holds.try_emplace(backward.reached);
-    if (is_new) known->second = has(process.list(backward.reached), id);
+    if (is_new) known->second = has_parameter(process.list(backward.reached), id);
     if (!known->second || (!ranges.empty() && ranges.back().second == backward.step)) continue;
     ++fed;
     if (ranges.empty() || ranges.back().second + 1 != backward.step) ranges.emplace_back(backward.step, 0);
@@ -175,7 +173,7 @@ class Teller {
     add("loss", fmt::format("{} {} in {} of {}{}", loss.label, verb, reached, counted(loss.count, "call"), ranks));
     const auto id = loss.process->parameter_named(names_[0]);
     for (const LossTerm& term : terms) {
-      if (id && has(loss.process->list(loss.process->backwards[loss.backward].reached), *id))
+      if (id && has_parameter(loss.process->list(loss.process->backwards[loss.backward].reached), *id))
         add("loss",
             fmt::format("{} its term `{}`", term.reaches.contains(*id) ? "- through" : "- not through", term.label));
     }
@@ -193,7 +191,7 @@ class Teller {
       for (size_t index = 0; index < process.backwards.size() && !ids.empty(); ++index) {
         const Backward& backward = process.backwards[index];
         if (!backward.completed() || !backward.accumulates() || ledger_.loss_of[number][index] != loss ||
-            !checked.insert(backward.reached).second || has(process.list(backward.reached), ids[0]))
+            !checked.insert(backward.reached).second || has_parameter(process.list(backward.reached), ids[0]))
           continue;
         for (const LostGradient& lost : explain_lost_gradients(job_, process, index, ids)) {
           // That one loss has nothing to do with another's parameters needs no reason.

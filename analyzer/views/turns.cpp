@@ -59,7 +59,7 @@ Round round_around(const Turns& turns, size_t backward) {
   return round;
 }
 
-Stretch stretch_of(const Process& process, Round round, Ordinal earliest) {
+EventSpan span_of(const Process& process, Round round, Ordinal earliest) {
   const auto& backwards = process.backwards;
   const auto after = [&](size_t count) {
     return count == 0 ? 1 : std::max(backwards[count - 1].begin, backwards[count - 1].end);

@@ -28,11 +28,11 @@ struct Round {
 Round round_around(const Turns& turns, size_t backward);
 
 // The events that a view of this round has to expand. They go back to `earliest`, unless that is 0.
-struct Stretch {
+struct EventSpan {
   Ordinal first = 1, last = 0;
 
   Ordinal length() const { return last > first ? last - first : 0; }
 };
-Stretch stretch_of(const Process& process, Round round, Ordinal earliest = 0);
+EventSpan span_of(const Process& process, Round round, Ordinal earliest = 0);
 
 }  // namespace gradblame

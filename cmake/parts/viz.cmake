@@ -23,3 +23,4 @@ add_custom_command(
   COMMENT "Embedding the manual and the page"
   VERBATIM)
 target_sources(gradblame_viz PRIVATE ${embedded_source})
+set_source_files_properties(${embedded_source} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -96,7 +96,6 @@ def test_cmake_install(tmp_path):
             "-G",
             "Ninja",
             f"-DCMAKE_CXX_COMPILER={compiler}",
-            "-DGRADBLAME_PRECOMPILE=ON",
         ],
         tmp_path,
     )

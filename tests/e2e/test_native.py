@@ -73,7 +73,8 @@ def test_scenario_is_blamed_and_its_twin_is_not(project, tmp_path, scenario):
 @pytest.mark.slow
 def test_callers_of_one_line_are_told_apart(project, tmp_path):
     run = project.run(tmp_path, "scenarios", "second_caller", file="training.cpp")
-    assert run.problems()[0]["cause"]["stack"][1]["line"] in marked_lines(run.source, "CALLER")
+    own = [frame for frame in run.problems()[0]["cause"]["stack"] if frame["file"].endswith("training.cpp")]
+    assert own[1]["line"] in marked_lines(run.source, "CALLER")
 
 
 @pytest.mark.slow

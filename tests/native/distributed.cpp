@@ -42,7 +42,7 @@ int unarmed(bool fixed) {
 
 void average(const Group& group, const torch::nn::Module& model) {
   for (const torch::Tensor& parameter : model.parameters()) {
-    if (!parameter.grad().defined()) continue;
+    if (!parameter.grad().defined()) continue;  // crossed_layers
     std::vector<torch::Tensor> gradient{parameter.grad()};
     group->allreduce(gradient)->wait();
     gradient[0].div_(group->getSize());
@@ -75,7 +75,7 @@ int crossed_layers(bool fixed) {
     auto left = model.register_module("left", torch::nn::Linear(8, 8));
     auto right = model.register_module("right", torch::nn::Linear(8, 8));
     torch::Tensor output = batch();
-    if (fixed || group->getRank() == 0) {  // crossed_layers
+    if (fixed || group->getRank() == 0) {
       output = left->forward(output);
     } else {
       output = right->forward(output);

@@ -63,7 +63,8 @@ int ownership(bool) {
   EncoderImpl on_stack;
   TORCH_CHECK(on_stack.weak_from_this().expired());
   const Encoder shared;
-  TORCH_CHECK(shared->shared_from_this() == shared.ptr() && shared.ptr().use_count() == 1);
+  TORCH_CHECK(shared->shared_from_this() == shared.ptr());
+  TORCH_CHECK(shared.ptr().use_count() == 1);
   const std::weak_ptr<torch::nn::Module> dead = Encoder().ptr();
   TORCH_CHECK(dead.expired());
   const auto churn = [] {

@@ -31,7 +31,7 @@ void train_rank(const Group& group, bool on_gpu, bool fixed) {
   auto spare_head = model.register_module("spare_head", torch::nn::Linear(16, 1));
   spare_head->to(device);
   torch::Tensor output = model.encoder(torch::randn({4, 8}, device));
-  if (fixed || group->getRank() == 0) {  // BUG
+  if (fixed || group->getRank() == 0) {
     output = model.head(output);
   } else {
     output = spare_head->forward(output);
@@ -39,7 +39,7 @@ void train_rank(const Group& group, bool on_gpu, bool fixed) {
   output.sum().backward();
   check(ncclGroupStart());
   for (const torch::Tensor& parameter : model.parameters()) {
-    if (!parameter.grad().defined()) continue;
+    if (!parameter.grad().defined()) continue;  // BUG
     void* gradient = parameter.grad().data_ptr();
     check(ncclAllReduce(gradient, gradient, parameter.numel(), ncclFloat, ncclSum, world, nullptr));
   }

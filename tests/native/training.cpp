@@ -32,7 +32,7 @@ int nested_grad_mode(bool) {
       const torch::AutoGradMode enabled(true);
       batch();
     }
-    return encoder(batch());  // nested_grad_mode
+    return encoder->fc2(encoder->fc1(batch()));  // nested_grad_mode
   });
 }
 

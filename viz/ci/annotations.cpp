@@ -9,7 +9,7 @@
 namespace gradblame {
 namespace {
 
-std::string escaped(std::string_view text, std::string_view special = "%") {
+std::string workflow_escaped(std::string_view text, std::string_view special = "%") {
   std::string shown;
   for (const char letter : printable(text))
     shown +=
@@ -19,14 +19,15 @@ std::string escaped(std::string_view text, std::string_view special = "%") {
 
 std::string place_of(const std::string& folder, const std::string& file, uint32_t line) {
   if (file.empty() || line == 0) return {};
-  return fmt::format("file={},line={},", escaped(repository_path(folder, file).string(), "%:,"), line);
+  return fmt::format("file={},line={},", workflow_escaped(repository_path(folder, file).string(), "%:,"), line);
 }
 
 std::string command(const char* level, const std::string& place, const std::string& title,
                     const std::vector<std::string>& paragraphs) {
   std::string message;
-  for (const std::string& paragraph : paragraphs) message += (message.empty() ? "" : "%0A") + escaped(paragraph);
-  return fmt::format("::{} {}title={}::{}\n", level, place, escaped("gradblame " + title, "%:,"), message);
+  for (const std::string& paragraph : paragraphs)
+    message += (message.empty() ? "" : "%0A") + workflow_escaped(paragraph);
+  return fmt::format("::{} {}title={}::{}\n", level, place, workflow_escaped("gradblame " + title, "%:,"), message);
 }
 
 }  // namespace

@@ -39,7 +39,7 @@ std::string row_of(const JudgedFinding& judged) {
                      escaped(finding.message));
 }
 
-const bool kAdded = add_format("markdown", [](const Job& job, const Report& report, const RenderOptions&) {
+const bool kMarkdownAdded = add_format("markdown", [](const Job& job, const Report& report, const RenderOptions&) {
   return render_markdown(listing_of(job, report));
 });
 

@@ -96,7 +96,7 @@ Json invocation(const Verdict& verdict) {
           {"toolExecutionNotifications", notifications}};
 }
 
-const bool kAdded = add_format("sarif", [](const Job& job, const Report& report, const RenderOptions&) {
+const bool kSarifAdded = add_format("sarif", [](const Job& job, const Report& report, const RenderOptions&) {
   return render_sarif(listing_of(job, report));
 });
 
