@@ -13,8 +13,8 @@ Workload = tuple[nn.Module, Callable[[nn.Module], torch.Tensor]]
 def gpt2(width: int, layers: int, tokens: tuple[int, int], device: str) -> Workload:
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    config = GPT2Config(n_embd=width, n_layer=layers, n_head=2, vocab_size=256, use_cache=False)
-    config.bos_token_id = config.eos_token_id = 0
+    config = GPT2Config(n_embd=width, n_layer=layers, n_head=2, vocab_size=256, bos_token_id=0, eos_token_id=0)
+    config.use_cache = False
     batch = torch.randint(256, tokens, device=device)
     return GPT2LMHeadModel(config).to(device), lambda model: model(batch).logits.mean()
 

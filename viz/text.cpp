@@ -83,17 +83,21 @@ const bool kTextAdded = add_format("text", [](const Job&, const Report& report, 
 
 }  // namespace
 
+std::string severity_tally(const std::map<Severity, uint64_t>& counts) {
+  std::string tally;
+  for (const auto& [severity, count] : counts) tally += (tally.empty() ? "" : ", ") + counted(count, name_of(severity));
+  return tally;
+}
+
 std::string summary_line(const Report& report) {
   std::map<Severity, uint64_t> counts;
   for (const Finding& each : report.findings) ++counts[each.severity];
-  std::vector<std::string> parts;
-  for (const auto& [severity, count] : counts) parts.push_back(counted(count, name_of(severity)));
   uint64_t backwards = 0;
   for (const RankSummary& rank : report.ranks) backwards = std::max(backwards, rank.backwards);
   const bool failed = std::any_of(report.ranks.begin(), report.ranks.end(),
                                   [](const RankSummary& rank) { return rank.state == "failed"; });
-  if (parts.empty()) parts = {report.not_judged.empty() && !failed ? "no problems" : "no findings"};
-  std::string verdict = fmt::format("{} {} on {}", join(parts, ", "),
+  const char* nothing = report.not_judged.empty() && !failed ? "no problems" : "no findings";
+  std::string verdict = fmt::format("{} {} on {}", counts.empty() ? nothing : severity_tally(counts),
                                     backwards == 0 ? "before any backward" : "in " + counted(backwards, "backward"),
                                     counted(report.ranks.size(), "rank"));
   if (!report.not_judged.empty()) verdict += ", but not everything could be judged";

@@ -118,7 +118,7 @@ std::optional<Finding> find_model_mismatch(const Job& job) {
       std::vector<Entry> entries = entries_of(*process, wrap);
       auto variant =
           std::find_if(variants.begin(), variants.end(), [&](const auto& known) { return known.first == entries; });
-      if (variant == variants.end()) variant = variants.insert(variant, {std::move(entries), {}});
+      if (variant == variants.end()) variant = variants.insert(variant, {entries, {}});
       variant->second.push_back(process.get());
     }
     if (variants.size() < 2) continue;

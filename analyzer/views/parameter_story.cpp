@@ -62,6 +62,7 @@ std::string steps_with_gradient(const Process& process, ParameterId id) {
   if (fed == 0) return "none in " + all;
   if (fed == steps) return steps == 1 ? fmt::format("in step {}, the only one", previous) : "in all " + all;
   std::vector<std::string> parts;
+  parts.reserve(ranges.size());
   for (const auto& [first, last] : ranges)
     parts.push_back(first == last ? std::to_string(first) : fmt::format("{}-{}", first, last));
   if (parts.size() > kMostRanges) {

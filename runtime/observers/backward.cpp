@@ -124,6 +124,7 @@ void check_saved(const torch::autograd::SavedVariable& saved, const compat::Node
   Ordinal saved_by = 0;
   std::optional<Writes::Write> write;
   with_session([&](Session& session) {
+    if (!noticed && !session.table<Writes>().was_written(tensor)) return;
     saved_by = session.table<NodeOrigins>().op_of(node);
     write = session.table<Writes>().first_after(tensor, saved_by, noticed);
   });

@@ -14,6 +14,7 @@
 #include <torch/csrc/autograd/saved_variable.h>
 #include <torch/csrc/autograd/variable.h>
 
+#include <cstring>
 #include <typeinfo>
 
 namespace gradblame::runtime::compat {
@@ -75,7 +76,8 @@ inline bool is_tracing() {
 }
 
 inline bool is_builtin(const Node& node) {
-  return std::string_view(typeid(node).name()).starts_with("N5torch8autograd9generated");
+  constexpr std::string_view kNamespace = "N5torch8autograd9generated";
+  return std::strncmp(typeid(node).name(), kNamespace.data(), kNamespace.size()) == 0;
 }
 
 // AccumulateGrad's header includes every operator, which triples the build time. Its leaf follows the base class.

@@ -96,6 +96,8 @@ void Writes::report_update(Session& session, const c10::TensorImpl* tensor) {
   }
 }
 
+bool Writes::was_written(const c10::TensorImpl* tensor) const { return histories_.count(memory_of(tensor)) > 0; }
+
 std::optional<Writes::Write> Writes::first_after(const c10::TensorImpl* tensor, Ordinal saved_by, bool noticed) {
   const auto known = histories_.find(memory_of(tensor));
   if (known == histories_.end() || saved_by == 0) return std::nullopt;

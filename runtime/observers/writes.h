@@ -32,6 +32,8 @@ class Writes {
   // `target.data = source`
   void add_rebinding(Session& session, const c10::TensorImpl* target, const c10::TensorImpl* source, Write write);
 
+  bool was_written(const c10::TensorImpl* tensor) const;
+
   // The first write after op `saved_by` that reached the tensor; if `noticed`, that shares its version counter.
   std::optional<Write> first_after(const c10::TensorImpl* tensor, Ordinal saved_by, bool noticed);
 

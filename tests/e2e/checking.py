@@ -9,7 +9,7 @@ import jsonschema
 import referencing
 from harness import GRADBLAME, ROOT, execute, gradblame, launcher
 
-# The embedding is frozen, the pooler's result is dropped, the encoder (编码器) is cut off, and the expert rests at times.
+# The embedding is frozen, the pooler's result is dropped, the encoder (编码器) is cut off, and the expert may rest.
 TAGGER = """
 import torch
 from torch import nn

@@ -70,7 +70,8 @@ def test_trace_holds_every_finished_step(tmp_path, death, unmapped):
         import resource
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         train_step()
-        threading.Timer({random.Random(f"{death}{unmapped}").uniform(0, 0.5)}, os.kill, [os.getpid(), {int(death)}]).start()
+        delay = {random.Random(f"{death}{unmapped}").uniform(0, 0.5)}
+        threading.Timer(delay, os.kill, [os.getpid(), {int(death)}]).start()
         while True:
             os.write(1, b".")
             train_step()

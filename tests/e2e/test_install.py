@@ -1,4 +1,4 @@
-"""Each way to install, tried from outside the checkout. The quick tests take the wheel that `make wheel` left in dist/."""
+"""Each way to install, tried from outside the checkout. The quick tests take the wheel that is in dist/."""
 
 import re
 import shutil

@@ -17,7 +17,8 @@ def assert_cut(run):
     (finding,) = run.findings
     assert (finding.kind, finding.cause.kind) == ("unused-parameter", "detach"), run
     assert sorted(finding.parameters) == ["body.bias", "body.weight"], run
-    assert (finding.cause.location.file, finding.cause.location.line) == ("model.py", {min(marked_lines(MODEL, "CAUSE"))})
+    place = finding.cause.location
+    assert (place.file, place.line) == ("model.py", {min(marked_lines(MODEL, "CAUSE"))})
 
 def raised(kind, call, **arguments):
     try:

@@ -3,8 +3,8 @@
 import contextlib
 import os
 import pty
-import shutil
 import re
+import shutil
 import signal
 import sys
 

@@ -72,7 +72,7 @@ struct Twice : torch::autograd::Function<Twice> {
     return output;
   }
 
-  static variable_list backward(AutogradContext* context, variable_list gradients) {
+  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     return {context->saved_data["passes"].toBool() ? gradients[0] * 2 : torch::Tensor(), {}, {}};
   }
 };

@@ -7,6 +7,7 @@
 
 #include "analyzer/expectations/kinds.h"
 #include "analyzer/wording.h"
+#include "viz/text.h"
 
 namespace gradblame {
 namespace {
@@ -16,9 +17,7 @@ std::string tally_of(const Verdict& verdict) {
   for (const JudgedFinding& judged : verdict.findings) {
     if (is_in_front(verdict, judged)) ++counts[judged.finding.severity];
   }
-  std::vector<std::string> parts;
-  for (const auto& [severity, count] : counts) parts.push_back(counted(count, name_of(severity)));
-  return parts.empty() ? verdict.outcome ? "nothing unexpected" : "no findings" : join(parts, ", ");
+  return counts.empty() ? verdict.outcome ? "nothing unexpected" : "no findings" : severity_tally(counts);
 }
 
 }  // namespace

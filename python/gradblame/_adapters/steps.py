@@ -11,15 +11,15 @@ import time
 import weakref
 from collections.abc import Callable
 
-import torch
 import torch.distributed as dist
+from torch._compile import _disable_dynamo
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 _SECONDS_FOR_THE_BACKEND = 0.3
 
 
 def _uncompiled(method: Callable[[Optimizer], None]) -> Callable[..., None]:
-    disable: Callable[..., Callable[..., None]] = torch._disable_dynamo  # It sets an attribute, so it takes no method.
+    disable: Callable[..., Callable[..., None]] = _disable_dynamo  # It sets an attribute, so it takes no method.
     return disable(lambda optimizer, *_: method(optimizer))
 
 

@@ -70,7 +70,7 @@ auto pin_stack(StackId stack) {
 }
 
 template <size_t index>
-at::Tensor step(Optimizer* optimizer, Optimizer::LossClosure closure) {
+at::Tensor step(Optimizer* optimizer, Optimizer::LossClosure closure) {  // NOLINT(*-value-param): torch's signature.
   StackId stack = 0;
   with_session([&](Session& session) { stack = stack_inside_step(session); });
   Optimizer::LossClosure unpinned;
