@@ -52,11 +52,11 @@ def record(folder: Path, *arguments: object) -> Ran:
     return run(GRADBLAME, "run", "-o", folder, "--", sys.executable, *arguments)
 
 
-def analyse(folder: Path, what: str) -> list[dict]:
+def analyse(folder: Path, what: str) -> dict:
     report = run(GRADBLAME, "report", folder, "--format", "json")
     page = run(GRADBLAME, "report", folder, "--format", "html")
     print(f"analysis of {what}: {report.seconds:.2f} s, {report.peak_mb:.0f} MB; with the page {page.seconds:.2f} s")
-    return json.loads(report.output)["findings"]
+    return json.loads(report.output)
 
 
 def startup(folder: Path) -> None:
@@ -79,7 +79,7 @@ def long_run(folder: Path) -> None:
     for steps, fault_step in [(10_000, 1), (100_000, 50_000)]:
         early, late = map(float, record(folder / str(steps), LONG_RUN, "mlp", steps, fault_step).output.split())
         print(f"memory beyond plain: {early - plain:.1f} MB at step {steps // 10}, {late - plain:.1f} MB at {steps}")
-        finding = analyse(folder / str(steps), f"{steps} steps")[0]
+        finding = analyse(folder / str(steps), f"{steps} steps")["findings"][0]
         blames.append((finding["kind"], finding["cause"]["kind"], finding["cause"]["location"]["line"]))
         print(f"fault at step {fault_step}: {blames[-1]} at step {finding['step']}")
     if blames[0] != blames[1]:
@@ -100,7 +100,7 @@ def large_step(folder: Path) -> None:
     for ops in (100_000, 1_000_000):
         (folder / "large.py").write_text(LARGE_STEP.format(ops=ops))
         record(folder / str(ops), folder / "large.py")
-        if analyse(folder / str(ops), f"a step of {ops} ops")[0]["cause"]["kind"] != "detach":
+        if analyse(folder / str(ops), f"a step of {ops} ops")["findings"][0]["cause"]["kind"] != "detach":
             sys.exit("the detach was not found")
 
 
@@ -109,7 +109,8 @@ def many_ranks(folder: Path) -> None:
     record(folder / "real", *launch, LONG_RUN, "gpt2-16", 100)
     for ranks in (102, 1024):
         replicate(folder / "real", folder / str(ranks), ranks)
-        analyse(folder / str(ranks), f"{ranks} replicated ranks")
+        if len(analyse(folder / str(ranks), f"{ranks} replicated ranks")["ranks"]) != ranks:
+            sys.exit("the copies were not taken for one job")
 
 
 PARTS = {part.__name__: part for part in (startup, long_run, sizes, large_step, many_ranks)}

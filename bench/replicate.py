@@ -8,8 +8,10 @@ docs/trace-format.md.
 
 from __future__ import annotations
 
+import functools
 import struct
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +23,7 @@ def varint(number: int) -> bytes:
     return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + varint(number >> 7)
 
 
+@functools.lru_cache(8)
 def checksum(payload: bytes) -> int:
     state = 2166136261
     for byte in payload:
@@ -45,27 +48,40 @@ class Cursor:
         return byte if byte < 0x80 else byte & 0x7F | self.number() << 7
 
 
+def events_of(stored: bytes) -> Iterator[tuple[list[int], bytes]]:
+    cursor = Cursor(stored)
+    while not cursor.done():
+        fields = [cursor.number() for _ in range(7)]
+        operands = cursor.at
+        for _ in ("inputs", "outputs"):
+            for _ in range(cursor.number()):
+                cursor.number()
+        yield fields, stored[operands : cursor.at]
+
+
+@functools.cache
+def declares_membership(stored: bytes) -> bool:
+    return any(fields[0] in (WORLD, GROUP) for fields, _ in events_of(stored))
+
+
 @dataclass
 class Member:
     rank: int
     size: int
     recorded_rank: int = 0
+    has_group: bool = False
 
     def events(self, stored: bytes) -> bytes:
-        if WORLD not in stored and GROUP not in stored:
+        if not declares_membership(stored):
             return stored
-        cursor, changed = Cursor(stored), b""
-        while not cursor.done():
-            fields = [cursor.number() for _ in range(7)]
-            operands = cursor.at
-            for _ in ("inputs", "outputs"):
-                for _ in range(cursor.number()):
-                    cursor.number()
+        changed = b""
+        for fields, operands in events_of(stored):
+            self.has_group |= fields[0] == GROUP
             if fields[0] == WORLD:
                 self.recorded_rank = fields[5]
             if fields[0] in (WORLD, GROUP):
                 fields[5:] = self.rank, self.size
-            changed += b"".join(map(varint, fields)) + stored[operands : cursor.at]
+            changed += b"".join(map(varint, fields)) + operands
         return changed
 
     def block(self, payload: bytes) -> bytes:
@@ -91,16 +107,14 @@ class Member:
 
     def trace(self, stored: bytes) -> bytes:
         magic, version, capacity, committed, next_block, reason = HEADER.unpack_from(stored)
-        tail, blocks = stored[HEADER.size : HEADER.size + committed], stored[HEADER.size + capacity :]
-        if blocks:  # The world and its group are declared at the start.
-            end = BLOCK_HEADER.size + BLOCK_HEADER.unpack_from(blocks)[0]
-            first = self.block(blocks[BLOCK_HEADER.size : end])
-            blocks = BLOCK_HEADER.pack(len(first), checksum(first)) + first + blocks[end:]
-        else:
-            tail = self.tail(tail)
-        return (
-            HEADER.pack(magic, version, capacity, len(tail), next_block, reason) + tail.ljust(capacity, b"\0") + blocks
-        )
+        tail, blocks = stored[HEADER.size : HEADER.size + committed], Cursor(stored, HEADER.size + capacity)
+        changed = b""
+        while not blocks.done() and not self.has_group:  # The world and its group are declared near the start.
+            payload = self.block(blocks.take(BLOCK_HEADER.unpack(blocks.take(BLOCK_HEADER.size))[0]))
+            changed += BLOCK_HEADER.pack(len(payload), checksum(payload)) + payload
+        tail = tail if self.has_group else self.tail(tail)
+        header = HEADER.pack(magic, version, capacity, len(tail), next_block, reason)
+        return header + tail.ljust(capacity, b"\0") + changed + stored[blocks.at :]
 
 
 def recorded_rank(stored: bytes) -> int:

@@ -1,7 +1,6 @@
 #include "trace/codec.h"
 
 #include <array>
-#include <limits>
 
 namespace gradblame::trace {
 namespace {
@@ -55,12 +54,6 @@ std::string_view Cursor::bytes(uint64_t count) {
   const std::string_view taken = rest_.substr(0, count);
   rest_.remove_prefix(count);
   return taken;
-}
-
-uint32_t Cursor::varint32() {
-  const uint64_t value = varint();
-  if (value > std::numeric_limits<uint32_t>::max()) throw FormatError("a number is out of range");
-  return static_cast<uint32_t>(value);
 }
 
 uint64_t Cursor::long_varint() {

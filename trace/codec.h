@@ -35,7 +35,11 @@ class Cursor {
   std::string_view rest() const { return rest_; }
   std::string_view bytes(uint64_t count);
   std::string_view text() { return bytes(varint()); }
-  uint32_t varint32();
+  uint32_t varint32() {
+    const uint64_t value = varint();
+    if (value > UINT32_MAX) throw FormatError("a number is out of range");
+    return static_cast<uint32_t>(value);
+  }
   uint64_t varint() {
     if (rest_.empty() || static_cast<uint8_t>(rest_.front()) >= 0x80) return long_varint();
     const auto value = static_cast<uint8_t>(rest_.front());

@@ -60,7 +60,8 @@ def main():
     options = parser.parse_args()
     total = Counter()
     with runs.warm_python():
-        healthy = {model: runs.plain_run(options.folder, model) for model in runs.models(options.folder)[0]}
+        plain = {model: runs.plain_run(options.folder, model) for model in runs.models(options.folder)[0]}
+        healthy = {model: result for model, result in plain.items() if result["status"] == 0}
         for kind in KINDS:
             total += (verdicts := inject_kind(options, kind, healthy))
             print(f"{kind}: {dict(verdicts)}", flush=True)

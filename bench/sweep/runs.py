@@ -58,7 +58,8 @@ def run(folder, task, recorded, ranks=1):
     result = json.loads(seen.read_text()) if seen.exists() else {"error": f"no result: see {folder / 'stderr'}"}
     result["status"] = int(status.read_text())
     if recorded and seen.exists():
-        report = json.loads(harness.gradblame("report", "--format", "json", folder=folder).stdout)
+        shown = harness.gradblame("report", "--format", "json", folder=folder)
+        report = json.loads(shown.stdout) if shown.returncode == 0 else {"findings": [], "not_judged": [shown.stderr]}
         result["problems"] = [finding for finding in report["findings"] if finding["severity"] != "note"]
         result["not_judged"] = report["not_judged"]
     return result

@@ -252,6 +252,7 @@ BackwardCall::~BackwardCall() {
     state.failed_op = 0;
     state.behind_failure.clear();
     session.table<Identities>().next_period();
+    session.table<NodeOrigins>().end_backward(session.writer().next_ordinal());
   });
 }
 

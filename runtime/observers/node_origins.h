@@ -1,8 +1,9 @@
 // Maps an autograd node to the op that made it, by thread and sequence number.
 #pragma once
 
+#include <array>
+#include <deque>
 #include <unordered_map>
-#include <vector>
 
 #include "runtime/core/session.h"
 #include "runtime/observers/torch_compat.h"
@@ -13,63 +14,66 @@ class NodeOrigins {
  public:
   // The nodes that the calling thread made since its last call belong to `op`.
   void claim_new_nodes(Ordinal op) {
-    Ring& ring = current_ring();
+    Window& window = current_window();
     const uint64_t end = at::sequence_number::peek();
-    if (ring.ops.empty()) ring.first = ring.end = std::min(ring.end, end);
-    for (ring.end = std::max(ring.end, end - std::min(end, kCapacity)); ring.end < end; ++ring.end) {
-      ring.slot(ring.end) = op;
+    if (window.ops.empty()) window.first = std::min(window.first, end);
+    if (end > window.end() + kMostNodes) window = {.first = end - kMostNodes};
+    while (window.end() < end) window.ops.push_back(op);
+    const Ordinal horizon = backward_ends_[backwards_ % backward_ends_.size()];
+    while (window.ops.size() > kFewestNodes && (window.ops.size() > kMostNodes || window.ops.front() < horizon)) {
+      window.ops.pop_front();
+      ++window.first;
     }
   }
 
   // Nodes from before the thread's first recorded op have no known origin.
   void start_thread() {
-    Ring& ring = current_ring();
-    if (ring.ops.empty()) ring.end = at::sequence_number::peek();
+    if (Window& window = current_window(); window.ops.empty()) window.first = at::sequence_number::peek();
   }
+
+  void end_backward(Ordinal ordinal) { backward_ends_[backwards_++ % backward_ends_.size()] = ordinal; }
 
   void reassign(uint64_t sequence, Ordinal op) {
-    if (Ring& ring = current_ring(); ring.holds(sequence)) ring.slot(sequence) = op;
+    if (Window& window = current_window(); window.holds(sequence)) window.ops[sequence - window.first] = op;
   }
 
-  // 0 if the node is older than the recording, or than the last kCapacity nodes of its thread.
+  // 0 if the node is older than the recording, or has been forgotten.
   Ordinal op_of(const compat::Node& node) {
-    const auto ring = rings_.find(node.thread_id());
-    return ring != rings_.end() && ring->second.holds(node.sequence_nr()) ? ring->second.slot(node.sequence_nr()) : 0;
+    const auto found = windows_.find(node.thread_id());
+    if (found == windows_.end() || !found->second.holds(node.sequence_nr())) return 0;
+    return found->second.ops[node.sequence_nr() - found->second.first];
   }
 
  private:
-  static constexpr uint64_t kCapacity = 1U << 20;
+  // Between these numbers, a thread remembers the nodes of the last 32 backwards.
+  static constexpr uint64_t kFewestNodes = 1U << 16, kMostNodes = 1U << 21;
   static constexpr size_t kMaxThreads = 256;
 
-  struct Ring {
-    std::vector<Ordinal> ops;
-    uint64_t first = 0, end = UINT64_MAX;
+  struct Window {
+    std::deque<Ordinal> ops{};
+    uint64_t first = UINT64_MAX;
 
-    bool holds(uint64_t sequence) const {
-      return !ops.empty() && sequence >= first && sequence < end && end - sequence <= kCapacity;
-    }
-    Ordinal& slot(uint64_t sequence) {
-      const uint64_t index = (sequence - first) % kCapacity;
-      if (index >= ops.size()) ops.resize(index + 1);
-      return ops[index];
-    }
+    uint64_t end() const { return first + ops.size(); }
+    bool holds(uint64_t sequence) const { return sequence >= first && sequence < end(); }
   };
 
-  Ring& current_ring() {
+  Window& current_window() {
     const uint64_t thread = at::RecordFunction::currentThreadId();
-    if (thread == last_thread_) return *last_ring_;
+    if (thread == last_thread_) return *last_window_;
     // nn.DataParallel starts new threads at every step; ids only grow, so these are long gone.
-    if (rings_.size() > 2 * kMaxThreads) {
-      std::erase_if(rings_,
-                    [&](const auto& ring) { return ring.first > kMaxThreads && ring.first + kMaxThreads < thread; });
+    if (windows_.size() > 2 * kMaxThreads) {
+      std::erase_if(windows_,
+                    [&](const auto& each) { return each.first > kMaxThreads && each.first + kMaxThreads < thread; });
     }
     last_thread_ = thread;
-    return *(last_ring_ = &rings_[thread]);
+    return *(last_window_ = &windows_[thread]);
   }
 
-  std::unordered_map<uint64_t, Ring> rings_;
+  std::unordered_map<uint64_t, Window> windows_;
   uint64_t last_thread_ = UINT64_MAX;
-  Ring* last_ring_ = nullptr;
+  Window* last_window_ = nullptr;
+  std::array<Ordinal, 32> backward_ends_{};
+  uint64_t backwards_ = 0;
 };
 
 }  // namespace gradblame::runtime
