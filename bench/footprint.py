@@ -1,12 +1,13 @@
 """Start-up, memory, trace size and the speed of analysis.
 
-python bench/footprint.py [startup] [long_run] [sizes] [large_step] [many_ranks]
+python bench/footprint.py [startup] [long_run] [sizes] [large_step] [many_ranks] [hang] [page]
 """
 
 from __future__ import annotations
 
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -29,6 +30,29 @@ for _ in range({ops}):
 second(hidden).sum().backward()
 optimizer.step()
 """
+HANG = """
+import time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+dist.barrier()
+print(time.time(), flush=True)
+if dist.get_rank() == 0:
+    dist.barrier()
+dist.all_reduce(torch.ones(1))
+"""
+MANY_PARAMETERS = """
+import time, torch
+torch.distributed.init_process_group("gloo")
+layers = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(1000)))
+layers[500].register_forward_pre_hook(lambda _, inputs: inputs[0].detach())
+model = torch.nn.parallel.DistributedDataParallel(layers, find_unused_parameters=True)
+optimizer = torch.optim.SGD(model.parameters())
+for inputs in torch.randn(10, 4):
+    model(inputs).sum().backward()
+    optimizer.step()
+torch.distributed.destroy_process_group()
+time.sleep(0.3)
+"""
+TWO_RANKS = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
 
 
 @dataclass
@@ -105,15 +129,39 @@ def large_step(folder: Path) -> None:
 
 
 def many_ranks(folder: Path) -> None:
-    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2]
-    record(folder / "real", *launch, LONG_RUN, "gpt2-16", 100)
+    record(folder / "real", *TWO_RANKS, LONG_RUN, "gpt2-16", 100)
     for ranks in (102, 1024):
         replicate(folder / "real", folder / str(ranks), ranks)
         if len(analyse(folder / str(ranks), f"{ranks} replicated ranks")["ranks"]) != ranks:
             sys.exit("the copies were not taken for one job")
 
 
-PARTS = {part.__name__: part for part in (startup, long_run, sizes, large_step, many_ranks)}
+def hang(folder: Path) -> None:
+    (folder / "hang.py").write_text(HANG)
+    command = [GRADBLAME, "run", "--kill-on-hang", "--", sys.executable, *TWO_RANKS, "hang.py"]
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as job:
+        explained = next(time.time() for line in job.stderr if "the job hangs" in line)
+        print(f"hang: explained {explained - float(job.stdout.readline()[:14]):.1f} s after the mismatch")
+        job.communicate()
+
+
+def page(folder: Path) -> None:
+    from playwright.sync_api import sync_playwright
+
+    (folder / "train.py").write_text(MANY_PARAMETERS)
+    record(folder / "real", *TWO_RANKS, folder / "train.py")
+    replicate(folder / "real", folder / "many", 64)
+    run(GRADBLAME, "report", folder / "many", "-o", folder / "page.html")
+    with sync_playwright() as playwright:
+        tab = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--no-sandbox"]).new_page()
+        start = time.perf_counter()
+        tab.goto((folder / "page.html").as_uri())
+        tab.wait_for_selector("html[data-ready]")
+        size = (folder / "page.html").stat().st_size
+        print(f"page of 2000 parameters on 64 ranks: {size / 1e6:.2f} MB, ready in {time.perf_counter() - start:.2f} s")
+
+
+PARTS = {part.__name__: part for part in (startup, long_run, sizes, large_step, many_ranks, hang, page)}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or PARTS:

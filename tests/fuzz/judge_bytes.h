@@ -26,15 +26,16 @@ inline std::string with_valid_checksums(std::string bytes) {
 
 // The input is the files of a job, end to end. Returns how many of them opened.
 inline size_t judge_bytes(std::string_view bytes) {
-  constexpr size_t kMostFiles = 4;
+  constexpr size_t kMostFiles = 4, kMostEvents = 200'000;
   const std::string_view magic(trace::kMagic.data(), trace::kMagic.size());
   Job job;
   for (size_t files = 0; !bytes.empty() && files < kMostFiles; ++files) {
     const std::string_view file = bytes.substr(0, bytes.find(magic, 1));
     bytes.remove_prefix(file.size());
     try {
-      job.processes.push_back(
-          std::make_unique<Process>(trace::Trace::parse(with_valid_checksums(std::string(file))), ""));
+      trace::Trace parsed = trace::Trace::parse(with_valid_checksums(std::string(file)));
+      // A few bytes can stand for a long run. That is no fault, and would use up the fuzzer's time.
+      if (parsed.end() < kMostEvents) job.processes.push_back(std::make_unique<Process>(std::move(parsed), ""));
     } catch (const trace::FormatError&) {
       continue;
     }
