@@ -68,6 +68,12 @@ bool trains(const Collective& call) {
          ((call.flags & flag::kGradOff) == 0 && call.peer >= 0);
 }
 
+// A forward at a line that training has not used so far, such as a callback's, is no extra step.
+bool is_new_forward(const Camp& camp) {
+  return camp.call->step > 1 && contains(describe_call(camp.process(), *camp.call), "DDP's buffers") &&
+         !made_call_before(camp, camp);
+}
+
 std::vector<std::string> parameters_in_dispute(const Camp& taker, const Camp& skipper, bool same_line) {
   std::vector<std::string> ours = taker.process().names(taker.process().list(taker.call->payload));
   if (skipper.call == nullptr || taker.call->payload == 0 || skipper.call->payload == 0) return {};
@@ -157,7 +163,7 @@ class Divergence {
     const Camp &taker = parting.first_is_taker ? one : other, &skipper = parting.first_is_taker ? other : one;
     if (taker.call == nullptr) return std::nullopt;
     finding.step = taker.call->step;
-    if (parting.type == Parting::Type::Branch) {
+    if (parting.type == Parting::Type::Branch || is_new_forward(taker)) {
       explain_branch(finding, parting.branch, taker, skipper);
     } else if (!explain_entries(finding, parting.branch, taker, skipper)) {
       explain_uneven(finding, parting, taker, skipper);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <span>
 
 #include "analyzer/wording.h"
 
@@ -194,6 +195,23 @@ bool is_plainly_extra(const Side& side, const Parting& guarded) {
   return !side.call_paired_before && guarded.branch.guard && singles_out_ranks(*guarded.branch.guard);
 }
 
+// A condition on a rank's own results or surroundings, as against one on settings or counters.
+bool may_differ_by_rank(const Guard& guard) {
+  for (const char* word :
+       {"loss", "score", "best", "acc", "metric", "improve", "nan", "finite", "random", "time", "exists"}) {
+    if (contains(guard.text, word) && !contains(guard.text, "accum")) return true;
+  }
+  return false;
+}
+
+// One rank seems to be still in a loop that the other has left for a guarded call. It may as well have left the loop
+// too, passed that call by and come round again. That is likelier if the loop's length has been seen to agree.
+bool passed_by(const Parting& left, const Side& other, const Parting& guarded) {
+  return left.branch.guard->type == Guard::Type::Loop && guarded.type == Parting::Type::Branch &&
+         guarded.branch.guard && may_differ_by_rank(*guarded.branch.guard) &&
+         (other.call_paired_before || unevenness(*left.branch.guard) <= 3);
+}
+
 Parting taken_by(bool first, Parting parting) {
   parting.first_is_taker = first;
   return parting;
@@ -218,8 +236,14 @@ Parting find_parting(const Side& first, const Side& second) {
   const Parting ours = passed_over(one, other, shared), theirs = passed_over(other, one, shared);
   if (const bool extra = is_plainly_extra(first, ours); extra != is_plainly_extra(second, theirs))
     return taken_by(extra, extra ? ours : theirs);
-  if (auto parting = left_loop(one, other, ours)) return taken_by(true, *parting);
-  if (auto parting = left_loop(other, one, theirs)) return taken_by(false, *parting);
+  for (const bool first_stays : {true, false}) {
+    const auto left = first_stays ? left_loop(one, other, ours) : left_loop(other, one, theirs);
+    if (!left) continue;
+    Parting guarded = first_stays ? theirs : ours;
+    if (!passed_by(*left, first_stays ? second : first, guarded)) return taken_by(first_stays, *left);
+    guarded.branch.other_guards.push_back(left->branch.site);
+    return taken_by(!first_stays, guarded);
+  }
   const bool behind = is_behind(one, other, shared);
   if ((behind ? ours : theirs).branch.guard) return taken_by(behind, behind ? ours : theirs);
   if (auto parting = behind ? empty_loop(one, other, shared) : empty_loop(other, one, shared))
@@ -247,6 +271,11 @@ std::optional<Branch> find_skipped_round(const Stretch& taker_stretch, const Str
       if (guards.empty() || guards[0].text.starts_with("except")) guards = handlers;
     }
     if (!guards.empty()) return branch_from(taker.process(), call, guards);
+    // The round was left out further in, where a condition that runs no op leaves no sign.
+    for (const Call& inner : std::span(taker.goal()).subspan(depth + 1)) {
+      guards = inner.origin == Origin::User ? taker.flow(inner).guards(inner.line, {}) : std::vector<Guard>();
+      if (!guards.empty()) return branch_from(taker.process(), inner, guards);
+    }
   }
   return std::nullopt;
 }

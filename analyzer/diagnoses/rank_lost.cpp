@@ -81,8 +81,9 @@ void diagnose_rank_lost(const Job& job, Findings& findings) {
       !bereaved.empty() || !std::all_of(job.processes.begin(), job.processes.end(),
                                         [&](const auto& each) { return each->collectives.size() == most_calls; });
   for (const auto& process : job.processes) {
-    if (std::find(own_errors.begin(), own_errors.end(), process->rank) != own_errors.end() && anyone_waits)
-      tell(*process, raised(*process, *last_failure(*process)));
+    const std::optional<Failure> failure = last_failure(*process);
+    if (failure && anyone_waits && std::find(own_errors.begin(), own_errors.end(), process->rank) != own_errors.end())
+      tell(*process, raised(*process, *failure));
   }
   // The launcher ends the survivors too, so a rank without a last word is the lost one only if it fell behind.
   const bool some_live = std::any_of(job.processes.begin(), job.processes.end(),

@@ -76,10 +76,10 @@ bool left_reduction_unfinished(const Process& process, uint32_t backward) {
 // The wrapper that the parameter belongs under, also if it was put into the module later.
 const Wrap* wrap_around(const Process& process, ParameterId id, Ordinal before) {
   for (auto wrap = process.wraps.rbegin(); wrap != process.wraps.rend(); ++wrap) {
-    if (wrap->reducer == 0 || wrap->ordinal > before || !process.owns(wrap->module, id)) continue;
+    if (wrap->reducer == 0 || wrap->parameters.empty() || wrap->ordinal > before || !process.owns(wrap->module, id))
+      continue;
     const bool was_there = process.parameters[id].tensor < process.parameters[wrap->parameters.back()].tensor;
-    const bool is_ignored =
-        was_there && std::find(wrap->parameters.begin(), wrap->parameters.end(), id) == wrap->parameters.end();
+    const bool is_ignored = was_there && !has_parameter(wrap->parameters, id);
     return is_ignored || process.groups.at(process.reducers.at(wrap->reducer).group).size < 2 ? nullptr : &*wrap;
   }
   return nullptr;

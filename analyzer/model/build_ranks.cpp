@@ -58,6 +58,7 @@ void ProcessBuilder::add_collective(const Event& event) {
 
 void ProcessBuilder::add_reducer(const Event& event) {
   process_.reducers[event.subject] = {event.stack, static_cast<uint32_t>(event.value), declare_all(event.inputs)};
+  process_.groups.try_emplace(static_cast<uint32_t>(event.value));  // A damaged trace may never declare it.
   if (!process_.wraps.empty() && process_.wraps.back().reducer == 0) process_.wraps.back().reducer = event.subject;
 }
 
