@@ -88,13 +88,14 @@ def startup(folder: Path) -> None:
     program = ["-c", "import os, time, torch; print(time.time(), flush=True); os._exit(0)"]
     ways = [lambda: run(sys.executable, *program), lambda: record(folder, *program)]
     extras = []
-    for turn in range(9):
+    for turn in range(15):
         delays = {}
         for index in (turn % 2, 1 - turn % 2):
             start = time.time()
             delays[index] = float(ways[index]().output) - start
         extras.append(delays[1] - delays[0])
-    print(f"start-up: {statistics.median(extras):+.2f} s, the median of {len(extras)} pairs")
+    low, middle, high = statistics.quantiles(extras, method="inclusive")
+    print(f"start-up: {middle:+.2f} s ({low:+.2f} to {high:+.2f}), {len(extras)} pairs")
 
 
 def long_run(folder: Path) -> None:

@@ -22,6 +22,8 @@ GRADBLAME = os.environ.get("GRADBLAME_PROGRAM", "gradblame")
 STEPPER = Path(__file__).with_name("stepper.py")
 # Left to itself, malloc returns memory in one process and not in another, which moves a step by a tenth.
 SETTINGS = {"OMP_NUM_THREADS": "1", "MALLOC_TRIM_THRESHOLD_": str(1 << 32), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
+# A second plain run shows the noise.
+CLOSE_TO_PLAIN = ("gradblame", "plain")
 
 
 class Job(contextlib.AbstractContextManager):
@@ -38,7 +40,14 @@ class Job(contextlib.AbstractContextManager):
     def turn(self) -> float:
         for rank in self.ranks:
             print(file=rank.stdin, flush=True)
-        return max(float(rank.stdout.readline() or sys.exit(rank.stderr.read())) for rank in self.ranks)
+        return max(self.answer(rank) for rank in self.ranks)
+
+    @staticmethod
+    def answer(rank: subprocess.Popen[str]) -> float:
+        if line := rank.stdout.readline():
+            return float(line)
+        sys.stderr.write(rank.stderr.read())
+        raise ChildProcessError(f"ended with status {rank.wait()}")
 
     def __exit__(self, *_: object) -> None:
         for rank in self.ranks:
@@ -63,13 +72,18 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--ranks", type=int, default=1, help="more than one trains under DDP")
     parser.add_argument("--tools", nargs="+", default=["gradblame", "detect_anomaly"], help="see stepper.py")
-    parser.add_argument("--seconds", type=float, default=30, help="for gradblame; the other tools get a sixth")
+    parser.add_argument("--seconds", type=float, default=30, help="for gradblame and plain; the others get a sixth")
     options = parser.parse_args()
     for workload in options.workloads:
         with Job("plain", workload, options) as plain:
             for tool in options.tools:
                 with Job(tool, workload, options) as observed:
-                    row = compare(plain, observed, options.seconds / (1 if tool == "gradblame" else 6))
+                    try:
+                        row = compare(plain, observed, options.seconds / (1 if tool in CLOSE_TO_PLAIN else 6))
+                    except ChildProcessError as error:
+                        if tool in CLOSE_TO_PLAIN:
+                            raise
+                        row = str(error)
                 print(f"{workload:9} {options.ranks} {tool:15} {row}", flush=True)
 
 
