@@ -15,6 +15,8 @@ PYTEST = $(VENV)/bin/python -m pytest -q -n $(JOBS) --dist loadgroup --durations
 PLATFORM = manylinux_$(shell getconf GNU_LIBC_VERSION | tr -dc 0-9. | tr . _)_$(shell uname -m)
 MAKEFLAGS += --no-print-directory
 export CMAKE_BUILD_PARALLEL_LEVEL = $(JOBS)
+# Containers often set this, and each `import torch` then takes twice as long.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup tools python-packages test-packages wheel sdist demo test unit-test e2e-test slow-test oldest-test matrix \
   gpu-check sanitize fuzz bench sweep lint format
