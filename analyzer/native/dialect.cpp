@@ -54,7 +54,14 @@ constexpr auto kPhrases = std::to_array<Phrase>({
 // These need Python's wrapper or its checkpoints.
 constexpr std::array kOnlyInPython = {"ddp.join()", "use_reentrant"};
 
+// A C++ module has no requires_grad_. Only its parameters have.
+void freeze_one_by_one(std::string& text) {
+  const size_t start = text.find("freeze them with "), call = text.find("requires_grad_(", start);
+  if (call != std::string::npos) text.replace(start, call - start, "freeze each of them with ");
+}
+
 void reword(std::string& text) {
+  freeze_one_by_one(text);
   std::string reworded;
   for (std::string_view rest = text; !rest.empty();) {
     const auto* phrase = std::find_if(kPhrases.begin(), kPhrases.end(),

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <netinet/in.h>
+#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -39,6 +40,7 @@ inline int run_ranks(int size, const std::function<void(const Group&)>& train) {
   c10d::TCPStoreOptions options;
   options.port = ntohs(address.sin_port);
   options.waitWorkers = false;
+  options.useLibUV = false;  // Older versions of that server cannot take a socket that is already open.
 
   std::set<pid_t> running;
   for (int rank = 0; rank < size; ++rank) {
@@ -46,6 +48,7 @@ inline int run_ranks(int size, const std::function<void(const Group&)>& train) {
     TORCH_CHECK(child >= 0, "cannot start a rank");
     running.insert(child);
     if (child != 0) continue;
+    prctl(PR_SET_PDEATHSIG, SIGTERM);
     close(listener);
     train(join_group(options, rank, size));
     std::fflush(stdout);

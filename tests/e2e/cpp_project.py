@@ -12,7 +12,7 @@ from harness import PYTHON, ROOT, Recorded, blamed_line, execute, gradblame, mar
 
 # A folder that keeps the builds from one run of the tests to the next.
 KEPT_BUILDS = "GRADBLAME_TEST_BUILDS"
-FIND_TORCH = "import importlib.util as u, sys; print(u.find_spec('torch').submodule_search_locations[0], sys.prefix)"
+FIND_TORCH = "import importlib.util as u, sys; print(sys.prefix, u.find_spec('torch').submodule_search_locations[0])"
 
 
 def succeed(command, folder):
@@ -22,7 +22,7 @@ def succeed(command, folder):
 
 
 def torch_prefixes():
-    """A wheel keeps its CMake files in the package, and conda in the environment."""
+    """A wheel keeps LibTorch in the package. Conda keeps it in the environment, and only links to it from there."""
     return ";".join(succeed([PYTHON, "-c", FIND_TORCH], ROOT).stdout.split())
 
 
