@@ -57,12 +57,13 @@ def main():
     parser = runs.options(__doc__)
     parser.add_argument("--faults", type=int, default=500, help="how many must take effect")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS, help="run only these kinds' shares")
     options = parser.parse_args()
     total = Counter()
     with runs.warm_python():
         plain = {model: runs.plain_run(options.folder, model) for model in runs.models(options.folder)[0]}
         healthy = {model: result for model, result in plain.items() if result["status"] == 0}
-        for kind in KINDS:
+        for kind in options.kinds:
             total += (verdicts := inject_kind(options, kind, healthy))
             print(f"{kind}: {dict(verdicts)}", flush=True)
     print(f"all: {dict(total)}")
