@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -7,6 +8,13 @@ import pytest
 
 sys.path.insert(0, str(Path(__file__).parent / "e2e"))
 pytest.register_assert_rewrite("harness", "checking")
+
+
+def pytest_configure():
+    """`nohup` and a shell's `&` ignore these signals, and children would inherit that. They inherit no handler."""
+    for number in (signal.SIGHUP, signal.SIGINT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(scope="session", autouse=True)
