@@ -78,6 +78,19 @@ bool opens_with(std::string_view text, std::initializer_list<std::string_view> w
 bool is_condition(std::string_view text) { return opens_with(text, {"if", "elif", "else", "case", "except"}); }
 bool is_loop(std::string_view text) { return opens_with(text, {"for", "while", "async for"}); }
 
+// `done or call()`: outside all brackets stands an operator that can leave out a call.
+bool short_circuits(std::string_view text) {
+  int depth = 0;
+  for (size_t at = 0; at < text.size(); ++at) {
+    const std::string_view rest = text.substr(at);
+    depth += static_cast<int>(rest[0] == '(' || rest[0] == '[') - static_cast<int>(rest[0] == ')' || rest[0] == ']');
+    const auto starts = [&](std::string_view word) { return rest.starts_with(word); };
+    if (depth == 0 && (starts(" and ") || starts(" or ") || starts(" && ") || starts(" || ")))
+      return contains(rest, "(") && !is_loop(text);
+  }
+  return false;
+}
+
 bool is_native(std::string_view file) {
   const std::string_view extension = file.substr(std::min(file.rfind('.'), file.size()));
   return extension.starts_with(".c") || extension.starts_with(".h");
@@ -100,6 +113,8 @@ ControlFlow::ControlFlow(const Code& code, const Call& call) {
     } else if (!text.empty()) {
       statements_.push_back({line, line, source.find_first_not_of(" \t"), text});
     }
+    if ((mentions(text, "if") || contains(" " + text, " ? ")) && statements_.back().choice == 0)
+      statements_.back().choice = line;
   }
   std::vector<size_t> open;
   for (size_t index = 0; index < statements_.size(); ++index) {
@@ -189,13 +204,13 @@ std::vector<Guard> ControlFlow::guards(uint32_t target, std::set<uint32_t> ran) 
   const bool chooses = (mentions(text, "if") && !opens_with(text, {"elif"})) || contains(text, " ? ");
   if (chooses && (ran.contains(statements_[goal].first) || !is_condition(text) ||
                   statements_[goal].block_end == statements_[goal].last)) {
-    return {guard(goal, Guard::Type::Condition)};
+    return {{Guard::Type::Condition, std::max(statements_[goal].choice, statements_[goal].first), text}};
   }
   // The line ran in another round of its loop, so the loop's other lines prove nothing about this round.
   if (const std::vector<Guard> loops = loops_around(target); ran.contains(statements_[goal].first) && !loops.empty()) {
     std::erase_if(ran, [&](uint32_t line) { return encloses(loops[0], line); });
   } else if (ran.contains(statements_[goal].first)) {
-    return {};
+    return short_circuits(text) ? std::vector{guard(goal, Guard::Type::Condition)} : std::vector<Guard>();
   }
   std::vector<std::pair<int, Guard>> found;
   const auto consider = [&](size_t index, Guard::Type type, bool certain) {
@@ -214,6 +229,7 @@ std::vector<Guard> ControlFlow::guards(uint32_t target, std::set<uint32_t> ran) 
     if (is_condition(statements_[parent].text))
       consider(parent, Guard::Type::Condition, ran_in_body(head_of_chain(parent), ran));
   }
+  if (short_circuits(text)) consider(goal, Guard::Type::Condition, false);
   std::stable_sort(found.begin(), found.end(),
                    [](const auto& left, const auto& right) { return left.first > right.first; });
   std::vector<Guard> ranked;
@@ -238,6 +254,20 @@ std::vector<Guard> ControlFlow::jumps_in(const Guard& loop) const {
     if (is_jump(index)) jumps.push_back(guard(head_of_chain(index), Guard::Type::Jump));
   }
   return jumps;
+}
+
+std::vector<Guard> ControlFlow::exits_in(const Guard& loop) const {
+  std::vector<Guard> exits;
+  for (size_t index = index_of(loop.line) + 1; index < statements_.size() && encloses(loop, statements_[index].first);
+       ++index) {
+    const Statement& statement = statements_[index];
+    const size_t condition = is_condition(statement.text) ? index : statement.parent;
+    const bool ends = contains(statement.text, "exit(") || contains(statement.text, "quit(") ||
+                      contains(statement.text, "raise SystemExit");
+    if (ends && condition != SIZE_MAX && is_condition(statements_[condition].text))
+      exits.push_back(guard(head_of_chain(condition), Guard::Type::Jump));
+  }
+  return exits;
 }
 
 bool is_name_letter(char letter) { return std::isalnum(static_cast<unsigned char>(letter)) != 0 || letter == '_'; }

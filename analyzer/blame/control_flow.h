@@ -26,6 +26,7 @@ class ControlFlow {
     std::string text;  // Without comments, and without the strings that are not plain words.
     size_t parent = SIZE_MAX;
     uint32_t block_end = 0;  // The last line of its body, or its own.
+    uint32_t choice = 0;     // Its first line that has an `if` or a `?`.
   };
 
   ControlFlow(const Code& code, const Call& call);
@@ -41,6 +42,7 @@ class ControlFlow {
 
   std::vector<Guard> loops_around(uint32_t line) const;  // Innermost first.
   std::vector<Guard> jumps_in(const Guard& loop) const;
+  std::vector<Guard> exits_in(const Guard& loop) const;  // The conditions that end the program.
   bool encloses(const Guard& block, uint32_t line) const;
 
  private:

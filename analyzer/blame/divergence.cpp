@@ -304,7 +304,13 @@ class Divergence {
                   : "let the ranks decide together: all_reduce or broadcast the condition"};
     if (!is_header) return;
     if (!trains(*taker.call)) {
-      finding.fixes.emplace_back("or collect the results locally, and exchange them once after the loop");
+      finding.message =
+          fmt::format("{} went round a loop less often than {}", rank_phrase(skipper.ranks), rank_phrase(taker.ranks));
+      finding.cause.label = "The number of rounds differs here";
+      finding.fixes = {
+          "give every rank the same number of rounds; a loader needs its remainder dropped or padded, as "
+          "DistributedSampler does",
+          "or collect the results locally, and exchange them once after the loop"};
     } else if (!taker.process().reducers.empty()) {
       finding.fixes.emplace_back("or run the loop inside `with ddp.join():`");
     }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "analyzer/blame/dropped.h"
 #include "analyzer/blame/other_cuts.h"
 #include "analyzer/blame/unread.h"
 
@@ -33,6 +34,7 @@ class Explainer {
     }
     fold_starved_checkpoints();
     for (LostGradient& group : std::span(groups_).first(std::min(groups_.size(), kMostToldInFull))) {
+      if (group.cut.cause.kind == "output-dropped") tell_dropping_condition(job_, forward_, backward_, group);
       const NodeId blamed = graph_.node_at(group.blamed_op);
       if (group.trails.empty() || blamed == kNone || graph_.node(blamed).barrier == Barrier::None) continue;
       tell_parallel_cuts(forward_, group);

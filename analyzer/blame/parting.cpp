@@ -43,7 +43,9 @@ std::vector<Guard> handlers_after(const ControlFlow& flow, const Guard& loop, ui
   std::vector<Guard> handlers;
   for (uint32_t line = loop.line + 1; flow.encloses(loop, line); ++line) {
     const Guard handler{Guard::Type::Jump, line, std::string(flow.statement_text(line))};
-    if (flow.statement_line(line) != line || !handler.text.starts_with("except")) continue;
+    if (flow.statement_line(line) != line) continue;
+    if (contains(handler.text, "suppress(") && flow.encloses(handler, target)) handlers.push_back(handler);
+    if (!handler.text.starts_with("except")) continue;
     const uint32_t last = last_statement(flow, handler);
     if (mentions(flow.statement_text(last), "continue")) {
       handlers.push_back({Guard::Type::Jump, last, handler.text});
@@ -67,9 +69,9 @@ int unevenness(const Guard& loop) {
 }
 
 // A limit on a counter is the same on every rank, and a jump that follows ops would have shown as an extra round.
-int likelihood(const ControlFlow& flow, const Guard& guard, bool follows_ops) {
+int likelihood(const Guard& guard, bool leaves, bool follows_ops) {
   if (singles_out_ranks(guard)) return 8;
-  if (!leaves_loop(flow, guard)) return follows_ops || guard.type != Guard::Type::Jump ? 2 : 6;
+  if (!leaves) return follows_ops || guard.type != Guard::Type::Jump ? 2 : 6;
   for (const char* counter : {"step", "iter", "idx", "index", "max_", "limit", "dry_run", "debug"}) {
     if (contains(guard.text, counter)) return 2;
   }
@@ -102,9 +104,30 @@ void add_suspects(const Route& taker, size_t depth, const Guard& loop, std::vect
     const auto is_known = [&](const Suspect& known) { return known.depth == depth && known.guard.line == guard.line; };
     if (std::any_of(suspects.begin(), suspects.end(), is_known)) continue;
     const bool follows_ops = first_op != work.end() && first_op->first <= guard.line;
-    suspects.push_back({likelihood(flow, guard, follows_ops) - 2 * discount, depth, guard,
-                        leaves_loop(flow, guard) ? Parting::Type::LeftLoop : Parting::Type::DroppedRound});
+    const bool leaves = leaves_loop(flow, guard);
+    suspects.push_back({likelihood(guard, leaves, follows_ops) - 2 * discount, depth, guard,
+                        leaves ? Parting::Type::LeftLoop : Parting::Type::DroppedRound});
   }
+}
+
+// The conditions at which a rank that made no further call may have ended its program: those that follow the last
+// line it ran with no op in between.
+std::vector<Guard> exits_taken(const Route& taker, const Route& skipper, size_t depth) {
+  const Call& call = taker.goal()[depth];
+  const ControlFlow& flow = taker.flow(call);
+  const std::vector<Guard> loops = flow.loops_around(call.line);
+  const Route::Rounds rounds = skipper.rounds(taker.goal(), depth);
+  if (!skipper.goal().empty() || call.origin != Origin::User || loops.empty() || rounds.empty() ||
+      rounds.back().empty())
+    return {};
+  const uint32_t last = *rounds.back().rbegin();
+  const auto work = taker.work(taker.goal(), depth);
+  const auto next_op = work.upper_bound(last);
+  std::vector<Guard> exits = flow.exits_in(loops[0]);
+  std::erase_if(exits, [&](const Guard& exit) {
+    return !flow.encloses(exit, last) && (exit.line < last || (next_op != work.end() && next_op->first <= exit.line));
+  });
+  return exits;
 }
 
 // The trace cannot tell these apart, so the likeliest is blamed and its close rivals are shown with it.
@@ -145,6 +168,8 @@ Parting passed_over(const Route& taker, const Route& skipper, size_t shared) {
         return at(inner, within);
     }
     if (!guards.empty()) return at(depth, guards);
+    if (const auto exits = exits_taken(taker, skipper, depth); !exits.empty() && exits[0].line < goal[depth].line)
+      return {.branch = branch_from(taker.process(), goal[depth], exits), .type = Parting::Type::LeftLoop};
   }
   return at(goal.size() - 1, {});
 }
@@ -162,6 +187,8 @@ std::optional<Parting> left_loop(const Route& taker, const Route& skipper, const
       const size_t theirs = skipper.rounds(taker.goal(), depth).size();
       went_round = went_round || (theirs > 0 && taker.rounds(taker.goal(), depth).size() > theirs);
       add_suspects(taker, depth, loop, suspects);
+      for (const Guard& exit : exits_taken(taker, skipper, depth))
+        suspects.push_back({likelihood(exit, true, true), depth, exit, Parting::Type::LeftLoop});
     }
   }
   if (suspects.empty() || (!went_round && guarded.branch.guard)) return std::nullopt;

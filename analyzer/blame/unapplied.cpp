@@ -184,7 +184,8 @@ std::vector<Finding> UnappliedExplainer::explain(ParameterId id) {
     backward_ = first;
     reads_ = first_reads(graph_.emplace(ValueGraph::leading_to(process_, first)), first);
   }
-  if (is_generated(*graph_, id)) return {};
+  const ParameterId original = original_of(*graph_, id);
+  if (is_generated(*graph_, id) || (original != kNone && copies_.cut_of(original) != nullptr)) return {};
   for (const auto& [number, optimizer] : process_.optimizers) {
     const Site built = process_.site(optimizer.built_at);
     if (has_parameter(process_.list(optimizer.stand_ins), id)) {

@@ -1,6 +1,7 @@
 // Explains why no optimizer holds a parameter that gets gradients.
 #pragma once
 
+#include "analyzer/blame/copies.h"
 #include "analyzer/model/value_graph.h"
 
 namespace gradblame {
@@ -21,6 +22,7 @@ class UnappliedExplainer {
   uint32_t backward_ = kNone;  // The one that the graph and the reads are of.
   std::optional<ValueGraph> graph_;
   std::vector<StackId> reads_;
+  RepeatedCopies copies_{process_};
 };
 
 }  // namespace gradblame

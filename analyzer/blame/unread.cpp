@@ -6,6 +6,7 @@
 #include <cctype>
 
 #include "analyzer/blame/branch.h"
+#include "analyzer/blame/copies.h"
 #include "analyzer/blame/other_cuts.h"
 #include "analyzer/wording.h"
 
@@ -14,37 +15,6 @@ namespace {
 
 constexpr size_t kMostGraphs = 12;
 constexpr uint32_t kLongestMethod = 1000;
-
-// A backward, on any rank, that did reach a parameter.
-struct Taker {
-  const Process* process;
-  size_t backward;
-  ParameterId parameter;
-};
-
-std::optional<Taker> find_taker(const Job& job, const Process& own, size_t backward, ParameterId id) {
-  const Parameter& parameter = own.parameters[id];
-  if (parameter.gradients > 0)
-    return Taker{&own, parameter.last_gradient < backward ? parameter.last_gradient : parameter.first_gradient, id};
-  for (const auto& process : job.processes) {
-    const std::optional<ParameterId> same = process->parameter_named(parameter.name);
-    if (same && process->parameters[*same].gradients > 0)
-      return Taker{process.get(), process->parameters[*same].first_gradient, *same};
-  }
-  // A later backward that failed may have stopped before it came to the parameter.
-  if (backward + 1 < own.backwards.size() && own.backwards.back().failed())
-    return Taker{&own, own.backwards.size() - 1, id};
-  return std::nullopt;
-}
-
-// The parameter that a deep copy was made from: Parameter(original.data.clone()).
-ParameterId original_of(const ValueGraph& graph, ParameterId copy) {
-  NodeId id = graph.maker_of(graph.process().parameters[copy].tensor);
-  if (id == kNone || !graph.process().code.has_file(graph.node(id).stack, "/copy.py")) return kNone;
-  while (id != kNone && !graph.inputs(id).empty() && graph.inputs(id)[0].parameter == kNone)
-    id = graph.inputs(id)[0].from;
-  return id != kNone && !graph.inputs(id).empty() ? graph.inputs(id)[0].parameter : kNone;
-}
 
 // Equal for the same parameter of numbered siblings, such as experts.
 std::string family_of(std::string name) {
@@ -74,7 +44,7 @@ class UnreadExplainer {
   std::vector<LostGradient> explain(const ParameterList& unread) {
     ParameterList never_taken;
     for (const ParameterId id : unread) {
-      if (!add_to_branch(id)) never_taken.push_back(id);
+      if (!add_to_branch(id) && !add_to_copy(id)) never_taken.push_back(id);
     }
     for (const ParameterId id : never_taken) {
       const auto sibling = family_groups_.find(family_of(process_.parameters[id].name));
@@ -106,6 +76,12 @@ class UnreadExplainer {
     groups_[known->second].parameters.push_back(id);
     family_groups_[family] = known->second;
     return true;
+  }
+
+  bool add_to_copy(ParameterId id) {
+    const Cut* cut = forward_.all_reads(id).empty() ? nullptr : copies_.cut_of(id);
+    if (cut != nullptr) groups_[group_for({.cut = *cut, .reaches_loss = true})].parameters.push_back(id);
+    return cut != nullptr;
   }
 
   LostGradient skipped(const Taker& taker, StackId read) const {
@@ -224,6 +200,7 @@ class UnreadExplainer {
   const Process& process_;
   size_t backward_;
   Coverage coverage_;
+  RepeatedCopies copies_{process_};
   std::map<TensorId, StackId> made_trainable_at_;
   std::set<ModuleId> used_;
   std::set<std::string> used_families_;
@@ -237,34 +214,25 @@ class UnreadExplainer {
 
 }  // namespace
 
+std::optional<Taker> find_taker(const Job& job, const Process& own, size_t backward, ParameterId id) {
+  const Parameter& parameter = own.parameters[id];
+  if (parameter.gradients > 0)
+    return Taker{&own, parameter.last_gradient < backward ? parameter.last_gradient : parameter.first_gradient, id};
+  for (const auto& process : job.processes) {
+    const std::optional<ParameterId> same = process->parameter_named(parameter.name);
+    if (same && process->parameters[*same].gradients > 0)
+      return Taker{process.get(), process->parameters[*same].first_gradient, *same};
+  }
+  // A later backward that failed may have stopped before it came to the parameter.
+  if (backward + 1 < own.backwards.size() && own.backwards.back().failed())
+    return Taker{&own, own.backwards.size() - 1, id};
+  return std::nullopt;
+}
+
 std::vector<LostGradient> explain_unread(const Job& job, const Forward& forward, size_t backward,
                                          const ParameterList& unread) {
   if (unread.empty() || forward.end() == 0) return {};
   return UnreadExplainer(job, forward, backward, unread).explain(unread);
-}
-
-std::optional<LostGradient> explain_constant_loss(const Job& job, const Process& process, size_t backward) {
-  const Backward& own = process.backwards[backward];
-  const Coverage coverage(process, ValueGraph::leading_to(process, backward).forward_start(backward), own.begin);
-  for (const auto& taker : job.processes) {
-    const auto usual = std::find_if(taker->backwards.rbegin(), taker->backwards.rend(), [&](const Backward& each) {
-      return each.reached != 0 && taker->code.line_key(each.stack) == process.code.line_key(own.stack);
-    });
-    if (usual == taker->backwards.rend()) continue;
-    const ValueGraph graph = ValueGraph::leading_to(*taker, static_cast<size_t>(taker->backwards.rend() - usual - 1));
-    const std::vector<bool> live = graph.ancestors(graph.losses(*usual), true);
-    for (NodeId id = 0; id < live.size(); ++id) {
-      const Call call = taker->code.call(live[id] ? taker->code.location(graph.node(id).stack) : 0);
-      const std::set<uint32_t>* ran = live[id] ? coverage.lines(Coverage::key_of(*taker, call)) : nullptr;
-      if (!live[id] || (ran != nullptr && ran->contains(call.line))) continue;
-      return LostGradient{
-          .cut = {{"branch", "This condition left the model out of the loss",
-                   find_branch(*taker, call.stack, coverage).site},
-                  "keep the model in the graph on this side too: use `output.sum() * 0` in place of a new constant"},
-          .reaches_loss = true};
-    }
-  }
-  return std::nullopt;
 }
 
 }  // namespace gradblame

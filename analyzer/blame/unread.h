@@ -6,10 +6,16 @@
 
 namespace gradblame {
 
+// A backward, on any rank, that did reach a parameter.
+struct Taker {
+  const Process* process;
+  size_t backward;
+  ParameterId parameter;
+};
+
+std::optional<Taker> find_taker(const Job& job, const Process& own, size_t backward, ParameterId id);
+
 std::vector<LostGradient> explain_unread(const Job& job, const Forward& forward, size_t backward,
                                          const ParameterList& unread);
-
-// The condition that kept this backward's loss from the ops that another backward's loss came from.
-std::optional<LostGradient> explain_constant_loss(const Job& job, const Process& process, size_t backward);
 
 }  // namespace gradblame

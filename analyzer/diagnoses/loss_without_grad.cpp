@@ -5,7 +5,7 @@
 #include <set>
 
 #include "analyzer/blame/advice.h"
-#include "analyzer/blame/unread.h"
+#include "analyzer/blame/dropped.h"
 #include "analyzer/diagnoses/diagnoses.h"
 #include "analyzer/wording.h"
 
@@ -86,7 +86,7 @@ std::optional<LostGradient> root_cause(const Job& job, const Process& process, s
   const auto by_time = [](const LostGradient& lost) { return lost.blamed_op; };
   if (!frozen.empty() && (left_out.empty() || has_trained))
     return merged(frozen, by_time, "The others were frozen here");
-  if (std::optional<LostGradient> constant = explain_constant_loss(job, process, index)) return constant;
+  if (std::optional<LostGradient> constant = explain_constant_loss(job, process, index, groups)) return constant;
   if (!left_out.empty()) return merged(left_out, by_time, "Other trainable parameters stay out of the loss here");
   return LostGradient{.cut = {{.label = "No parameter's value was seen to flow into this loss"},
                               "compute the loss from the model's output with torch ops",
