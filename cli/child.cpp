@@ -1,13 +1,38 @@
 #include "cli/child.h"
 
 #include <spawn.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <filesystem>
+#include <fstream>
+#include <sstream>
 #include <system_error>
+#include <thread>
 
 namespace gradblame::cli {
+namespace {
+
+constexpr std::chrono::milliseconds kBetweenLooks{50};
+
+// Their numbers cannot be reused until this process has waited for them.
+std::vector<pid_t> own_children() {
+  std::vector<pid_t> children;
+  std::error_code ignored;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc", ignored)) {
+    std::string status;
+    std::getline(std::ifstream(entry.path() / "stat"), status);
+    pid_t parent = 0;
+    char state = 0;
+    std::istringstream(status.substr(status.rfind(')') + 1)) >> state >> parent;
+    if (parent == getpid()) children.push_back(std::stoi(status));
+  }
+  return children;
+}
+
+}  // namespace
 
 Child::Child(const std::vector<std::string>& command) {
   sigemptyset(&forwarded_);
@@ -43,6 +68,26 @@ std::optional<int> Child::wait(std::chrono::milliseconds patience) {
   }
   sigprocmask(SIG_SETMASK, &original_mask_, nullptr);
   return status;
+}
+
+// A rank that waits in a collective never runs its handler for SIGTERM, and would outlive its launcher.
+int Child::end(std::chrono::seconds grace) {
+  using Clock = std::chrono::steady_clock;
+  prctl(PR_SET_CHILD_SUBREAPER, 1);
+  send(SIGTERM);
+  const Clock::time_point deadline = Clock::now() + grace;
+  std::optional<int> status;
+  while (!(status = wait(kBetweenLooks))) {
+    if (Clock::now() >= deadline) send(SIGKILL);
+  }
+  // One that is stuck in a driver does not end even then.
+  for (auto orphans = own_children(); !orphans.empty() && Clock::now() < deadline + grace; orphans = own_children()) {
+    for (const pid_t orphan : orphans) {
+      if (waitpid(orphan, nullptr, WNOHANG) == 0 && Clock::now() >= deadline) kill(orphan, SIGKILL);
+    }
+    std::this_thread::sleep_for(kBetweenLooks);
+  }
+  return *status;
 }
 
 void Child::send(int signal) const { kill(pid_, signal); }

@@ -18,9 +18,13 @@ class Child {
 
   // Its wait status, if it ends within `patience`.
   std::optional<int> wait(std::chrono::milliseconds patience);
-  void send(int signal) const;
+
+  // Ends the command and all that it started: with SIGTERM, and after `grace` with SIGKILL. Returns its wait status.
+  int end(std::chrono::seconds grace);
 
  private:
+  void send(int signal) const;
+
   pid_t pid_ = 0;
   sigset_t forwarded_{}, original_mask_{};
 };

@@ -23,7 +23,7 @@ using std::chrono::seconds;
 
 constexpr int kCannotExecute = 126, kNotFound = 127;  // As in a shell.
 constexpr uint64_t kSmallestMaxSize = 1U << 20;
-constexpr int kSecondsBeforeKill = 30;
+constexpr seconds kGraceBeforeKill{10};
 
 struct RunOptions {
   std::string folder = kDefaultFolder;
@@ -82,15 +82,14 @@ void write_pages_of_hang(const RunOptions& options, int run) try {
 
 int supervise(Child& child, const RunOptions& options, int run) {
   HangWatch watch(options.folder, run, seconds(options.silence_seconds));
-  bool hangs = false;
-  for (int hung_for = 0;;) {
+  for (bool hangs = false;;) {
     if (const std::optional<int> status = child.wait(seconds(1))) return *status;
-    const bool hung_before = std::exchange(hangs, hung_for > 0 || watch.poll());
-    if (hangs && !hung_before && !options.kill_on_hang) write_pages_of_hang(options, run);
-    if (!hangs || !options.kill_on_hang) continue;
-    if (hung_for == 0) say("ending the command, as --kill-on-hang asks");
-    if (hung_for == 0 || hung_for == kSecondsBeforeKill) child.send(hung_for == 0 ? SIGTERM : SIGKILL);
-    ++hung_for;
+    const bool hung_before = std::exchange(hangs, watch.poll());
+    if (hangs && options.kill_on_hang) {
+      say("ending the command, as --kill-on-hang asks");
+      return child.end(kGraceBeforeKill);
+    }
+    if (hangs && !hung_before) write_pages_of_hang(options, run);
   }
 }
 

@@ -64,6 +64,16 @@ def test_kill_on_hang_ends_the_job(tmp_path):
     run.assert_blames("rank-divergence", "backward-skipped")
 
 
+def test_kill_on_hang_ends_ranks_that_outlive_their_launcher(tmp_path):
+    stubborn = (
+        "import signal\nsignal.signal(signal.SIGTERM, signal.SIG_IGN)\nopen(f'pid-{rank}', 'w').write(str(os.getpid()))"
+    )
+    (tmp_path / "train.py").write_text(program(stubborn, SKIPPED_STEP))
+    ended = gradblame("run", "--kill-on-hang", "--", *launcher(2, cold=True), folder=tmp_path)
+    assert "error[rank-divergence]" in ended.stderr
+    assert [os.path.exists("/proc/" + path.read_text()) for path in tmp_path.glob("pid-*")] == [False, False]
+
+
 def test_slow_rank_is_shown_but_not_blamed(tmp_path):
     waiting = "while rank == 1 and step == 2 and not os.path.exists('go'):\n        time.sleep(0.1)"
     job = start_job(tmp_path, TRAINING.format(waiting), "--kill-on-hang", "--silence", "4")
