@@ -68,6 +68,31 @@ Lane& lane_of(Channel& channel, const Process& process) {
   return channel.lanes.back();
 }
 
+std::optional<Mismatch> find_mismatch(const Channel& channel, bool compares_payloads) {
+  const Lane& longest =
+      *std::max_element(channel.lanes.begin(), channel.lanes.end(),
+                        [](const Lane& left, const Lane& right) { return left.count() < right.count(); });
+  PayloadComparer payloads;
+  for (size_t index = 0; index < longest.calls.size(); ++index) {
+    const uint64_t number = longest.numbers[index];
+    const Collective& reference = *longest.calls[index];
+    std::optional<Mismatch::Type> type;
+    for (const Lane& lane : channel.lanes) {
+      const Collective* call = lane.call_number(number);
+      if (call == nullptr) {
+        if (number >= lane.count() && !type && lane.process->trace.cut_short().empty())
+          type = Mismatch::Type::Unanswered;
+      } else if (!can_pair(*longest.process, reference, *lane.process, *call)) {
+        return Mismatch{Mismatch::Type::Different, &channel, number};
+      } else if (compares_payloads && payloads.differ(*longest.process, reference, *lane.process, *call)) {
+        type = Mismatch::Type::Crossed;
+      }
+    }
+    if (type) return Mismatch{*type, &channel, number};
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 const Collective* Lane::call_number(uint64_t number) const {
@@ -123,29 +148,10 @@ std::vector<Channel> channels_of(const Job& job) {
 }
 
 std::optional<Mismatch> first_mismatch(const Channel& channel) {
-  const Lane& longest =
-      *std::max_element(channel.lanes.begin(), channel.lanes.end(),
-                        [](const Lane& left, const Lane& right) { return left.count() < right.count(); });
-  PayloadComparer payloads;
-  for (size_t index = 0; index < longest.calls.size(); ++index) {
-    const uint64_t number = longest.numbers[index];
-    const Collective& reference = *longest.calls[index];
-    std::optional<Mismatch::Type> type;
-    for (const Lane& lane : channel.lanes) {
-      const Collective* call = lane.call_number(number);
-      if (call == nullptr) {
-        if (number >= lane.count() && !type && lane.process->trace.cut_short().empty())
-          type = Mismatch::Type::Unanswered;
-      } else if (!can_pair(*longest.process, reference, *lane.process, *call)) {
-        return Mismatch{Mismatch::Type::Different, &channel, number};
-      } else if (!channel.is_point_to_point && payloads.differ(*longest.process, reference, *lane.process, *call)) {
-        type = Mismatch::Type::Crossed;
-      }
-    }
-    if (type) return Mismatch{*type, &channel, number};
-  }
-  return std::nullopt;
+  return find_mismatch(channel, !channel.is_point_to_point);
 }
+
+std::optional<Mismatch> first_stop(const Channel& channel) { return find_mismatch(channel, false); }
 
 std::string signature_of(const Process& process, const Collective& call) {
   const std::string_view op = op_of(process, call);

@@ -40,6 +40,7 @@ struct Mismatch {
 
 std::vector<Channel> channels_of(const Job& job);
 std::optional<Mismatch> first_mismatch(const Channel& channel);
+std::optional<Mismatch> first_stop(const Channel& channel);  // The first that is not Crossed.
 
 // Equal for calls that pair up and carry the same thing.
 std::string signature_of(const Process& process, const Collective& call);

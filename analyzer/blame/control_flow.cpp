@@ -247,6 +247,19 @@ std::vector<Guard> ControlFlow::loops_around(uint32_t line) const {
   return loops;
 }
 
+std::optional<Guard> ControlFlow::function_around(uint32_t line) const {
+  const size_t function = index_of(line) == SIZE_MAX ? SIZE_MAX : function_of(index_of(line));
+  return function == SIZE_MAX ? std::nullopt : std::optional(guard(function, Guard::Type::Condition));
+}
+
+std::vector<Guard> ControlFlow::decorators_of(uint32_t line) const {
+  std::vector<Guard> decorators;
+  const std::optional<Guard> function = function_around(line);
+  for (size_t index = function ? index_of(function->line) : 0; index-- > 0 && statements_[index].text.starts_with('@');)
+    decorators.push_back(guard(index, Guard::Type::Condition));
+  return decorators;
+}
+
 std::vector<Guard> ControlFlow::jumps_in(const Guard& loop) const {
   std::vector<Guard> jumps;
   for (size_t index = index_of(loop.line) + 1; index < statements_.size() && encloses(loop, statements_[index].first);
@@ -273,9 +286,9 @@ std::vector<Guard> ControlFlow::exits_in(const Guard& loop) const {
 bool is_name_letter(char letter) { return std::isalnum(static_cast<unsigned char>(letter)) != 0 || letter == '_'; }
 
 bool depends_on_rank(const Guard& guard) {
-  return contains(guard.text, "rank") || contains(guard.text, "RANK") || contains(guard.text, "is_main") ||
-         contains(guard.text, "is_master") || contains(guard.text, "is_global_zero") ||
-         contains(guard.text, "process_index");
+  const auto words = {"rank",          "RANK",         "is_main",   "is_master",  "is_global_zero",
+                      "process_index", "main_process", "main_only", "master_only"};
+  return std::any_of(words.begin(), words.end(), [&](const char* word) { return contains(guard.text, word); });
 }
 
 }  // namespace gradblame

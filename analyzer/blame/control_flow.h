@@ -41,6 +41,8 @@ class ControlFlow {
   std::vector<Guard> guards(uint32_t target, std::set<uint32_t> ran) const;
 
   std::vector<Guard> loops_around(uint32_t line) const;  // Innermost first.
+  std::optional<Guard> function_around(uint32_t line) const;
+  std::vector<Guard> decorators_of(uint32_t line) const;  // Those of that function.
   std::vector<Guard> jumps_in(const Guard& loop) const;
   std::vector<Guard> exits_in(const Guard& loop) const;  // The conditions that end the program.
   bool encloses(const Guard& block, uint32_t line) const;

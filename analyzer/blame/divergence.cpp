@@ -159,6 +159,7 @@ class Divergence {
       return finding;
     }
     if (mismatch_.channel->is_point_to_point && explain_missing_partner(finding)) return finding;
+    if (explain_empty_backward(finding, one, other) || explain_empty_backward(finding, other, one)) return finding;
     const Parting parting = find_parting(side_of(one), side_of(other));
     const Camp &taker = parting.first_is_taker ? one : other, &skipper = parting.first_is_taker ? other : one;
     if (taker.call == nullptr) return std::nullopt;
@@ -264,6 +265,16 @@ class Divergence {
     return true;
   }
 
+  // The skipper did call backward, but on a loss that reached no parameter, and went on to its next call.
+  bool explain_empty_backward(Finding& finding, const Camp& taker, const Camp& skipper) const {
+    if (taker.call == nullptr || skipper.call == nullptr || (taker.call->flags & flag::kInBackward) == 0) return false;
+    const std::optional<Skip> skip = find_empty_backward(*taker.lane, *skipper.lane);
+    if (!skip || skip->number != number_) return false;
+    finding.step = taker.call->step;
+    blame_skip(finding, skip->branch, skipper.ranks);
+    return true;
+  }
+
   static bool explain_entries(Finding& finding, const Branch& loop, const Camp& taker, const Camp& skipper) {
     if (!loop.guard || loop.guard->type != Guard::Type::Loop || trains(*taker.call)) return false;
     const std::optional<Branch> entry =
@@ -303,7 +314,8 @@ class Divergence {
         is_header ? "give every rank the same number of batches: drop or pad the remainder, as DistributedSampler does"
                   : "let the ranks decide together: all_reduce or broadcast the condition"};
     if (!is_header) return;
-    if (!trains(*taker.call)) {
+    const bool is_in_model = branch.site.stack[0].function.ends_with("forward");
+    if (is_in_model || !trains(*taker.call)) {
       finding.message =
           fmt::format("{} went round a loop less often than {}", rank_phrase(skipper.ranks), rank_phrase(taker.ranks));
       finding.cause.label = "The number of rounds differs here";
@@ -311,6 +323,8 @@ class Divergence {
           "give every rank the same number of rounds; a loader needs its remainder dropped or padded, as "
           "DistributedSampler does",
           "or collect the results locally, and exchange them once after the loop"};
+      if (is_in_model)
+        finding.fixes = {"go round as often as the rank that needs most: all_reduce the count, with MAX"};
     } else if (!taker.process().reducers.empty()) {
       finding.fixes.emplace_back("or run the loop inside `with ddp.join():`");
     }

@@ -268,6 +268,12 @@ class Explainer {
       group.cut = {
           {"backward-inputs", "This backward is told to reach only other tensors", process_.site(backward.stack)},
           "add them to inputs=, or leave that argument out"};
+    } else if (const Backward* earlier = backward_ > 0 ? &process_.backwards[backward_ - 1] : nullptr;
+               earlier != nullptr && !earlier->accumulates() && earlier->begin > graph_.forward_start(backward_)) {
+      group.cut = {
+          {"output-dropped", "The loss uses only this derivative of their result, which does not depend on them",
+           process_.site(earlier->stack)},
+          "use the result itself in the loss too"};
     } else {
       group.cut = {{.label = "Their values reach the loss and no cut was seen on the way"},
                    "look for an op that has no derivative for this argument"};

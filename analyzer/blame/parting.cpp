@@ -38,16 +38,18 @@ bool leaves_loop(const ControlFlow& flow, const Guard& jump) {
          (mentions(text, "break") || mentions(text, "return"));
 }
 
-// The handlers that may have swallowed an exception on the way to `target`. One that jumps is shown at its jump.
-std::vector<Guard> handlers_after(const ControlFlow& flow, const Guard& loop, uint32_t target) {
+// The handlers that may have swallowed an exception on the way to `target`, in one round of a loop or one call of a
+// function. One that jumps is shown at its jump.
+std::vector<Guard> handlers_after(const ControlFlow& flow, const Guard& round, uint32_t target) {
+  const char* jump = round.type == Guard::Type::Loop ? "continue" : "return";
   std::vector<Guard> handlers;
-  for (uint32_t line = loop.line + 1; flow.encloses(loop, line); ++line) {
+  for (uint32_t line = round.line + 1; flow.encloses(round, line); ++line) {
     const Guard handler{Guard::Type::Jump, line, std::string(flow.statement_text(line))};
     if (flow.statement_line(line) != line) continue;
     if (contains(handler.text, "suppress(") && flow.encloses(handler, target)) handlers.push_back(handler);
     if (!handler.text.starts_with("except")) continue;
     const uint32_t last = last_statement(flow, handler);
-    if (mentions(flow.statement_text(last), "continue")) {
+    if (mentions(flow.statement_text(last), jump)) {
       handlers.push_back({Guard::Type::Jump, last, handler.text});
     } else if (line > target && !mentions(flow.statement_text(last), "raise")) {
       handlers.push_back(handler);
@@ -144,6 +146,13 @@ Parting likeliest(const Route& taker, std::vector<Suspect> suspects) {
   return parting;
 }
 
+// A decorator such as @rank_zero_only guards the whole function.
+std::vector<Guard> guards_of_callee(const ControlFlow& flow, uint32_t line) {
+  std::vector<Guard> decorators = flow.decorators_of(line);
+  std::erase_if(decorators, [](const Guard& decorator) { return !singles_out_ranks(decorator); });
+  return decorators.empty() ? flow.guards(line, {}) : decorators;
+}
+
 // The guard, in the deepest function that both were in, of the call that the skipper passed over.
 Parting passed_over(const Route& taker, const Route& skipper, size_t shared) {
   const Path& goal = taker.goal();
@@ -163,7 +172,7 @@ Parting passed_over(const Route& taker, const Route& skipper, size_t shared) {
     const bool is_weak = !guards.empty() && !singles_out_ranks(guards[0]);
     for (size_t inner = depth + 1; (guards.empty() || is_weak) && inner < goal.size(); ++inner) {
       if (!skipper.rounds(goal, inner).empty()) continue;
-      const std::vector<Guard> within = taker.flow(goal[inner]).guards(goal[inner].line, {});
+      const std::vector<Guard> within = guards_of_callee(taker.flow(goal[inner]), goal[inner].line);
       if (!within.empty() && singles_out_ranks(within[0]) && goal[inner].origin == Origin::User)
         return at(inner, within);
     }
@@ -286,15 +295,17 @@ std::optional<Branch> find_skipped_round(const Stretch& taker_stretch, const Str
     const ControlFlow& flow = taker.flow(call);
     const std::vector<Guard> loops = flow.loops_around(call.line);
     const Route::Rounds ours = taker.rounds(taker.goal(), depth), theirs = skipper.rounds(taker.goal(), depth);
-    if (ours.empty() || (theirs.size() <= ours.size() && loops.empty())) continue;
-    const std::set<uint32_t> skipped =
-        theirs.size() > ours.size() ? theirs[theirs.size() - 2] : doubled_statements(taker, skipper, depth, loops[0]);
+    const std::optional<Guard> round = loops.empty() ? flow.function_around(call.line) : loops[0];
+    if (ours.empty() || (theirs.size() <= ours.size() && !round)) continue;
+    const std::set<uint32_t> skipped = theirs.size() > ours.size()
+                                           ? theirs[theirs.size() - 2]
+                                           : doubled_statements(taker, skipper, depth, round.value_or(Guard{}));
     if (skipped.empty()) continue;
     std::vector<Guard> guards;
     if (!skipped.contains(flow.statement_line(call.line))) guards = flow.guards(call.line, skipped);
     std::erase_if(guards, [&](const Guard& guard) { return leaves_loop(flow, guard); });
-    if (!loops.empty()) {
-      const std::vector<Guard> handlers = handlers_after(flow, loops[0], call.line);
+    if (round) {
+      const std::vector<Guard> handlers = handlers_after(flow, *round, call.line);
       if (guards.empty() || guards[0].text.starts_with("except")) guards = handlers;
     }
     if (!guards.empty()) return branch_from(taker.process(), call, guards);

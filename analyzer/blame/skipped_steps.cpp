@@ -10,6 +10,16 @@ namespace {
 
 constexpr size_t kMostRoundsTried = 32;
 
+// The op that made the stand-in for the loss, before any scaling for accumulation or mixed precision.
+NodeId origin_of_loss(const ValueGraph& graph, NodeId backward) {
+  NodeId origin = kNone;
+  for (NodeId id = backward; !graph.inputs(id).empty() && graph.inputs(id)[0].from != kNone;) {
+    if (origin != kNone && !graph.carries(id, graph.inputs(id)[0])) break;
+    origin = id = graph.inputs(id)[0].from;
+  }
+  return origin;
+}
+
 }  // namespace
 
 Stretch stretch_to(const Lane& lane, uint64_t number, const Collective* call) {
@@ -49,12 +59,12 @@ std::optional<Skip> find_empty_backward(const Lane& taker, const Lane& skipper) 
     if (!empty.completed() || empty.reached != 0 || full.reached == 0) continue;
     const ValueGraph graph = ValueGraph::leading_to(process, index);
     const std::vector<NodeId> losses = graph.losses(empty);
-    if (losses.empty() || graph.inputs(losses[0]).empty() || graph.inputs(losses[0])[0].from == kNone)
-      return std::nullopt;
+    const NodeId made = losses.empty() ? kNone : origin_of_loss(graph, losses[0]);
+    if (made == kNone) return std::nullopt;
     const Coverage usual(*taker.process, index > 0 ? taker.process->backwards[index - 1].end : 1, full.begin);
     const auto next = std::find_if(skipper.calls.begin(), skipper.calls.end(),
                                    [&](const Collective* call) { return call->ordinal > empty.end; });
-    return Skip{find_branch(process, graph.node(graph.inputs(losses[0])[0].from).stack, usual),
+    return Skip{find_branch(process, graph.node(made).stack, usual),
                 static_cast<uint64_t>(next - skipper.calls.begin())};
   }
   return std::nullopt;

@@ -16,6 +16,15 @@ uint64_t step_of(const Mismatch& mismatch) {
   return 0;
 }
 
+bool stops_later(const std::vector<Channel>& channels) {
+  std::vector<Mismatch> stops;
+  for (const Channel& channel : channels) {
+    if (const std::optional<Mismatch> stop = first_stop(channel)) stops.push_back(*stop);
+  }
+  const Waits waits(stops);
+  return std::any_of(stops.begin(), stops.end(), [&](const Mismatch& stop) { return waits.proves(stop); });
+}
+
 // Each rank dropped as many steps as the others, so the job ended well, but different ones.
 void check_crossed_steps(const Channel& channel, Findings& findings) {
   const Lane& first = channel.lanes[0];
@@ -62,8 +71,13 @@ void diagnose_rank_divergence(const Job& job, Findings& findings) {
   const Waits waits(mismatches);
   for (const Mismatch& mismatch : mismatches) {
     if (findings.has_error_by_step(step_of(mismatch)) || !waits.proves(mismatch)) continue;
-    if (std::optional<Finding> finding = explain_mismatch(job, mismatch, waits))
-      return findings.add(*mismatch.channel->lanes[0].process, *finding);
+    std::optional<Finding> finding = explain_mismatch(job, mismatch, waits);
+    if (!finding) continue;
+    if (mismatch.type == Mismatch::Type::Crossed && stops_later(channels)) {
+      finding->context = "The sizes happen to match, so the values are mixed. A later call then finds no partner.";
+      finding->blocks_ranks = true;
+    }
+    return findings.add(*mismatch.channel->lanes[0].process, *finding);
   }
   if (!mismatches.empty() || findings.has_error()) return;
   for (const Channel& channel : channels) check_crossed_steps(channel, findings);

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <set>
 
+#include "analyzer/blame/unreduced_shards.h"
 #include "analyzer/blame/wrappers.h"
 #include "analyzer/diagnoses/diagnoses.h"
 #include "analyzer/model/names.h"
@@ -178,6 +179,8 @@ void diagnose_unsynced_gradients(const Job& job, Findings& findings) {
   while (last_step < job.processes[0]->step_count + 1 && !findings.has_error_by_step(last_step + 1)) ++last_step;
   OncePerLikeness explanations;
   for (const auto& process : job.processes) {
+    if (std::optional<Finding> finding = find_unreduced_shards(*process, last_step))
+      findings.add_about_parameters(*process, std::move(*finding));
     std::set<ListId> seen{0};
     for (const Step& step : process->steps) {
       if (step.step > last_step || seen.size() > kMostExplainedSteps || !seen.insert(step.unreduced).second) continue;

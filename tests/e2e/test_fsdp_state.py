@@ -166,7 +166,34 @@ FAULTS = {
         net = Choosing()
         train(shard(net, *net.experts), plainly)
     """),
+    "syncing_never_switched_on": ("fsdp2 fsdp1 hybrid fsdp1_original", "unsynced-gradients", "no-sync", """
+        net = Net()
+        model = shard(net, net.block)
+        optimizer = sgd(model)
+        if model is net:
+            model.set_requires_gradient_sync(False)
+        with contextlib.nullcontext() if model is net else model.no_sync():
+            out = model(batch())  # CAUSE
+            out.sum().backward()
+        optimizer.step()
+    """),
 }  # fmt: skip
+
+
+def test_a_hang_that_follows_crossed_calls_is_explained_while_it_lasts(tmp_path):
+    source = """
+        class Pondering(Net):
+            def forward(self, x):
+                for _ in range(1 + rank):  # CAUSE
+                    x = self.embed(x)
+                return self.head(x)
+
+        net = Pondering()
+        model = shard(net, net.embed, net.head)
+        model(batch()).sum().backward()
+    """
+    run = record_sharded(tmp_path, "fsdp2", NET, source, options=["--kill-on-hang"])
+    assert "MAX" in run.assert_blames("rank-divergence", "uneven-steps")["fixes"][0]
 
 
 def faults():
