@@ -74,15 +74,32 @@ bool is_new_forward(const Camp& camp) {
          !made_call_before(camp, camp);
 }
 
+// What the call carries, with the calls that directly follow it from the same line in the same step.
+std::set<std::string> carried_in_a_row(const Camp& camp) {
+  std::set<std::string> carried;
+  for (auto call = std::find(camp.lane->calls.begin(), camp.lane->calls.end(), camp.call);
+       call != camp.lane->calls.end() && (*call)->stack == camp.call->stack && (*call)->step == camp.call->step;
+       ++call) {
+    for (std::string& name : camp.process().names(camp.process().list((*call)->payload)))
+      carried.insert(std::move(name));
+    if (camp.call->purpose != 0) break;  // A wrapper's calls all come from the line of the backward.
+  }
+  return carried;
+}
+
 std::vector<std::string> parameters_in_dispute(const Camp& taker, const Camp& skipper, bool same_line) {
-  std::vector<std::string> ours = taker.process().names(taker.process().list(taker.call->payload));
   if (skipper.call == nullptr || taker.call->payload == 0 || skipper.call->payload == 0) return {};
-  if (!same_line) return ours;
-  const std::vector<std::string> theirs = skipper.process().names(skipper.process().list(skipper.call->payload));
-  const std::set<std::string> left(ours.begin(), ours.end()), right(theirs.begin(), theirs.end());
-  std::vector<std::string> disputed;
-  std::set_symmetric_difference(left.begin(), left.end(), right.begin(), right.end(), std::back_inserter(disputed));
-  return disputed;
+  const auto carried = [](const Camp& camp) { return camp.process().names(camp.process().list(camp.call->payload)); };
+  if (!same_line) return carried(taker);
+  const auto difference = [](const std::set<std::string>& left, const std::set<std::string>& right) {
+    std::vector<std::string> disputed;
+    std::set_symmetric_difference(left.begin(), left.end(), right.begin(), right.end(), std::back_inserter(disputed));
+    return disputed;
+  };
+  const std::vector<std::string> ours = carried(taker), theirs = carried(skipper);
+  const std::vector<std::string> in_this_call = difference({ours.begin(), ours.end()}, {theirs.begin(), theirs.end()});
+  const std::vector<std::string> in_all = difference(carried_in_a_row(taker), carried_in_a_row(skipper));
+  return in_this_call.empty() || in_all.empty() ? in_this_call : in_all;
 }
 
 void blame_branch(Finding& finding, const Branch& branch, std::string kind, std::string label, std::vector<int> ranks) {

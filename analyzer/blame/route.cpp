@@ -45,6 +45,9 @@ bool Route::goes_round(const Call& from, const Call& to, uint32_t target) const 
   const uint32_t line = lines.statement_line(to.line);
   // Leaving a `with` block runs its first line again.
   if (line >= lines.statement_line(from.line) || lines.statement_text(line).starts_with("with ")) return false;
+  // An optimised C++ program can place a call at the bracket that closes its function.
+  if (!lines.statement_text(from.line).empty() && std::ranges::none_of(lines.statement_text(from.line), is_name_letter))
+    return false;
   for (const Guard& loop : lines.loops_around(line)) {
     if (lines.encloses(loop, from.line)) return lines.encloses(loop, target);
   }

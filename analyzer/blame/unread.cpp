@@ -22,6 +22,11 @@ std::string family_of(std::string name) {
   return name;
 }
 
+// These are put around a layer long after the line that built it.
+bool is_added_by_a_policy(const Module& module) {
+  return module.type == "FullyShardedDataParallel" || module.type == "CheckpointWrapper";
+}
+
 class UnreadExplainer {
  public:
   UnreadExplainer(const Job& job, const Forward& forward, size_t backward, const ParameterList& unread)
@@ -172,10 +177,12 @@ class UnreadExplainer {
 
   size_t never_called(ParameterId id) {
     ModuleId idle = 0;
-    size_t height = 0;
+    size_t height = 0, level = 0;
     for (ModuleId module = process_.parameters[id].module; is_idle(module); module = process_.module(module).parent) {
+      ++level;
+      if (is_added_by_a_policy(process_.module(module))) continue;
       idle = module;
-      ++height;
+      height = level;
     }
     const auto [known, is_new] = groups_by_creation_.try_emplace(creation_of(id, height));
     if (!is_new) return known->second;

@@ -261,7 +261,8 @@ void ValueGraph::claim_outputs(NodeId function) {
 }
 
 void ValueGraph::claim_wrapper(const Event& event) {
-  if (event.has(flag::kInFunction)) return;
+  // Without a graph, to_local() is no Function, and its result is first seen inside the next from_local().
+  if (event.has(flag::kInFunction) && process_->trace.text(event.name) != "aten::view_as") return;
   for (const Operand& input : event.inputs) {
     if (wrapping_functions_.empty() || input.has(Operand::kLasting) || tensors_.contains(input.id)) continue;
     tensor(input.id).maker = tensor(input.id).value = wrapping_functions_.back();

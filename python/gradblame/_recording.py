@@ -9,6 +9,7 @@ import os
 import sys
 import sysconfig
 import traceback
+from collections.abc import Callable
 from types import ModuleType
 
 import torch
@@ -116,8 +117,14 @@ def _stop_at_worker_exit() -> None:
     """multiprocessing ends its workers without running exit handlers, or with their exception already handled."""
     import multiprocessing.util
 
-    if multiprocessing.parent_process() is not None or getattr(multiprocessing.current_process(), "_inheriting", False):
-        multiprocessing.util.Finalize(None, _stop_at_exit, exitpriority=0)
+    def register(stop: Callable[[], None]) -> None:
+        multiprocessing.util.Finalize(None, stop, exitpriority=0)
+
+    is_starting = getattr(multiprocessing.current_process(), "_inheriting", False)
+    if is_starting or multiprocessing.parent_process() is not None:
+        register(_stop_at_exit)
+    if is_starting:  # A fork server's worker imports the program first, and then drops all finalizers.
+        multiprocessing.util.register_after_fork(_stop_at_exit, register)
 
 
 def _tell_run(folder: str, problem: str) -> None:

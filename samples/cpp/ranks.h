@@ -5,6 +5,7 @@
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
+#include <torch/version.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -40,7 +41,9 @@ inline int run_ranks(int size, const std::function<void(const Group&)>& train) {
   c10d::TCPStoreOptions options;
   options.port = ntohs(address.sin_port);
   options.waitWorkers = false;
+#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 16
   options.useLibUV = false;  // Older versions of that server cannot take a socket that is already open.
+#endif
 
   std::set<pid_t> running;
   for (int rank = 0; rank < size; ++rank) {
@@ -59,7 +62,7 @@ inline int run_ranks(int size, const std::function<void(const Group&)>& train) {
   const c10d::TCPStore server("127.0.0.1", options);
   bool failed = false;
   for (int status = 0; !running.empty() && running.erase(wait(&status)) > 0;) {
-    failed = failed || status != 0;
+    if (status != 0 && !std::exchange(failed, true)) sleep(1);  // The others may be about to end by themselves.
     for (const pid_t other : running) {
       if (failed) kill(other, SIGTERM);
     }

@@ -27,7 +27,7 @@ def plainly(model, step):
 """
 
 FAULTS = {
-    "result_in_an_opaque_object": ("fsdp1 fsdp2", "fsdp-state", "output-hidden", """
+    "result_in_an_opaque_object": ("fsdp1", "fsdp-state", "output-hidden", """
         class Result:
             pass
 
@@ -40,7 +40,7 @@ FAULTS = {
         net = Boxed()
         train(shard(net, net.block), lambda model, step: model(batch()).logits)
     """),
-    "auxiliary_loss_kept_in_a_unit": ("fsdp2 fsdp1_original", "fsdp-state", "output-hidden", """
+    "auxiliary_loss_kept_in_a_unit": ("fsdp2", "fsdp-state", "output-hidden", """
         class Routed(nn.Module):
             def __init__(self):
                 super().__init__()
@@ -206,6 +206,14 @@ def faults():
 def test_blames_the_line_that_upset_fsdp(tmp_path, name, way):
     _, kind, cause, source = FAULTS[name]
     record_sharded(tmp_path, way, NET, source).assert_blames(kind, cause)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "way"), [("result_in_an_opaque_object", "fsdp2"), ("auxiliary_loss_kept_in_a_unit", "fsdp1_original")]
+)
+def test_a_hidden_output_is_no_fault_where_the_weights_are_gathered_anyway(tmp_path, name, way):
+    record_sharded(tmp_path, way, NET, FAULTS[name][-1]).assert_healthy()
 
 
 def test_adapter_steps_aside_when_a_private_name_is_gone(tmp_path):
