@@ -12,7 +12,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr uintmax_t kLargestSource = 4U << 20;
-constexpr uint32_t kLinesAfter = 12, kLinesBeforeInLambda = 40;
+constexpr uint32_t kLinesAfter = 12, kLongestLambda = 400;
 
 bool is_name_part(char letter) { return std::isalnum(static_cast<unsigned char>(letter)) != 0 || letter == '_'; }
 
@@ -27,6 +27,25 @@ std::vector<std::string> read_lines(const fs::path& path) {
     lines.push_back(line + "\n");
   }
   return lines;
+}
+
+// GCC does not say where a lambda begins: at the nearest less indented line that opens no condition or loop. All of its
+// lines must get the same answer, which is how they are known to be one function.
+uint32_t lambda_start(const std::vector<std::string>& text, uint32_t line) {
+  const auto indent_of = [&](uint32_t number) { return text[number - 1].find_first_not_of(" \t\n"); };
+  size_t indent = indent_of(line);
+  if (indent != std::string::npos && text[line - 1][indent] == '}') ++indent;
+  for (uint32_t above = line - 1; above > 0 && line - above < kLongestLambda; --above) {
+    if (indent_of(above) >= indent) continue;
+    const std::string_view head = std::string_view(text[above - 1]).substr(indent_of(above));
+    if (!is_name_part(head[0]) && head[0] != '[') continue;
+    indent = indent_of(above);
+    const std::string_view word(head.begin(), std::find_if_not(head.begin(), head.end(), is_name_part));
+    const auto keywords = {"if", "else", "for", "while", "do", "switch", "case", "default", "try", "catch"};
+    const bool opens_block = head.find('{') != std::string_view::npos || head.find('[') != std::string_view::npos;
+    if (opens_block && std::find(keywords.begin(), keywords.end(), word) == keywords.end()) return above;
+  }
+  return line;
 }
 
 }  // namespace
@@ -67,7 +86,7 @@ void Excerpts::add(Place& place, const fs::path& binary, Lines& lines) {
     return;
   }
   if (place.function_line == 0 || place.function_line > place.line)
-    place.function_line = place.line - std::min(place.line - 1, kLinesBeforeInLambda);
+    place.function_line = lambda_start(text, place.line);
   mark_call(place, text[place.line - 1]);
   const auto last = std::min<uint32_t>(place.line + kLinesAfter, text.size());
   for (uint32_t line = place.function_line; line <= last; ++line) lines.source[{place.file, line}] = text[line - 1];
