@@ -15,7 +15,7 @@
 namespace gradblame::cli {
 namespace {
 
-constexpr std::chrono::milliseconds kBetweenLooks{50};
+constexpr std::chrono::milliseconds kBetweenPolls{50};
 
 // Their numbers cannot be reused until this process has waited for them.
 std::vector<pid_t> own_children() {
@@ -77,7 +77,7 @@ int Child::end(std::chrono::seconds grace) {
   send(SIGTERM);
   const Clock::time_point deadline = Clock::now() + grace;
   std::optional<int> status;
-  while (!(status = wait(kBetweenLooks))) {
+  while (!(status = wait(kBetweenPolls))) {
     if (Clock::now() >= deadline) send(SIGKILL);
   }
   // One that is stuck in a driver does not end even then.
@@ -85,7 +85,7 @@ int Child::end(std::chrono::seconds grace) {
     for (const pid_t orphan : orphans) {
       if (waitpid(orphan, nullptr, WNOHANG) == 0 && Clock::now() >= deadline) kill(orphan, SIGKILL);
     }
-    std::this_thread::sleep_for(kBetweenLooks);
+    std::this_thread::sleep_for(kBetweenPolls);
   }
   return *status;
 }
