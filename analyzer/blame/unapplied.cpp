@@ -192,8 +192,8 @@ std::vector<Finding> UnappliedExplainer::explain(ParameterId id) {
       return {unapplied_warning(
           process_, id,
           {"parameter-replaced", "This optimizer is given tensors that are not the shards which FSDP trains", built},
-          {"build the optimizer right after the model is sharded, before any forward; after a forward, call reshard() "
-           "first"})};
+          {"build the optimizer after the model is sharded and after any load_state_dict(assign=True), but before any "
+           "forward; after a forward, call reshard() first"})};
     }
     for (const ParameterId old : process_.list(optimizer.held)) {
       if (succeeds(process_, process_.parameters[id], process_.parameters[old]))

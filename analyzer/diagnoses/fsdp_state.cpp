@@ -67,7 +67,8 @@ std::optional<Finding> read_while_sharded(const Process& process) {
     return std::nullopt;
   std::vector<ValueEdge> read(graph.inputs(failed).begin(), graph.inputs(failed).end());
   for (const ValueEdge& edge : graph.inputs(failed)) {  // And one op back, for `weight.T`.
-    if (edge.from != kNone) read.insert(read.end(), graph.inputs(edge.from).begin(), graph.inputs(edge.from).end());
+    if (edge.from != kNone && graph.inputs(edge.from).size() == 1)
+      read.insert(read.end(), graph.inputs(edge.from).begin(), graph.inputs(edge.from).end());
   }
   const StackId stack = graph.node(failed).stack;
   for (const ValueEdge& edge : read) {

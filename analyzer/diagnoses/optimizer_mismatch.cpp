@@ -48,7 +48,9 @@ void check_cleared(const Process& process, Findings& findings) {
     ParameterList cleared = process.list(step->trainable);
     std::erase_if(cleared, [&, before = step->ordinal](ParameterId id) {
       const Parameter& parameter = process.parameters[id];
-      return fed.contains(id) || parameter.updated || parameter.is_sharded || parameter.gradients < 2 ||
+      // FSDP1 gives no .grad to a parameter that lies wholly in another rank's shard.
+      const bool may_lack_grad = parameter.is_sharded && !parameter.is_under_fsdp2;
+      return fed.contains(id) || parameter.updated || may_lack_grad || parameter.gradients < 2 ||
              process.backwards[parameter.first_gradient].begin > before;
     });
     // Dropping some gradients is a way to freeze a layer for a while. Dropping all is a slip.

@@ -81,7 +81,10 @@ void ProcessBuilder::add_wrap(const Event& event) {
 void ProcessBuilder::add_unit(const Event& event) {
   Unit& unit = process_.units[event.subject] = {text(event.name), static_cast<ModuleId>(event.value), event.stack,
                                                 declare_all(event.inputs)};
-  for (const ParameterId id : unit.parameters) process_.parameters[id].is_sharded = true;
+  for (const ParameterId id : unit.parameters) {
+    process_.parameters[id].is_sharded = true;
+    process_.parameters[id].is_under_fsdp2 = unit.kind == "FSDP2";
+  }
 }
 
 // Stand-ins that last only a step are ValueGraph's business.
@@ -90,6 +93,8 @@ void ProcessBuilder::add_stand_in(const Event& event) {
   const bool is_shard = event.value == static_cast<uint64_t>(trace::StandInRole::Shard);
   ParameterList parameters = declare_all(event.outputs);
   if (parameters.empty()) return;
+  if (is_shard && process_.parameters[parameters[0]].is_under_fsdp2)
+    progress_[parameters[0]].shard = event.inputs[0].id;
   process_.meanings[event.inputs[0].id] = {std::move(parameters),
                                            is_shard ? Meaning::Role::Shard : Meaning::Role::Gathered};
 }

@@ -113,7 +113,10 @@ void ProcessBuilder::add_optimizer_event(const Event& event) {
   for (const Operand& operand : event.inputs) {
     const Meaning& meaning = declare(operand.id);
     for (const ParameterId id : meaning.parameters) {
-      const bool is_trained = !process_.parameters[id].is_sharded || meaning.role == Meaning::Role::Shard;
+      const bool is_stale = progress_[id].shard != 0 && progress_[id].shard != operand.id && event.kind == Kind::Step &&
+                            !operand.has(Operand::kGradient);
+      const bool is_trained =
+          !process_.parameters[id].is_sharded || (meaning.role == Meaning::Role::Shard && !is_stale);
       (is_trained ? held : stand_ins).push_back(id);
       if (!is_trained || event.kind != Kind::Step) continue;
       if (operand.has(Operand::kRequiresGrad)) trainable.push_back(id);

@@ -30,7 +30,7 @@ struct Parameter {
   ModuleId module = 0;
   StackId declared_at = 0;
   bool is_buffer = false;
-  bool is_sharded = false;
+  bool is_sharded = false, is_under_fsdp2 = false;
   bool updated = false;   // Something wrote it after it got a gradient.
   bool replaced = false;  // Its module, or its place in it, now holds another.
   StackId replaced_at = 0;

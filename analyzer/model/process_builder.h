@@ -32,6 +32,7 @@ class ProcessBuilder {
     uint32_t reached_in = kNone, unreduced_in = kNone;  // Indices into Process::backwards.
     bool accumulated_since_step = false;
     bool frozen_in_flat_parameter = false;
+    TensorId shard = 0;  // The newest, under FSDP2, which has one at a time.
   };
 
   explicit ProcessBuilder(Process& process) : process_(process) {}

@@ -166,6 +166,29 @@ FAULTS = {
         net = Choosing()
         train(shard(net, *net.experts), plainly)
     """),
+    "root_bypassed_before_any_forward": ("fsdp1", "fsdp-state", "wrapper-bypassed", """
+        class Late(Net):
+            def forward(self, x):
+                return self.head(self.block(x))
+
+        net = Late()
+        shard(net, net.block).module(batch())  # CAUSE
+    """),
+    "shards_replaced_by_loading": ("fsdp2 hybrid", "optimizer-mismatch", "parameter-replaced", """
+        net = Net()
+        model = shard(net, net.block)
+        optimizer = torch.optim.SGD(model.parameters())  # CAUSE
+        model.load_state_dict({name: each.clone() for name, each in model.state_dict().items()}, assign=True)
+        train(model, plainly, optimizer)
+    """),
+    "gradients_cleared_before_the_step": ("fsdp2", "optimizer-mismatch", "gradient-cleared", """
+        net = Net()
+        optimizer = sgd(shard(net, net.block))
+        for step in range(3):
+            net(batch()).sum().backward()
+            optimizer.zero_grad()
+            optimizer.step()  # CAUSE
+    """),
     "syncing_never_switched_on": ("fsdp2 fsdp1 hybrid fsdp1_original", "unsynced-gradients", "no-sync", """
         net = Net()
         model = shard(net, net.block)

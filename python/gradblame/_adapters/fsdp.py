@@ -102,6 +102,8 @@ class Fsdp1(_Adapter):
         self._native.stand_in(flat, StandInRole.SHARD, parameters)
         for original, parameter in zip(flat._params or (), parameters):
             self._native.stand_in(original, StandInRole.SHARD, [parameter])
+        if not flat._params:  # The constructor has put the first views into the modules already.
+            self._views_made(handle, as_params=False)
 
     def _wrapped(self, wrapper: Any, *_: object, **__: object) -> None:
         unit = self._units.get(wrapper._handle) if wrapper._handle else None
