@@ -3,8 +3,8 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <set>
 
+#include "analyzer/blame/camps.h"
 #include "analyzer/blame/lost_gradients.h"
 #include "analyzer/blame/parting.h"
 #include "analyzer/blame/skipped_steps.h"
@@ -13,54 +13,6 @@
 
 namespace gradblame {
 namespace {
-
-// Ranks that did the same at the point in question.
-struct Camp {
-  const Lane* lane = nullptr;
-  const Collective* call = nullptr;  // Null if they made no further call.
-  std::vector<int> ranks{};
-
-  const Process& process() const { return *lane->process; }
-};
-
-std::vector<Camp> camps_at(const Channel& channel, uint64_t number, const Waits& waits) {
-  std::vector<Camp> camps;
-  std::map<std::string, size_t> by_conduct;
-  for (const Lane& lane : channel.lanes) {
-    // A rank without an answer on this channel may be stuck on another.
-    const Collective* call = number < lane.count() ? lane.call_number(number) : waits.pending_call(*lane.process);
-    const std::string conduct =
-        call == nullptr ? "" : signature_of(*lane.process, *call) + lane.process->code.line_key(call->stack);
-    const auto [known, is_new] = by_conduct.try_emplace(conduct, camps.size());
-    if (is_new) camps.push_back({&lane, call});
-    camps[known->second].ranks.push_back(lane.process->rank);
-  }
-  std::stable_sort(camps.begin(), camps.end(),
-                   [](const Camp& left, const Camp& right) { return left.ranks.size() > right.ranks.size(); });
-  return camps;
-}
-
-// Calls of equal size pair up even if they are different calls, so the ranks may have parted earlier.
-uint64_t first_of_different_lines(const Lane& one, const Lane& other, uint64_t number) {
-  for (; number > 0; --number) {
-    const Collective *left = one.call_number(number - 1), *right = other.call_number(number - 1);
-    if (left == nullptr || right == nullptr ||
-        one.process->code.line_key(left->stack) == other.process->code.line_key(right->stack))
-      break;
-    if (left->bytes == 0 || left->peer >= 0) break;  // Barriers and rooted calls are often written once for each side.
-  }
-  return number;
-}
-
-bool made_call_before(const Camp& skipper, const Camp& taker) {
-  if (taker.call == nullptr) return false;
-  const std::string key = taker.process().code.line_key(taker.call->stack);
-  std::set<StackId> seen;
-  return std::any_of(skipper.lane->calls.begin(), skipper.lane->calls.end(), [&](const Collective* call) {
-    return (skipper.call == nullptr || call->ordinal < skipper.call->ordinal) && seen.insert(call->stack).second &&
-           skipper.process().code.line_key(call->stack) == key;
-  });
-}
 
 // Whether the call is part of a training step, and not of an evaluation or of logging.
 bool trains(const Collective& call) {
@@ -72,34 +24,6 @@ bool trains(const Collective& call) {
 bool is_new_forward(const Camp& camp) {
   return camp.call->step > 1 && contains(describe_call(camp.process(), *camp.call), "DDP's buffers") &&
          !made_call_before(camp, camp);
-}
-
-// What the call carries, with the calls that directly follow it from the same line in the same step.
-std::set<std::string> carried_in_a_row(const Camp& camp) {
-  std::set<std::string> carried;
-  for (auto call = std::find(camp.lane->calls.begin(), camp.lane->calls.end(), camp.call);
-       call != camp.lane->calls.end() && (*call)->stack == camp.call->stack && (*call)->step == camp.call->step;
-       ++call) {
-    for (std::string& name : camp.process().names(camp.process().list((*call)->payload)))
-      carried.insert(std::move(name));
-    if (camp.call->purpose != 0) break;  // A wrapper's calls all come from the line of the backward.
-  }
-  return carried;
-}
-
-std::vector<std::string> parameters_in_dispute(const Camp& taker, const Camp& skipper, bool same_line) {
-  if (skipper.call == nullptr || taker.call->payload == 0 || skipper.call->payload == 0) return {};
-  const auto carried = [](const Camp& camp) { return camp.process().names(camp.process().list(camp.call->payload)); };
-  if (!same_line) return carried(taker);
-  const auto difference = [](const std::set<std::string>& left, const std::set<std::string>& right) {
-    std::vector<std::string> disputed;
-    std::set_symmetric_difference(left.begin(), left.end(), right.begin(), right.end(), std::back_inserter(disputed));
-    return disputed;
-  };
-  const std::vector<std::string> ours = carried(taker), theirs = carried(skipper);
-  const std::vector<std::string> in_this_call = difference({ours.begin(), ours.end()}, {theirs.begin(), theirs.end()});
-  const std::vector<std::string> in_all = difference(carried_in_a_row(taker), carried_in_a_row(skipper));
-  return in_this_call.empty() || in_all.empty() ? in_this_call : in_all;
 }
 
 void blame_branch(Finding& finding, const Branch& branch, std::string kind, std::string label, std::vector<int> ranks) {
