@@ -21,9 +21,12 @@ def succeed(command, folder):
     return result
 
 
-def torch_prefixes():
+def torch_options():
     """A wheel keeps LibTorch in the package. Conda keeps it in the environment, and only links to it from there."""
-    return ";".join(succeed([PYTHON, "-c", FIND_TORCH], ROOT).stdout.split())
+    environment, package = succeed([PYTHON, "-c", FIND_TORCH], ROOT).stdout.split()
+    lacks_toolkit = Path(package, "lib/libtorch_cuda.so").exists() and not shutil.which("nvcc")
+    cpu_only = [f"-DTorch_DIR={ROOT}/samples/cpp/cpu_only"] if lacks_toolkit else []
+    return [f"-DCMAKE_PREFIX_PATH={environment};{package}", *cpu_only]
 
 
 def installed_package():
@@ -62,9 +65,9 @@ class Project:
         shutil.copytree(ROOT / "tests/native", self.source, dirs_exist_ok=True)
         shutil.copytree(ROOT / "samples/cpp", self.source / "samples", dirs_exist_ok=True)
         launcher = ["-DCMAKE_CXX_COMPILER_LAUNCHER=ccache"] if shutil.which("ccache") else []
-        torch = f"-DCMAKE_PREFIX_PATH={torch_prefixes()}"
         generator = ["-G", "Ninja"] if shutil.which("ninja") else []
-        succeed(["cmake", "-S", "source", "-B", "build", torch, *generator, *launcher, *self.options], self.folder)
+        options = [*torch_options(), *generator, *launcher, *self.options]
+        succeed(["cmake", "-S", "source", "-B", "build", *options], self.folder)
 
     def build(self, *targets):
         with (self.folder / "lock").open("w") as lock:

@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from cpp_project import SAMPLES, Project, check_sample, default_project, shared_folder, succeed, torch_prefixes
+from cpp_project import SAMPLES, Project, check_sample, default_project, shared_folder, succeed, torch_options
 from harness import ROOT
 
 pytestmark = pytest.mark.slow
@@ -42,6 +42,6 @@ def test_the_runtime_is_a_project_of_its_own(tmp_path):
     copy = tmp_path / "with space"
     for folder in ("runtime", "trace"):
         shutil.copytree(ROOT / folder, copy / folder)
-    configure = ["cmake", "-S", copy / "runtime", "-B", "build", f"-DCMAKE_PREFIX_PATH={torch_prefixes()}"]
+    configure = ["cmake", "-S", copy / "runtime", "-B", "build", *torch_options()]
     assert "direct NCCL calls are not recorded" in succeed([*configure, "-DGRADBLAME_NCCL=OFF"], tmp_path).stdout
     assert "gradblame_runtime" in succeed(["cmake", "--build", "build", "--target", "help"], tmp_path).stdout
