@@ -18,7 +18,8 @@ struct Frame {
   uint32_t line = 0, end_line = 0;
   uint32_t column = 0, end_column = 0;  // In bytes, from 1; 0 if unknown.
   Origin origin = Origin::User;
-  std::map<uint32_t, std::string> source{};  // The lines around it, by number.
+  std::map<uint32_t, std::string> source{};  // Its own lines, by number.
+  bool source_changed = false;               // There are none, because the file was saved after it was loaded.
 };
 
 struct Site {
@@ -61,6 +62,13 @@ struct Trail {
   std::optional<size_t> cut_after{};
 };
 
+// Something that the trace does not show, so that silence about it proves nothing.
+struct NotJudged {
+  std::string kind;  // no-backward, missing-rank, compiled, engine, unobserved, cut-short, unreadable, unfinished...
+  std::string message;
+  std::string remedy{};
+};
+
 struct Finding {
   std::string kind;
   Severity severity = Severity::Error;
@@ -76,14 +84,8 @@ struct Finding {
   std::vector<std::string> remarks{};
   std::vector<std::string> fixes{};
   Focus focus{};
-  bool blocks_ranks = false;  // Some rank waits for a partner that will not come.
-};
-
-// Something that the trace does not show, so that silence about it proves nothing.
-struct NotJudged {
-  std::string kind;  // no-backward, missing-rank, compiled, engine, unobserved, cut-short, unreadable, running...
-  std::string message;
-  std::string remedy{};
+  std::optional<NotJudged> open_question{};  // Of a note that is a fault if the values are what they may be.
+  bool blocks_ranks = false;                 // Some rank waits for a partner that will not come.
 };
 
 struct RankSummary {
@@ -91,7 +93,7 @@ struct RankSummary {
   uint64_t backwards = 0, steps = 0, collectives = 0;
   size_t parameters = 0;
   std::string host{};
-  std::string state{};  // finished, failed, killed or running
+  std::string state{};  // finished, failed, interrupted, killed, running or unknown
   Site last_seen{};
 };
 
@@ -101,6 +103,12 @@ struct Report {
   std::vector<RankSummary> ranks{};
   std::vector<Finding> findings{};  // Root cause first.
   std::vector<NotJudged> not_judged{};
+  std::vector<NotJudged> unfinished{};  // Also in `not_judged`, unless an error explains how the run ended.
+  bool has_trained = false;
+  std::vector<std::string> checked{}, not_checked{};
+
+  bool has_problem() const { return !findings.empty() && findings[0].severity != Severity::Note; }
+  bool is_healthy() const { return has_trained && !has_problem() && not_judged.empty(); }
 };
 
 }  // namespace gradblame

@@ -5,7 +5,9 @@
 #include "analyzer/wording.h"
 #include "cli/checking.h"
 #include "cli/output.h"
+#include "cli/page.h"
 #include "cli/selection.h"
+#include "trace/access.h"
 #include "viz/ci/formats.h"
 #include "viz/json.h"
 
@@ -44,7 +46,7 @@ class CheckCommand : public Command {
 
   int execute() override {
     const Verdict verdict = writes_baseline_ ? adopt_findings() : judge_with(options_.load());
-    if (!output_.empty()) write_file(output_, render_as(format_, verdict));
+    if (!output_.empty()) write_file(output_, render_as(format_, verdict), output_mode());
     if (format_ == "text") {
       announce(verdict, stdout);
     } else {
@@ -59,14 +61,27 @@ class CheckCommand : public Command {
     return analysis_->verdict(expectations);
   }
 
+  mode_t output_mode() const {
+    mode_t mode = trace::kAnyone;
+    for (const Job& job : analysis_->jobs) mode &= mode_like_traces(job);
+    return mode;
+  }
+
+  // The file that the baseline is for need not exist yet, nor have gradblame's table.
+  Expectations expectations_so_far() const {
+    try {
+      if (options_.config.empty() || fs::exists(options_.config)) return options_.load();
+    } catch (const NoSection&) {
+    }
+    CheckOptions without_file = options_;
+    without_file.config.clear();
+    without_file.no_config = true;
+    return without_file.load();
+  }
+
   Verdict adopt_findings() {
     if (options_.no_config) throw BadConfig("--write-baseline writes a configuration file, so leave out --no-config");
-    CheckOptions present = options_;
-    if (!options_.config.empty() && !fs::exists(options_.config)) {
-      present.config.clear();
-      present.no_config = true;
-    }
-    Verdict verdict = judge_with(present.load());
+    Verdict verdict = judge_with(expectations_so_far());
     if (verdict.count(Standing::Fails) == 0) {
       say("no finding fails, so nothing was written");
       return verdict;

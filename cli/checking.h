@@ -5,7 +5,7 @@
 #include <functional>
 
 #include "analyzer/expectations/verdict.h"
-#include "analyzer/model/job.h"
+#include "analyzer/model/run_folders.h"
 #include "cli/command.h"
 
 namespace gradblame::cli {

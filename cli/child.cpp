@@ -6,38 +6,34 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <filesystem>
-#include <fstream>
-#include <sstream>
 #include <system_error>
 #include <thread>
+
+#include "analyzer/wording.h"
+#include "cli/process_tree.h"
 
 namespace gradblame::cli {
 namespace {
 
 constexpr std::chrono::milliseconds kBetweenPolls{50};
 
-// Their numbers cannot be reused until this process has waited for them.
-std::vector<pid_t> own_children() {
-  std::vector<pid_t> children;
-  std::error_code ignored;
-  for (const auto& entry : std::filesystem::directory_iterator("/proc", ignored)) {
-    std::string status;
-    std::getline(std::ifstream(entry.path() / "stat"), status);
-    pid_t parent = 0;
-    char state = 0;
-    std::istringstream(status.substr(status.rfind(')') + 1)) >> state >> parent;
-    if (parent == getpid()) children.push_back(std::stoi(status));
-  }
-  return children;
+// Slurm and systemd signal the processes of a job one after the other.
+constexpr std::chrono::milliseconds kTimeToSignalAll{100};
+
+bool take_pending(int signal) {
+  sigset_t wanted;
+  sigemptyset(&wanted);
+  sigaddset(&wanted, signal);
+  const timespec now{};
+  return sigtimedwait(&wanted, nullptr, &now) == signal;
 }
 
 }  // namespace
 
 Child::Child(const std::vector<std::string>& command) {
-  sigemptyset(&forwarded_);
-  for (const int signal : {SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGXCPU})
-    sigaddset(&forwarded_, signal);
+  sigfillset(&forwarded_);
+  // The shell must see this process stop with the command.
+  for (const int signal : {SIGTSTP, SIGTTIN, SIGTTOU}) sigdelset(&forwarded_, signal);
   std::signal(SIGCHLD, SIG_DFL);
   sigprocmask(SIG_BLOCK, &forwarded_, &original_mask_);
   std::vector<char*> arguments;
@@ -52,18 +48,30 @@ Child::Child(const std::vector<std::string>& command) {
   posix_spawnattr_destroy(&attributes);
   if (error != 0) throw std::system_error(error, std::generic_category(), "cannot run " + command[0]);
   std::signal(SIGPIPE, SIG_IGN);  // A closed standard error must not end this process before the command.
+  sentinel_.emplace(pid_, join(command, " "));
+}
+
+bool Child::has_got(const siginfo_t& signal) const {
+  if (!sentinel_->also_got(signal)) {
+    std::this_thread::sleep_for(kTimeToSignalAll);
+    if (!sentinel_->also_got(signal)) return false;
+  }
+  // A command that has left the group got nothing that was sent to it.
+  if (getpgid(pid_) != getpgrp()) return false;
+  // The sentinel cannot count how many came meanwhile.
+  while (take_pending(signal.si_signo)) sentinel_->also_got(signal);
+  return true;
 }
 
 std::optional<int> Child::wait(std::chrono::milliseconds patience) {
   const timespec limit{patience.count() / 1000, (patience.count() % 1000) * 1'000'000};
   siginfo_t received{};
   const int signal = sigtimedwait(&forwarded_, &received, &limit);
-  // What the terminal sends (Ctrl-C) has reached the whole process group already, but a hang-up only the session's
-  // leader.
-  const bool reached_group = received.si_code == SI_KERNEL && (signal != SIGHUP || getsid(0) != getpid());
-  if (signal > 0 && signal != SIGCHLD && !reached_group && received.si_pid != pid_) send(signal);
+  const bool is_from_outside = received.si_pid != pid_ && received.si_pid != getpid();
+  if (signal > 0 && signal != SIGCHLD && !has_got(received) && is_from_outside) send(signal);
   int status = 0;
   if (waitpid(pid_, &status, WNOHANG) != pid_) return std::nullopt;
+  sentinel_.reset();
   for (const timespec now{}; sigtimedwait(&forwarded_, nullptr, &now) > 0;) {
   }
   sigprocmask(SIG_SETMASK, &original_mask_, nullptr);
@@ -80,8 +88,8 @@ int Child::end(std::chrono::seconds grace) {
   while (!(status = wait(kBetweenPolls))) {
     if (Clock::now() >= deadline) send(SIGKILL);
   }
-  // One that is stuck in a driver does not end even then.
-  for (auto orphans = own_children(); !orphans.empty() && Clock::now() < deadline + grace; orphans = own_children()) {
+  // One that is stuck in a driver does not end even then. Their numbers are not reused until they are waited for.
+  for (std::vector<pid_t> orphans; !(orphans = children_of(getpid())).empty() && Clock::now() < deadline + grace;) {
     for (const pid_t orphan : orphans) {
       if (waitpid(orphan, nullptr, WNOHANG) == 0 && Clock::now() >= deadline) kill(orphan, SIGKILL);
     }

@@ -1,4 +1,4 @@
-// The user's command. It keeps this process's input, output and process group, and gets the signals sent here.
+// The user's command. It keeps this process's input, output and process group, and gets each signal once.
 #pragma once
 
 #include <sys/types.h>
@@ -8,6 +8,8 @@
 #include <optional>
 #include <string>
 #include <vector>
+
+#include "cli/sentinel.h"
 
 namespace gradblame::cli {
 
@@ -24,9 +26,11 @@ class Child {
 
  private:
   void send(int signal) const;
+  bool has_got(const siginfo_t& signal) const;
 
   pid_t pid_ = 0;
   sigset_t forwarded_{}, original_mask_{};
+  std::optional<Sentinel> sentinel_;
 };
 
 // The exit code for a wait status. If a signal ended the command, the same signal ends this process.

@@ -1,8 +1,10 @@
 #include "cli/command.h"
 
 #include <CLI/CLI.hpp>
+#include <sstream>
 
 #include "cli/outline.h"
+#include "cli/output.h"
 #include "viz/plain_text.h"
 
 namespace gradblame::cli {
@@ -145,7 +147,10 @@ int dispatch(int argc, char** argv) {
     if (argc == 1) throw CLI::CallForHelp();
     app.parse(static_cast<int>(dashes - argv), argv);
   } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? 0 : kCouldNotJudge;
+    std::ostringstream help;
+    const int status = app.exit(error, help);
+    print(stdout, help.str());
+    return status == 0 ? 0 : kCouldNotJudge;
   }
   return std::find_if(declared.begin(), declared.end(), [](const auto& each) { return each.first->parsed(); })
       ->second->execute();

@@ -3,13 +3,20 @@
 #include <fcntl.h>
 #include <fmt/core.h>
 #include <linux/magic.h>
+#include <sys/prctl.h>
 #include <sys/vfs.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <csignal>
+#include <fstream>
+#include <utility>
 
 #include "analyzer/analyze.h"
+#include "analyzer/model/run_folders.h"
 #include "cli/output.h"
+#include "cli/page.h"
 #include "cli/resolve.h"
 #include "viz/text.h"
 
@@ -18,6 +25,7 @@ namespace {
 
 constexpr std::chrono::seconds kQuietBeforeLooking{3};
 constexpr std::chrono::seconds kBetweenLooks{4};
+constexpr int kProven = 3, kFirstToGoWithoutMemory = 1000;
 constexpr int kIdleShare = 10;  // Looking takes at most this fraction of a core from a slow job.
 
 bool is_local(int descriptor) {
@@ -39,10 +47,8 @@ HangWatch::HangWatch(std::filesystem::path folder, int run, std::chrono::seconds
 // Reads only each file's header. On a network file system it also flushes, so that other machines see the tail.
 std::string HangWatch::progress() const {
   std::string states;
-  std::error_code ignored;
-  for (const auto& entry : std::filesystem::directory_iterator(run_folder_, ignored)) {
-    const int descriptor =
-        entry.path().extension() == trace::kExtension ? open(entry.path().c_str(), O_RDONLY | O_CLOEXEC) : -1;
+  for (const auto& [number, path] : trace_files(run_folder_)) {
+    const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     if (descriptor < 0) continue;
     trace::FileHeader header;
     if (read(descriptor, &header, sizeof header) == sizeof header) states += std::to_string(header.tail_state) + " ";
@@ -59,23 +65,47 @@ bool HangWatch::poll() {
     last_change_ = now;
     proven_ = shown_whereabouts_ = false;
   }
-  if (proven_ || last_progress_.empty() || now - last_change_ < kQuietBeforeLooking || now < next_look_) return proven_;
-  const bool after_long_silence = !shown_whereabouts_ && now - last_change_ >= long_silence_;
-  try {
-    proven_ = explain(after_long_silence);
-  } catch (const std::exception&) {
-    // Nothing to judge yet. Whatever it is, the command must go on, and the last report will tell.
-  }
-  shown_whereabouts_ = shown_whereabouts_ || after_long_silence;
-  next_look_ = now + std::max<Clock::duration>(kBetweenLooks, (Clock::now() - now) * kIdleShare);
+  if (looker_ != 0) collect_look();
+  const bool is_quiet = !last_progress_.empty() && now - last_change_ >= kQuietBeforeLooking;
+  if (looker_ == 0 && !proven_ && is_quiet && now >= next_look_) start_looking();
   return proven_;
+}
+
+void HangWatch::start_looking() {
+  look_began_ = Clock::now();
+  const bool after_long_silence = !shown_whereabouts_ && look_began_ - last_change_ >= long_silence_;
+  shown_whereabouts_ = shown_whereabouts_ || after_long_silence;
+  const pid_t forked = fork();
+  looker_ = std::max(forked, 0);
+  if (forked != 0) return;
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  std::ofstream("/proc/self/oom_score_adj") << kFirstToGoWithoutMemory;
+  try {
+    _exit(explain(after_long_silence) ? kProven : 0);
+  } catch (const std::exception&) {
+    _exit(0);  // Nothing to judge yet. Whatever it is, the last report will tell.
+  }
+}
+
+void HangWatch::collect_look() {
+  int status = 0;
+  if (waitpid(looker_, &status, WNOHANG) != looker_) return;
+  looker_ = 0;
+  proven_ = WIFEXITED(status) && WEXITSTATUS(status) == kProven && last_change_ < look_began_;
+  next_look_ = look_began_ + std::max<Clock::duration>(kBetweenLooks, (Clock::now() - look_began_) * kIdleShare);
+}
+
+void HangWatch::stop_looking() {
+  if (looker_ == 0) return;
+  kill(looker_, SIGKILL);
+  waitpid(std::exchange(looker_, 0), nullptr, 0);
 }
 
 bool HangWatch::explain(bool after_long_silence) const {
   resolve_own_run(run_folder_);
   const std::vector<Job> jobs = load_jobs({folder_}, run_);
   const Job& job = jobs.back();
-  const auto is_running = [](const auto& process) { return process->trace.writer_alive(); };
+  const auto is_running = [](const auto& process) { return process->life != Life::Ended && !process->exited; };
   if (job.world_size() < 2 || std::none_of(job.processes.begin(), job.processes.end(), is_running)) return false;
   const Report report = analyze(job);
   const auto found = std::find_if(report.findings.begin(), report.findings.end(),
@@ -83,6 +113,7 @@ bool HangWatch::explain(bool after_long_silence) const {
   if (found != report.findings.end()) {
     print(stderr,
           "\ngradblame: the job hangs, and this is why.\n\n" + render_finding(*found, wants_colour(stderr)) + "\n");
+    write_page(folder_, job, report);
     return true;
   }
   if (after_long_silence) {

@@ -1,5 +1,6 @@
 #include "cli/output.h"
 
+#include <fcntl.h>
 #include <fmt/core.h>
 #include <unistd.h>
 
@@ -19,19 +20,21 @@ bool wants_colour(std::FILE* stream) {
 }
 
 void print(std::FILE* stream, std::string_view text) {
-  std::fwrite(text.data(), 1, text.size(), stream);
-  std::fflush(stream);
+  const bool written = std::fwrite(text.data(), 1, text.size(), stream) == text.size() && std::fflush(stream) == 0;
+  if (!written && stream == stdout)
+    throw std::runtime_error(std::string("cannot write to standard output: ") + std::strerror(errno));
 }
 
 void say(std::string_view message) { print(stderr, "gradblame: " + printable(message) + "\n"); }
 
-void write_file(const std::filesystem::path& path, std::string_view text) {
+void write_file(const std::filesystem::path& path, std::string_view text, mode_t mode) {
   std::error_code ignored;
   const auto existing = std::filesystem::symlink_status(path, ignored);
   const bool in_place =
       std::filesystem::exists(existing) && !std::filesystem::is_regular_file(existing);  // A pipe, a link.
   const std::string draft = in_place ? path.string() : fmt::format("{}.{}.part", path.string(), getpid());
-  std::FILE* file = std::fopen(draft.c_str(), "wb");
+  const int descriptor = open(draft.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, mode);
+  std::FILE* file = descriptor < 0 ? nullptr : fdopen(descriptor, "wb");
   bool written = file != nullptr && std::fwrite(text.data(), 1, text.size(), file) == text.size();
   written = file != nullptr && std::fclose(file) == 0 && written;
   if (written && (in_place || std::rename(draft.c_str(), path.c_str()) == 0)) return;

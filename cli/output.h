@@ -1,6 +1,8 @@
 // Where the commands' text goes.
 #pragma once
 
+#include <sys/types.h>
+
 #include <cstdio>
 #include <filesystem>
 #include <string_view>
@@ -8,12 +10,14 @@
 namespace gradblame::cli {
 
 bool wants_colour(std::FILE* stream);
+
+// Throws if standard output does not take it. Nothing depends on standard error.
 void print(std::FILE* stream, std::string_view text);
 
 // One line on standard error, after "gradblame: ".
 void say(std::string_view message);
 
 // Replaces the file only once the new text is whole. Throws with the path and the reason.
-void write_file(const std::filesystem::path& path, std::string_view text);
+void write_file(const std::filesystem::path& path, std::string_view text, mode_t mode = 0666);
 
 }  // namespace gradblame::cli

@@ -2,8 +2,10 @@
 
 #include <fstream>
 
+#include "analyzer/native/lines.h"
 #include "analyzer/wording.h"
 #include "cli/output.h"
+#include "trace/access.h"
 #include "viz/html.h"
 #include "viz/plain_text.h"
 
@@ -23,6 +25,17 @@ bool may_replace(const fs::path& path) {
 
 }  // namespace
 
+mode_t mode_like_traces(const Job& job) {
+  mode_t mode = trace::kAnyone;
+  for (const auto& process : job.processes) {
+    for (const fs::path& file : {fs::path(process->file), Lines::path_beside(process->file)}) {
+      std::error_code ignored;
+      mode &= static_cast<mode_t>(fs::status(file, ignored).permissions()) | trace::kOwnerOnly;
+    }
+  }
+  return mode;
+}
+
 void write_page(const fs::path& output, const Job& job, const Report& report) try {
   const std::string page = render_html(job, report);
   // The jobs of a run that held several are named "run-3.1", "run-3.2".
@@ -32,8 +45,8 @@ void write_page(const fs::path& output, const Job& job, const Report& report) tr
   const fs::path kept =
       output / job.name.substr(0, dot) / (is_alone ? "report.html" : "report-" + job.name.substr(dot + 1) + ".html");
   const bool keeps = may_replace(kept), replaces = may_replace(latest);
-  if (keeps) write_file(kept, page);
-  if (replaces) write_file(latest, page);
+  if (keeps) write_file(kept, page, mode_like_traces(job));
+  if (replaces) write_file(latest, page, mode_like_traces(job));
   if (!replaces) say(latest.string() + " is not gradblame's own, so it stays as it is");
   const fs::path& shown = replaces && (is_alone || !keeps) ? latest : kept;
   if (keeps || replaces) print(stderr, "Full report: " + printable(shown.string()) + "\n");

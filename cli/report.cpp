@@ -3,6 +3,7 @@
 #include "analyzer/analyze.h"
 #include "cli/command.h"
 #include "cli/output.h"
+#include "cli/page.h"
 #include "cli/selection.h"
 #include "viz/formats.h"
 
@@ -33,7 +34,7 @@ class ReportCommand : public Command {
     if (output_.empty()) {
       print(stdout, text);
     } else {
-      write_file(output_, text);
+      write_file(output_, text, mode_like_traces(job));
     }
     return 0;
   }

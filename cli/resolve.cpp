@@ -1,13 +1,15 @@
 #include "cli/resolve.h"
 
 #include <fmt/core.h>
+#include <unistd.h>
 
-#include "analyzer/model/job.h"
+#include "analyzer/model/run_folders.h"
 #include "analyzer/native/native_stacks.h"
 #include "analyzer/wording.h"
 #include "cli/command.h"
 #include "cli/output.h"
 #include "resolver/resolver.h"
+#include "trace/access.h"
 
 namespace gradblame::cli {
 namespace {
@@ -27,6 +29,14 @@ Lines lines_so_far(const fs::path& trace_file) {
   }
 }
 
+mode_t mode_for(const Lines& lines, const fs::path& target) {
+  std::set<std::string> quoted;
+  for (const auto& [place, text] : lines.source) quoted.insert(place.first);
+  mode_t mode = trace::kAnyone;
+  for (const std::string& file : quoted) mode &= trace::mode_for_quoting(file, target, getegid());
+  return mode;
+}
+
 Resolution resolve_run(resolver::Resolver& resolver, const fs::path& folder) {
   Resolution resolution;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
@@ -41,7 +51,7 @@ Resolution resolve_run(resolver::Resolver& resolver, const fs::path& folder) {
       if (lines == before) continue;
       const fs::path target = Lines::path_beside(entry.path());
       if (!fs::is_regular_file(fs::symlink_status(target))) fs::remove(target);  // Never write through a link.
-      write_file(target, lines.serialize());
+      write_file(target, lines.serialize(), mode_for(lines, target));
     } catch (const trace::FormatError& error) {
       resolution.failures.insert(fmt::format("cannot read {}: {}", entry.path().string(), error.what()));
     }

@@ -1,9 +1,10 @@
 #include <fmt/core.h>
+#include <sys/wait.h>
 
 #include <algorithm>
 #include <cstdlib>
 #include <system_error>
-#include <utility>
+#include <thread>
 
 #include "analyzer/wording.h"
 #include "cli/checking.h"
@@ -23,7 +24,7 @@ using std::chrono::seconds;
 
 constexpr int kCannotExecute = 126, kNotFound = 127;  // As in a shell.
 constexpr uint64_t kSmallestMaxSize = 1U << 20;
-constexpr seconds kGraceBeforeKill{10};
+constexpr seconds kGraceBeforeKill{10}, kWaitForOtherMachines{5};
 
 struct RunOptions {
   std::string folder = kDefaultFolder;
@@ -74,23 +75,42 @@ void write_pages(const RunOptions& options, const Analysis& analysis) {
     write_page(options.folder, analysis.jobs[index], analysis.reports[index]);
 }
 
-void write_pages_of_hang(const RunOptions& options, int run) try {
-  write_pages(options, analyze_run(options, run));
-} catch (const std::exception& error) {
-  say(error.what());  // The command still has to be waited for.
+// Empty once the job is proven to hang and is to be ended.
+std::optional<int> watch_until_end(Child& child, const RunOptions& options, int run) {
+  HangWatch watch(options.folder, run, seconds(options.silence_seconds));
+  for (;;) {
+    if (const std::optional<int> status = child.wait(seconds(1))) return status;
+    if (watch.poll() && options.kill_on_hang) return std::nullopt;
+  }
 }
 
 int supervise(Child& child, const RunOptions& options, int run) {
-  HangWatch watch(options.folder, run, seconds(options.silence_seconds));
-  for (bool hangs = false;;) {
-    if (const std::optional<int> status = child.wait(seconds(1))) return *status;
-    const bool hung_before = std::exchange(hangs, watch.poll());
-    if (hangs && options.kill_on_hang) {
-      say("ending the command, as --kill-on-hang asks");
-      return child.end(kGraceBeforeKill);
-    }
-    if (hangs && !hung_before) write_pages_of_hang(options, run);
-  }
+  if (const std::optional<int> status = watch_until_end(child, options, run)) return *status;
+  say("ending the command, as --kill-on-hang asks");
+  return child.end(kGraceBeforeKill);
+}
+
+// For `check` and `report`, also on a machine that cannot see whether these processes still run.
+void note_end(const fs::path& folder, int wait_status) try {
+  CommandEnd end{.status = WIFEXITED(wait_status) ? WEXITSTATUS(wait_status) : 0,
+                 .signal = WIFSIGNALED(wait_status) ? WTERMSIG(wait_status) : 0};
+  for (const auto& [number, path] : trace_files(folder)) end.traces.insert(path.filename());
+  if (end.failed() || !end.traces.empty()) write_file(folder / CommandEnd::kFileName, end.serialize());
+} catch (const std::exception&) {
+  // The disk is full or the folder is gone, which the traces say too.
+}
+
+// The machines of a job end moments apart. Says whether it waited.
+bool wait_for_other_machines(const RunOptions& options, const Analysis& analysis) {
+  const auto has_ended = [&](int run) {
+    return CommandEnd::read_from(fs::path(options.folder) / fmt::format("run-{}", run)).has_value();
+  };
+  const auto may_run = [](const auto& process) { return !process->exited && process->life != Life::Ended; };
+  if (analysis.jobs.empty() || std::ranges::none_of(analysis.jobs.back().processes, may_run)) return false;
+  const auto deadline = std::chrono::steady_clock::now() + kWaitForOtherMachines;
+  while (!std::ranges::all_of(analysis.jobs.back().runs, has_ended) && std::chrono::steady_clock::now() < deadline)
+    std::this_thread::sleep_for(std::chrono::milliseconds(200));
+  return true;
 }
 
 // Beside a job that trained, one that only joined a group is of no interest.
@@ -117,20 +137,20 @@ void print_diagnosis(Analysis& analysis) {
   }
 }
 
-Outcome print_verdict(const Analysis& analysis, const Expectations& expectations, int status) {
-  Verdict verdict = analysis.verdict(expectations);
-  if (status != 0 && verdict.outcome == Outcome::Passed)
-    verdict.add_gap({"command-failed", "the rest of the run: the command failed"});
+Outcome print_verdict(const Analysis& analysis, const Expectations& expectations) {
+  const Verdict verdict = analysis.verdict(expectations);
   print(stderr, "\n");
   announce(verdict, stderr);
   return verdict.outcome.value();
 }
 
 void tell_if_steps_were_ignored(const RunOptions& options, const Analysis& analysis) {
-  const auto overran = [&](const RankSummary& rank) { return rank.steps > static_cast<uint64_t>(options.steps); };
-  const auto has_overrun = [&](const Report& report) { return std::ranges::any_of(report.ranks, overran); };
-  if (options.steps > 0 && std::ranges::any_of(analysis.reports, has_overrun))
-    say("--steps did not end the program: it counts the steps of Python's torch.optim only");
+  const auto overran = [&](const Job& job) {
+    const Process& first = *job.processes[0];
+    return first.code.native() != nullptr && first.step_count > static_cast<uint64_t>(options.steps);
+  };
+  if (options.steps > 0 && std::ranges::any_of(analysis.jobs, overran))
+    say("--steps did not end the program: it ends Python programs only");
 }
 
 // Under --check a finding decides the exit code, then the command's own failure, then what could not be judged.
@@ -138,9 +158,10 @@ int conclude(const RunOptions& options, const Expectations& expectations, int ru
   Outcome outcome = options.check ? Outcome::CouldNotJudge : Outcome::Passed;
   try {
     Analysis analysis = analyze_run(options, run);
+    if (wait_for_other_machines(options, analysis)) analysis = analyze_run(options, run);
     tell_if_steps_were_ignored(options, analysis);
     if (options.check) {
-      outcome = print_verdict(analysis, expectations, status);
+      outcome = print_verdict(analysis, expectations);
     } else {
       print_diagnosis(analysis);
     }
@@ -194,6 +215,7 @@ int run(const RunOptions& options) {
     return give_up(options, folder, error);
   }
   const int status = supervise(*child, options, folder.number);
+  note_end(folder.path, status);
   resolve_own_run(folder.path);
   return conclude(options, expectations, folder.number, status);
 }
@@ -208,8 +230,7 @@ class RunCommand : public Command {
     arguments.flag("--kill-on-hang", options_.kill_on_hang, "End the command once it is proven to hang");
     arguments.count("--silence", "SECONDS", options_.silence_seconds,
                     "Show where each rank waits after this long without progress (default: 120)");
-    arguments.size("--max-size", options_.max_size,
-                   "Cap on each process's trace; old repeats go first (default: 256MB)");
+    arguments.size("--max-size", options_.max_size, "Cap on each process's trace; old steps go first (default: 256MB)");
     arguments.flag("--check", options_.check, "Judge the run as `check` does, with these options:");
     options_.checking.declare(arguments);
     arguments.command_line(options_.command,

@@ -1,7 +1,7 @@
 // Loads the recording that a command was pointed at.
 #pragma once
 
-#include "analyzer/model/job.h"
+#include "analyzer/model/run_folders.h"
 #include "cli/command.h"
 
 namespace gradblame::cli {

@@ -89,7 +89,10 @@ void Excerpts::add(Place& place, const fs::path& binary, Lines& lines) {
     place.function_line = lambda_start(text, place.line);
   mark_call(place, text[place.line - 1]);
   const auto last = std::min<uint32_t>(place.line + kLinesAfter, text.size());
-  for (uint32_t line = place.function_line; line <= last; ++line) lines.source[{place.file, line}] = text[line - 1];
+  for (uint32_t line = place.function_line; line <= last; ++line) {
+    lines.source[{place.file, line}] = text[line - 1];
+    if (line >= place.line && text[line - 1].starts_with('}')) break;  // What follows the function may hold a key.
+  }
 }
 
 }  // namespace gradblame::resolver

@@ -34,7 +34,9 @@ endfunction()
 
 gradblame_unit(observers observers/*.cpp)
 gradblame_unit(distributed distributed/*.cpp)
-gradblame_unit(core core/*.cpp "${root}/trace/codec.cpp" "${root}/trace/sink.cpp" "${root}/trace/writer.cpp")
+set(writer codec life own_file segments sink writer)
+list(TRANSFORM writer REPLACE ".+" "${root}/trace/\\0.cpp")
+gradblame_unit(core core/session.cpp core/stacks.cpp core/symbol_patch.cpp ${writer})
 gradblame_unit(hooks native/hooks/*.cpp)
 gradblame_unit(process native/process/*.cpp)
 

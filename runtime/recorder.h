@@ -17,7 +17,7 @@ using Tensors = std::span<c10::TensorImpl* const>;
 
 // The recorder can be started again after it was stopped; torch is then as it was before.
 void start(Settings settings);
-void stop();
+void stop(std::optional<int> exit_status = std::nullopt);  // With a status if the process is about to exit.
 
 // The functions below run inside with_session().
 
@@ -30,6 +30,14 @@ std::string shape_of(const c10::TensorImpl* tensor);
 
 // From here on the calling thread's ops are recorded. Threads that never train are left alone.
 void record_this_thread();
+bool is_this_thread_recorded();
+
+// What happened since the last call.
+struct Progress {
+  bool gradients_were_cleared;
+  bool leaves_were_updated;  // Only with Settings::counts_updates.
+};
+Progress take_progress(Session& session);
 
 // Emits an Optimizer or a Step event.
 void record_optimizer(Session& session, Kind kind, uint32_t optimizer, std::string_view name, Tensors held);

@@ -25,7 +25,7 @@ enum class Kind : uint8_t {
   BackwardBegin,  // stack, inputs: roots, outputs: requested leaves; value: back to the op whose node started it;
                   // other, as in the next two: a lane that tells apart threads which are in backward at once
   BackwardEnd,    // If failed, name: message, value: back to the failing node's op, inputs: leaves behind it
-  Gradient,       // A gradient arrived at inputs[0]
+  Gradient,       // A gradient arrived at inputs[0]; value: 1 if its earlier ones had been set to None
   StaleRead,      // Backward read inputs[0] after a write to outputs[0]. name: node, value: back to the op that
                   // saved it; the write is subject: op name, stack, other: back to it
   Module,         // subject, name: class, stack: where it was built
@@ -48,8 +48,8 @@ enum class Kind : uint8_t {
   UnitState,      // Unit `subject` entered state `name` at stack; value: a StateOwner
   UnitOutput,     // Unit `subject` armed backward on `inputs`, at stack
   StandIn,        // inputs[0] stands for the parameters `outputs`; value: a StandInRole
-  Failure,        // An exception: name: message, stack
-  Exit,           // Recording ended in an orderly way
+  Failure,        // An exception: name: message, stack; value: a FailureScope
+  Exit,           // Recording ended in an orderly way; value: the exit status. A second one may correct it
   Unobserved,     // name: something that the recorder could not see
   Label,          // The program annotates `inputs`: name: text, value: which annotation, stack
 };
@@ -76,6 +76,8 @@ enum class StandInRole : uint8_t {
   Shard,     // What an optimizer should hold.
   Gathered,  // What forward reads.
 };
+
+enum class FailureScope : uint8_t { Process, Thread };  // What the exception ended.
 
 enum class StateOwner : uint8_t { Unit, Parameters, Storage };
 

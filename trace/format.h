@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <map>
+#include <string>
 #include <string_view>
 #include <utility>
 
@@ -16,6 +17,12 @@ inline constexpr std::string_view kExtension = ".gbt";
 inline constexpr uint32_t kMaxStackDepth = 4096;
 inline constexpr uint32_t kMaxChunkEvents = 256;
 inline constexpr std::array<char, 8> kMagic = {'g', 'r', 'a', 'd', 'b', 'l', 'm', '\n'};
+
+// Stands in embedded source for a literal or a statement that is not kept.
+inline constexpr std::string_view kLeftOut = "\u2026";
+
+// The property that is set if a file's text is missing because it was saved after its code was loaded.
+inline std::string changed_file_key(StringId file) { return "changed:" + std::to_string(file); }
 
 // A file is this header, `tail_capacity` bytes of records not yet published, then blocks.
 struct FileHeader {

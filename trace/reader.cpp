@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
+#include <fstream>
 #include <memory>
 
 namespace gradblame::trace {
@@ -67,29 +68,37 @@ FileHeader read_header(std::string_view bytes) {
   return header;
 }
 
-bool is_locked(int descriptor) {
-  struct flock lock {};
-  lock.l_type = F_RDLCK;
-  return fcntl(descriptor, F_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
+std::string read_file(const std::filesystem::path& path) {
+  int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (descriptor < 0) throw FormatError(std::strerror(errno));
+  const std::unique_ptr<int, void (*)(const int*)> closer(&descriptor, [](const int* open) { close(*open); });
+  struct stat status {};
+  require(fstat(descriptor, &status) == 0 && S_ISREG(status.st_mode), "it is not a regular file");
+  require(static_cast<uint64_t>(status.st_size) <= Trace::kMaxFileSize, "it is larger than the limit of 4 GiB");
+  std::string bytes;
+  read_up_to(descriptor, sizeof(FileHeader), bytes);
+  read_header(bytes);
+  read_up_to(descriptor, Trace::kMaxFileSize, bytes);
+  return bytes;
 }
 
 }  // namespace
 
 Trace Trace::open(const std::filesystem::path& path) {
-  int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-  if (descriptor < 0) throw FormatError(std::strerror(errno));
-  const std::unique_ptr<int, void (*)(const int*)> closer(&descriptor, [](const int* open) { close(*open); });
-  struct stat status {};
-  require(fstat(descriptor, &status) == 0 && S_ISREG(status.st_mode), "it is not a regular file");
-  require(static_cast<uint64_t>(status.st_size) <= kMaxFileSize, "it is larger than the limit of 4 GiB");
-  const bool alive = is_locked(descriptor);
-  std::string bytes;
-  read_up_to(descriptor, sizeof(FileHeader), bytes);
-  read_header(bytes);
-  read_up_to(descriptor, kMaxFileSize, bytes);
+  const std::string bytes = read_file(path);
   Trace trace = parse(bytes);
-  trace.writer_alive_ = alive;
+  const std::string_view identity = trace.property("process");
+  const Life life = trace.properties_.contains("process") ? life_of(identity) : Life::Ended;
+  // It may have written its last events, and ended, since the file was read.
+  if (life == Life::Ended && tail_state_of(path) != read_header(bytes).tail_state) trace = parse(read_file(path));
+  trace.life_ = life;
   return trace;
+}
+
+uint64_t tail_state_of(const std::filesystem::path& path) {
+  FileHeader header;
+  std::ifstream(path, std::ios::binary).read(reinterpret_cast<char*>(&header), sizeof header);
+  return header.tail_state;
 }
 
 Trace Trace::parse(std::string_view bytes) {

@@ -13,6 +13,7 @@
 #include "trace/codec.h"
 #include "trace/event.h"
 #include "trace/format.h"
+#include "trace/life.h"
 
 namespace gradblame::trace {
 
@@ -36,7 +37,9 @@ class Trace {
 
   // Why evidence ends before the process did; empty if it does not.
   const std::string& cut_short() const { return cut_short_; }
-  bool writer_alive() const { return writer_alive_; }
+
+  // Of the process that wrote it, when it was opened.
+  Life life() const { return life_; }
 
   std::string_view property(const std::string& key) const;
   std::string_view text(uint64_t id) const { return id < strings_.size() ? strings_[id] : std::string_view(); }
@@ -88,7 +91,7 @@ class Trace {
 
   std::deque<std::string> storage_;  // Owns the bytes behind every string_view.
   std::string cut_short_;
-  bool writer_alive_ = false;
+  Life life_ = Life::Ended;
 
   std::map<std::string, std::string_view> properties_;
   std::vector<std::string_view> strings_{1};
@@ -107,5 +110,8 @@ class Trace {
   Ordinal end_ = 1;
   TensorId newest_ = 0;
 };
+
+// A number that changes with every event, read from the file's header alone.
+uint64_t tail_state_of(const std::filesystem::path& path);
 
 }  // namespace gradblame::trace

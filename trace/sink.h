@@ -2,11 +2,14 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <string_view>
+#include <variant>
 #include <vector>
 
 #include "trace/format.h"
+#include "trace/own_file.h"
 
 namespace gradblame::trace {
 
@@ -19,6 +22,7 @@ class Sink {
     uint64_t end = 0;
     uint64_t size() const { return end - begin; }
   };
+  using Piece = std::variant<Extent, std::string_view>;  // Blocks of the present file, or the payload of a new one.
 
   // Takes the next free number in `folder`, so no file is overwritten. Failures throw std::system_error.
   Sink(const std::string& folder, bool use_mapping);
@@ -26,7 +30,7 @@ class Sink {
   Sink(const Sink&) = delete;
   Sink& operator=(const Sink&) = delete;
 
-  const std::string& path() const { return path_; }
+  const std::string& path() const { return file_->path(); }
   uint64_t size() const { return size_; }
   char* tail() { return head_ + sizeof(FileHeader); }
 
@@ -38,19 +42,21 @@ class Sink {
   void publish(std::string_view payload);
   uint32_t next_block() const { return next_block_; }
 
-  // Replaces the file by one with only these parts of its blocks. The tail must be empty.
-  void keep_only(const std::vector<Extent>& extents);
+  // Replaces the file by one with only these blocks. The tail must be empty.
+  void rewrite(const std::vector<Piece>& pieces);
+
+  // Takes the trace from those who cannot read `source`.
+  void hide_like(const std::string& source);
 
   void note_stop(std::string_view reason) noexcept;
 
  private:
   FileHeader& header() { return *reinterpret_cast<FileHeader*>(head_); }
-  void adopt(int descriptor);
-  void release() noexcept;
+  void map_head();
+  void unmap_head() noexcept;
 
   bool use_mapping_;
-  std::string path_;
-  int descriptor_ = -1;
+  std::unique_ptr<OwnFile> file_;
   char* head_ = nullptr;
   std::vector<char> unmapped_head_;
   uint64_t size_ = 0;

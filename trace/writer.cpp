@@ -1,9 +1,6 @@
 #include "trace/writer.h"
 
-#include <algorithm>
-#include <array>
 #include <cstring>
-#include <stdexcept>
 
 #include "trace/codec.h"
 
@@ -14,6 +11,7 @@ constexpr uint32_t kPublishAt = Sink::kTailCapacity * 3 / 4;
 constexpr uint64_t kMaxDictionaryBytes = 8U << 20;
 constexpr uint64_t kDictionaryEntryOverhead = 96;
 constexpr uint64_t kSegmentsPerFile = 16;
+constexpr uint64_t kMostOverfull = 2;  // A segment waits for its step to end until it is this many times full.
 
 std::string definition(Definition type, std::initializer_list<uint64_t> numbers) {
   std::string record(1, static_cast<char>(type));
@@ -29,28 +27,11 @@ bool ends_chunk(const Event& event) {
   return content != 0 && (content * 0x9E3779B97F4A7C15ULL) >> 59 == 0;
 }
 
-bool is_news(const Event& event) {
-  switch (event.kind) {
-    case Kind::Module:
-    case Kind::Child:
-    case Kind::Parameter:
-    case Kind::Optimizer:
-    case Kind::Updated:
-    case Kind::Group:
-    case Kind::Reducer:
-    case Kind::Unit:
-    case Kind::Failure:
-      return true;
-    default:
-      return event.has(flag::kFailed);
-  }
-}
-
 }  // namespace
 
 Writer::Writer(const std::string& folder, WriterOptions options)
     : options_(options), sink_(folder, options.use_mapping) {
-  start_block();
+  start_block(true);
 }
 
 StringId Writer::define(std::string_view text) {
@@ -81,7 +62,6 @@ void Writer::set_property(std::string_view key, std::string_view value) {
 
 void Writer::add_definition(const std::string& record) {
   append_text(definitions_, record);
-  segments_.back().holds_news = true;
   add_record(record, true);
 }
 
@@ -91,13 +71,17 @@ Ordinal Writer::append(const Event& event) {
   const std::string_view record(scratch_.data(), encode(event, newest_, scratch_.data()));
   const Ordinal ordinal = next_ordinal_++;
   if (is_tallied(event)) ++tallies_[{event.kind, event.subject}];
-  if (is_news(event)) segments_.back().holds_news = true;
+  if (event.is_landmark()) segments_.back().note(event);
   chunk_ += record;
   ++chunk_events_;
   add_record(record, false);
   if (ends_chunk(event) || chunk_events_ >= kMaxChunkEvents) {
     end_chunk();
-    if (tail_size_ >= kPublishAt) publish();
+    // Segments hold whole steps, so that no backward is left without its forward.
+    has_stepped_ = has_stepped_ || event.kind == Kind::Step;
+    const bool ends_step = event.kind == (has_stepped_ ? Kind::Step : Kind::BackwardEnd);
+    const bool ends_segment = ends_step && !event.has(flag::kInBackward) && segment_is_full(1);
+    if (ends_segment || tail_size_ >= kPublishAt) publish(ends_segment);
   }
   if (event.is_landmark() && event.kind != Kind::Gradient && event.kind != Kind::Marked) sink_.flush();
   return ordinal;
@@ -144,57 +128,38 @@ void Writer::end_run() {
   run_length_ = 0;
 }
 
-void Writer::publish() {
+bool Writer::segment_is_full(uint64_t times) const {
+  return dictionary_bytes_ > times * kMaxDictionaryBytes ||
+         segments_.back().size() > times * options_.max_size / kSegmentsPerFile;
+}
+
+void Writer::publish(bool ends_segment) {
   end_chunk();
   end_run();
   std::string payload = block_start_;
   append_text(payload, definitions_);
   sink_.publish(payload + references_);
+  segments_.back().add_block(sink_.size(), definitions_);
   definitions_.clear();
   references_.clear();
   tail_size_ = 0;
-  segments_.back().extent.end = sink_.size();
-  if (sink_.size() > options_.max_size) drop_repeats();
-  start_block();
+  if (sink_.size() > options_.max_size) Segment::drop_oldest(segments_, sink_, options_.max_size);
+  start_block(ends_segment || segment_is_full(kMostOverfull));
 }
 
-void Writer::start_block() {
-  const bool starts_segment = segments_.empty() || dictionary_bytes_ > kMaxDictionaryBytes ||
-                              segments_.back().extent.size() > options_.max_size / kSegmentsPerFile;
+void Writer::start_block(bool starts_segment) {
   block_start_.clear();
   append_varint(block_start_, (uint64_t{sink_.next_block()} << 1) | (starts_segment ? 1 : 0));
   if (!starts_segment) return;
   dictionary_.clear();
   dictionary_bytes_ = 0;
-  segments_.push_back({.extent = {sink_.size(), sink_.size()}});
   for (const uint64_t number : {next_ordinal_, newest_, uint64_t{tallies_.size()}}) append_varint(block_start_, number);
   for (const auto& [lane, count] : tallies_) {
     for (const uint64_t number : {static_cast<uint64_t>(lane.first), uint64_t{lane.second}, count}) {
       append_varint(block_start_, number);
     }
   }
-}
-
-// Oldest first, down to half the cap so that the copying stays rare.
-void Writer::drop_repeats() {
-  constexpr size_t kKeptAtEnd = 2;
-  uint64_t size = sink_.size();
-  uint64_t position = segments_.front().extent.begin;
-  std::vector<Segment> kept;
-  std::vector<Sink::Extent> extents;
-  for (size_t index = 0; index < segments_.size(); ++index) {
-    const Segment& segment = segments_[index];
-    if (index > 0 && index + kKeptAtEnd < segments_.size() && !segment.holds_news && size > options_.max_size / 2) {
-      size -= segment.extent.size();
-      continue;
-    }
-    extents.push_back(segment.extent);
-    kept.push_back({{position, position + segment.extent.size()}, segment.holds_news});
-    position += segment.extent.size();
-  }
-  if (size > options_.max_size) throw std::runtime_error("the trace reached --max-size and has no repeats to drop");
-  sink_.keep_only(extents);
-  segments_ = std::move(kept);
+  segments_.emplace_back(sink_.size(), block_start_, newest_);
 }
 
 }  // namespace gradblame::trace

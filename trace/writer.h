@@ -9,6 +9,7 @@
 
 #include "trace/event.h"
 #include "trace/format.h"
+#include "trace/segments.h"
 #include "trace/sink.h"
 
 namespace gradblame::trace {
@@ -33,14 +34,10 @@ class Writer {
   Ordinal next_ordinal() const { return next_ordinal_; }
 
   const std::string& path() const { return sink_.path(); }
+  void hide_like(const std::string& source) { sink_.hide_like(source); }
   void note_stop(std::string_view reason) noexcept { sink_.note_stop(reason); }
 
  private:
-  // Blocks that share a dictionary of chunks, and so can only be dropped together.
-  struct Segment {
-    Sink::Extent extent;
-    bool holds_news = false;
-  };
   struct TextHash {
     using is_transparent = void;
     size_t operator()(std::string_view text) const { return std::hash<std::string_view>{}(text); }
@@ -50,9 +47,9 @@ class Writer {
   void add_record(std::string_view record, bool is_definition);
   void end_chunk();
   void end_run();
-  void publish();
-  void start_block();
-  void drop_repeats();
+  bool segment_is_full(uint64_t times) const;
+  void publish(bool ends_segment = false);
+  void start_block(bool starts_segment);
 
   WriterOptions options_;
   Sink sink_;
@@ -60,6 +57,7 @@ class Writer {
   Ordinal next_ordinal_ = 1;
   TensorId newest_ = 0;
   Tallies tallies_;
+  bool has_stepped_ = false;
   std::vector<char> scratch_;
 
   uint32_t tail_size_ = 0;

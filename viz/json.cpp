@@ -98,6 +98,8 @@ Json report_json(const Report& report) {
   }
   for (const Finding& finding : report.findings) json["findings"].push_back(finding_json(finding));
   for (const NotJudged& gap : report.not_judged) json["not_judged"].push_back(gap_json(gap));
+  json["checked"] = report.checked;
+  json["not_checked"] = report.not_checked;
   return json;
 }
 

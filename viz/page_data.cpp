@@ -71,6 +71,7 @@ class Places {
                       {"origin", frame.origin == Origin::User      ? "user"
                                  : frame.origin == Origin::Library ? "library"
                                                                    : "torch"},
+                      {"changed", frame.source_changed},
                       {"excerpt", excerpt_of(key, frame)}});
     return known->second;
   }
@@ -141,10 +142,9 @@ PageJson rank_data(const Report& report, Places& places) {
 }
 
 PageJson report_data(const Report& report, Places& places) {
-  PageJson data = {{"job", printable(report.job)},
-                   {"torch", printable(report.torch_version)},
-                   {"summary", summary_line(report)},
-                   {"ranks", rank_data(report, places)}};
+  PageJson data = {{"job", printable(report.job)},    {"torch", printable(report.torch_version)},
+                   {"summary", summary_line(report)}, {"scope", scope_of(report)},
+                   {"healthy", report.is_healthy()},  {"ranks", rank_data(report, places)}};
   for (const char* list : {"findings", "notJudged", "albums", "parameters", "losses", "facts"})
     data[list] = PageJson::array();
   for (const Finding& each : report.findings) data["findings"].push_back(finding_data(each, places));

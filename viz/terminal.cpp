@@ -50,6 +50,7 @@ void Terminal::excerpt(const Frame& frame, const char* arrow, const char* style,
   const uint32_t last = std::min(std::max(frame.end_line, frame.line), frame.line + kLongestExcerpt - 1);
   const std::string margin(std::max<size_t>(std::to_string(last).size(), 2), ' ');
   text_ += margin + paint(arrow, style::kBlue) + " " + printable(place + function + module) + "\n";
+  if (frame.source_changed) line(margin + " = The file was saved after it was loaded, so its text is not shown.");
   if (!frame.source.contains(frame.line)) return;
   const std::string gutter = margin + paint(" |", style::kBlue);
   text_ += gutter + "\n";

@@ -94,16 +94,20 @@ std::string summary_line(const Report& report) {
   for (const Finding& each : report.findings) ++counts[each.severity];
   uint64_t backwards = 0;
   for (const RankSummary& rank : report.ranks) backwards = std::max(backwards, rank.backwards);
-  const bool failed = std::any_of(report.ranks.begin(), report.ranks.end(),
-                                  [](const RankSummary& rank) { return rank.state == "failed"; });
-  const char* nothing = report.not_judged.empty() && !failed ? "no problems" : "no findings";
+  const char* nothing = report.is_healthy() ? "no problems" : "no findings";
   std::string verdict = fmt::format("{} {} on {}", counts.empty() ? nothing : severity_tally(counts),
                                     backwards == 0 ? "before any backward" : "in " + counted(backwards, "backward"),
                                     counted(report.ranks.size(), "rank"));
   if (!report.not_judged.empty()) verdict += ", but not everything could be judged";
-  if (failed && !counts.contains(Severity::Error))
-    verdict += "; the program's own error is not one that gradblame explains";
   return verdict;
+}
+
+std::string scope_sentences(const std::vector<std::string>& checked, const std::vector<std::string>& not_checked) {
+  return fmt::format("Checked: {}. Not checked: {}.", join(checked, ", "), join(not_checked, "; "));
+}
+
+std::string scope_of(const Report& report) {
+  return report.has_problem() || !report.not_judged.empty() ? "" : scope_sentences(report.checked, report.not_checked);
 }
 
 std::string render_text(const Report& report, bool colour) {
@@ -114,9 +118,10 @@ std::string render_text(const Report& report, bool colour) {
   }
   for (const NotJudged& gap : report.not_judged)
     out.paragraph("not judged: ", kYellow, gap.message + (gap.remedy.empty() ? "" : ". To judge it, " + gap.remedy), 2);
-  if (!report.findings.empty() && report.findings[0].severity != Severity::Note)
+  if (report.has_problem())
     out.line(fmt::format("For the background, run `gradblame explain {}`.", report.findings[0].kind), kFaint);
-  out.paragraph("gradblame: ", kBold, summary_line(report), 2);
+  const std::string scope = scope_of(report);
+  out.paragraph("gradblame: ", kBold, summary_line(report) + (scope.empty() ? "" : ". " + scope), 2);
   return out.take();
 }
 

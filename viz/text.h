@@ -10,9 +10,12 @@ namespace gradblame {
 std::string render_text(const Report& report, bool colour);
 std::string render_finding(const Finding& finding, bool colour);
 
-// "1 error in 3 backwards on 2 ranks"
 std::string severity_tally(const std::map<Severity, uint64_t>& counts);  // "1 error, 2 notes", or empty.
-std::string summary_line(const Report& report);
+std::string summary_line(const Report& report);                          // "1 error in 3 backwards on 2 ranks"
+
+// What a verdict of health covers, and what it does not. For a report with a problem or a gap it is empty.
+std::string scope_sentences(const std::vector<std::string>& checked, const std::vector<std::string>& not_checked);
+std::string scope_of(const Report& report);
 
 // Where each rank was last seen, with equal ranks grouped.
 std::string render_whereabouts(const Report& report, bool colour);

@@ -148,7 +148,7 @@ class Divergence {
 
   std::string outcome() const {
     for (const auto& process : job_.processes) {
-      if (process->trace.writer_alive() && mismatch_.type != Mismatch::Type::Crossed)
+      if (process->life == Life::Running && mismatch_.type != Mismatch::Type::Crossed)
         return "These calls cannot pair up, so the job will hang or fail.";
     }
     for (const auto& process : job_.processes) {

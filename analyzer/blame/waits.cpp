@@ -19,8 +19,8 @@ bool is_asynchronous(const Process& process, const Collective& call) {
 
 bool is_held_up(const Process& process, const Collective& call) {
   if (const Failure* failure = process.fatal_failure())
-    return is_about_a_peer(failure->message) || contains(failure->message, "KeyboardInterrupt");
-  return !process.trace.writer_alive() || !is_asynchronous(process, call);
+    return is_about_a_peer(failure->message) || failure->is_interrupt();
+  return process.life == Life::Ended || !is_asynchronous(process, call);
 }
 
 }  // namespace

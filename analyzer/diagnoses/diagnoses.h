@@ -15,6 +15,7 @@ void diagnose_unused_by_reducer(const Job& job, Findings& findings);
 void diagnose_rank_divergence(const Job& job, Findings& findings);
 void diagnose_rank_lost(const Job& job, Findings& findings);
 void diagnose_unsynced_gradients(const Job& job, Findings& findings);
+void diagnose_never_stepped(const Job& job, Findings& findings);
 void diagnose_optimizer_mismatch(const Job& job, Findings& findings);
 void diagnose_unused_by_optimizer(const Job& job, Findings& findings);
 void diagnose_idle_parameters(const Job& job, Findings& findings);

@@ -153,17 +153,17 @@ class Story {
   void judge(Finding& finding, Writer writer) const {
     if (event_.has(flag::kNoticed)) {
       finding.context = "PyTorch stopped with \"modified by an inplace operation\".";
-    } else if (writer != Writer::Optimizer && rebinds()) {
-      finding.severity = Severity::Warning;
+    } else if (writer != Writer::Optimizer && (rebinds() || event_.has(flag::kHabitual))) {
+      finding.severity = Severity::Note;
       finding.context =
-          "PyTorch cannot notice this, so backward went on with the new values. The gradient is wrong unless they "
-          "equal "
-          "the old ones; gradblame sees no values and cannot tell.";
-    } else if (writer != Writer::Optimizer && event_.has(flag::kHabitual)) {
-      finding.severity = Severity::Warning;
-      finding.context =
-          "PyTorch cannot notice this write. The same op also ran before the save, so it may change nothing (as a "
-          "fixed mask would); gradblame sees no values and cannot tell.";
+          rebinds() ? "PyTorch cannot notice this. The gradient is wrong unless the new values equal the old ones."
+                    : "PyTorch cannot notice this write. The same op also ran before the save, so it may change "
+                      "nothing, as a fixed mask would. If it does change the tensor, the gradient is wrong.";
+      finding.open_question = {
+          "undecided",
+          fmt::format("whether the write at {} changes the values that were saved at {}", finding.cause.site.brief(),
+                      finding.victim->brief()),
+          "move the write before the forward; or allow this inplace-modification, if it changes nothing"};
     } else {
       finding.context =
           "PyTorch cannot notice this write, so backward went on with the new values and the gradient is wrong.";

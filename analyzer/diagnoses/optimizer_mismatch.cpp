@@ -1,37 +1,12 @@
 // A parameter gets gradients, but no optimizer holds that object and nothing else updates it.
-#include <fmt/core.h>
-
 #include <algorithm>
 #include <set>
 
 #include "analyzer/blame/unapplied.h"
 #include "analyzer/diagnoses/diagnoses.h"
-#include "analyzer/wording.h"
 
 namespace gradblame {
 namespace {
-
-constexpr uint64_t kUsualSkippedSteps = 2;
-
-// GradScaler skips a step whose gradients are not finite. A few such steps are normal.
-void check_all_skipped(const Process& process, Findings& findings) {
-  if (!process.steps.empty() || process.scaler_updates <= kUsualSkippedSteps) return;
-  for (const auto& [number, optimizer] : process.optimizers) {
-    ParameterList fed = process.list(optimizer.held);
-    std::erase_if(
-        fed, [&](ParameterId id) { return process.parameters[id].gradients == 0 || process.parameters[id].updated; });
-    if (fed.empty()) continue;
-    Finding finding =
-        unapplied_warning(process, fed[0],
-                          {"step-skipped", "Every backward here gave gradients that were infinite or NaN",
-                           process.site(process.backwards.back().stack)},
-                          {"find the overflow with torch.autograd.detect_anomaly(), or use bfloat16; if the run "
-                           "was short, lower GradScaler's init_scale"});
-    finding.parameters = process.names(fed);
-    finding.context = fmt::format("GradScaler skipped all {}.", counted(process.scaler_updates, "step"));
-    findings.add_about_parameters(process, std::move(finding));
-  }
-}
 
 // Parameters whose every gradient was gone again when their optimizer stepped.
 void check_cleared(const Process& process, Findings& findings) {
@@ -116,7 +91,6 @@ void diagnose_optimizer_mismatch(const Job& job, Findings& findings) {
   OncePerLikeness explanations;
   std::vector<std::pair<const Process*, Finding>> found;
   for (const auto& process : job.processes) {
-    check_all_skipped(*process, findings);
     check_cleared(*process, findings);
     const auto groups = unapplied_by_origin(*process, findings);
     std::optional<UnappliedExplainer> explainer;

@@ -18,9 +18,10 @@ std::optional<Failure> last_failure(const Process& process) {
   return Failure{process.backwards.back().end, process.backwards.back().stack, process.backwards.back().error};
 }
 
-bool vanished(const Process& process) {
-  return !process.exited && !process.trace.writer_alive() && process.trace.cut_short().empty() &&
-         !last_failure(process);
+// Of a rank on another machine only its peers' errors can show that.
+bool vanished(const Process& process, bool peers_failed) {
+  const bool is_gone = process.life == Life::Ended || (process.life == Life::Unknown && peers_failed);
+  return !process.exited && is_gone && process.trace.cut_short().empty() && !last_failure(process);
 }
 
 Finding raised(const Process& process, const Failure& failure) {
@@ -38,7 +39,8 @@ Finding raised(const Process& process, const Failure& failure) {
 Finding killed(const Process& process) {
   return {
       .kind = "rank-lost",
-      .message = fmt::format("rank {} was killed", process.rank),
+      .message =
+          fmt::format("rank {} {}", process.rank, process.life == Life::Ended ? "was killed" : "stopped answering"),
       .step = process.step_count + 1,
       .cause =
           {"killed",
@@ -59,7 +61,7 @@ void diagnose_rank_lost(const Job& job, Findings& findings) {
   for (const auto& process : job.processes) {
     most_calls = std::max(most_calls, process->collectives.size());
     const std::optional<Failure> failure = last_failure(*process);
-    if (!failure || contains(failure->message, "KeyboardInterrupt")) continue;
+    if (!failure || failure->is_interrupt()) continue;
     (is_about_a_peer(failure->message) ? bereaved : own_errors).push_back(process->rank);
     if (bereaved.size() == 1 && consequences.empty())
       consequences.push_back(
@@ -67,7 +69,7 @@ void diagnose_rank_lost(const Job& job, Findings& findings) {
   }
   // When every rank raises, the error speaks for itself.
   const auto is_survivor = [&](const auto& process) {
-    return process->trace.writer_alive() || process->collectives.size() == most_calls;
+    return process->life == Life::Running || process->collectives.size() == most_calls;
   };
   if (own_errors.size() == job.processes.size()) return;
   const auto tell = [&](const Process& process, Finding finding) {
@@ -87,11 +89,11 @@ void diagnose_rank_lost(const Job& job, Findings& findings) {
   }
   // The launcher ends the survivors too, so a rank without a last word is the lost one only if it fell behind.
   const bool some_live = std::any_of(job.processes.begin(), job.processes.end(),
-                                     [](const auto& each) { return each->trace.writer_alive(); });
-  const auto vanished_count =
-      std::count_if(job.processes.begin(), job.processes.end(), [](const auto& each) { return vanished(*each); });
+                                     [](const auto& each) { return each->life == Life::Running; });
+  const auto vanished_count = std::count_if(job.processes.begin(), job.processes.end(),
+                                            [&](const auto& each) { return vanished(*each, !bereaved.empty()); });
   for (const auto& process : job.processes) {
-    if (own_errors.empty() && vanished(*process) && (!bereaved.empty() || some_live) &&
+    if (own_errors.empty() && vanished(*process, !bereaved.empty()) && (!bereaved.empty() || some_live) &&
         (!is_survivor(process) || (vanished_count == 1 && !bereaved.empty())))
       tell(*process, killed(*process));
   }

@@ -127,8 +127,11 @@ ParameterList starved(const Process& process) {
     }
   }
   // One that was swapped out of its model is no loss by itself: optimizer-mismatch looks after its successor.
-  std::erase_if(
-      waiting, [&](ParameterId id) { return process.parameters[id].gradients > 0 || process.parameters[id].replaced; });
+  // One that was updated had gradients, if only in steps that the cap on size dropped.
+  std::erase_if(waiting, [&](ParameterId id) {
+    const Parameter& parameter = process.parameters[id];
+    return parameter.gradients > 0 || parameter.replaced || parameter.updated;
+  });
   return {waiting.begin(), waiting.end()};
 }
 

@@ -4,6 +4,9 @@
 #include <toml++/toml.h>
 
 #include <algorithm>
+#include <cctype>
+#include <regex>
+#include <sstream>
 
 #include "analyzer/expectations/kinds.h"
 #include "analyzer/name_patterns.h"
@@ -45,10 +48,28 @@ std::string advice_on_syntax(std::string_view problem, std::string_view line) {
   return "Check that text is in quotes, that a list has commas, and that every quote and bracket is closed";
 }
 
-// A heading such as [tools.gradblame] would leave every expectation unread.
+// Equal for the spellings of a name that differ in case and punctuation.
+std::string letters_of(std::string_view name) {
+  std::string letters;
+  for (const unsigned char letter : name) {
+    if (std::isalpha(letter) != 0) letters += static_cast<char>(std::tolower(letter));
+  }
+  return letters;
+}
+
+bool resembles_our_name(std::string_view name) {
+  const std::string letters = letters_of(name);
+  return letters == "toolgradblame" || (letters.starts_with("gr") && !nearest_word(letters, {"gradblame"}).empty());
+}
+
+// A heading such as [tools.gradblame] or [tool.GradBlame] would leave every expectation unread.
 const toml::node* misplaced_section(const toml::table& pyproject) {
-  for (const char* path : {"gradblame", "tools.gradblame", "Tool.gradblame"}) {
-    if (const toml::node* section = pyproject.at_path(path).node()) return section;
+  for (const auto& [outer, section] : pyproject) {
+    if (resembles_our_name(outer.str())) return &section;
+    if (!section.is_table() || !letters_of(outer.str()).starts_with("tool")) continue;
+    for (const auto& [inner, table] : *section.as_table()) {
+      if (resembles_our_name(inner.str()) && (outer != "tool" || inner != "gradblame")) return &table;
+    }
   }
   return nullptr;
 }
@@ -78,7 +99,7 @@ class Reader {
     if (const toml::node* stray = misplaced_section(document))
       fail(*stray, "gradblame does not read this section. Its heading is [tool.gradblame]");
     const toml::node* section = document["tool"]["gradblame"].node();
-    if (section == nullptr) return;
+    if (section == nullptr) throw NoSection(file_ + " has no [tool.gradblame] table. Add one, or name another file");
     if (!section->is_table()) fail(*section, "`tool.gradblame` must be a table. Start it with [tool.gradblame]");
     read_settings(*section->as_table());
   }
@@ -154,6 +175,8 @@ class Reader {
     for (const auto& [key, node] : *entry.as_table()) {
       if (key == "kind") {
         allowance.kind = choice(node, key, kFindingKinds);
+      } else if (key == "cause") {
+        allowance.cause = choice(node, key, kCauseKinds);
       } else if (key == "parameters") {
         add_patterns(allowance.parameters, node, key);
         if (allowance.parameters.empty()) fail(node, "`parameters` is empty. Name some, or remove the allowance");
@@ -161,10 +184,7 @@ class Reader {
         if (node.value_exact<int64_t>().value_or(0) < 1) fail(node, "`at-most` takes a whole number from 1 up");
         allowance.at_most = static_cast<size_t>(node.as_integer()->get());
       } else if (has(kAllowanceKeys, key.str())) {
-        (key == "cause"      ? allowance.cause
-         : key == "file"     ? allowance.file
-         : key == "function" ? allowance.function
-                             : allowance.reason) = text(node, key);
+        (key == "file" ? allowance.file : key == "function" ? allowance.function : allowance.reason) = text(node, key);
       } else if (has(kSettings, key.str())) {
         fail(key,
              fmt::format("`{}` is not part of an allowance. Move it above the first [[{}allow]]", key.str(), prefix_));
@@ -180,14 +200,39 @@ class Reader {
   std::string file_, prefix_;
 };
 
-// Another tool's broken pyproject.toml is not gradblame's business.
+// Without parsing it: whether some heading or dotted key of the file may be meant for gradblame.
+bool may_have_section(std::string_view text) {
+  std::istringstream lines{std::string(text)};
+  for (std::string line; std::getline(lines, line);) {
+    const std::string key = letters_of(line.substr(0, line.find_first_of("=]#")));
+    if (contains(key, "gradblame") && (contains(key, "tool") || line.starts_with('['))) return true;
+  }
+  return false;
+}
+
 bool has_section(const fs::path& pyproject, const std::string& shown) {
   std::error_code ignored;
   if (!fs::is_regular_file(pyproject, ignored)) return false;
   const std::string text = read_config_text(pyproject);
-  if (!contains(text, "gradblame")) return false;
-  const toml::table document = parse(text, shown);
-  return document["tool"]["gradblame"].node() != nullptr || misplaced_section(document) != nullptr;
+  try {
+    const toml::table document = parse(text, shown);
+    return document["tool"]["gradblame"].node() != nullptr || misplaced_section(document) != nullptr;
+  } catch (const BadConfig&) {
+    if (may_have_section(text)) throw;
+    return false;  // Another tool's mistake is not gradblame's business.
+  }
+}
+
+// Notepad adds the .txt. Editors' backups, which hold no rule of their own, do not match.
+void refuse_misnamed_file(const fs::path& folder, const fs::path& shown) {
+  static const std::regex misnamed(R"(\.?grad[-_ ]?blame(rc)?\.toml(\.txt|\.toml)?)", std::regex::icase);
+  std::error_code ignored;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, ignored)) {
+    const std::string name = entry.path().filename().string();
+    if (std::regex_match(name, misnamed) && name != kConfigName &&
+        !fs::equivalent(entry, folder / kConfigName, ignored))
+      throw BadConfig(fmt::format("gradblame does not read {}. Name it {}", (shown / name).string(), kConfigName));
+  }
 }
 
 }  // namespace
@@ -199,6 +244,7 @@ fs::path find_config(const fs::path& folder) {
   for (fs::path current = fs::absolute(folder);; current = current.parent_path(), upward /= "..") {
     std::error_code ignored;
     const fs::path own = upward / kConfigName, shared = upward / "pyproject.toml";
+    refuse_misnamed_file(current, upward);
     const bool has_own = fs::exists(fs::symlink_status(current / kConfigName, ignored));
     const bool has_shared = has_section(current / shared.filename(), shared.string());
     if (has_own && has_shared)

@@ -9,6 +9,11 @@
 
 namespace gradblame {
 
+class NoSection : public BadConfig {
+ public:
+  using BadConfig::BadConfig;
+};
+
 inline constexpr const char* kConfigName = "gradblame.toml";
 
 // The nearest one in `folder` or above it, relative to `folder`; empty if there is none.

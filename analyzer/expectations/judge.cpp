@@ -1,7 +1,5 @@
 #include "analyzer/expectations/judge.h"
 
-#include <fmt/core.h>
-
 #include <algorithm>
 
 #include "analyzer/expectations/allowances.h"
@@ -36,23 +34,18 @@ uint64_t backwards_in(const Report& report) {
 void add_scope(Verdict& verdict, const Job& job, const Report& report) {
   verdict.jobs.push_back(job.name);
   verdict.ranks = std::max(verdict.ranks, report.ranks.size());
+  if (backwards_in(report) >= verdict.backwards) {
+    verdict.checked = report.checked;
+    verdict.not_checked = report.not_checked;
+  }
   verdict.backwards += backwards_in(report);
 }
 
-// A program that ended early may not have come to its bug.
-std::vector<NotJudged> unfinished_ranks(const Report& report) {
-  std::vector<NotJudged> gaps;
-  for (const auto& [state, told] :
-       {std::pair{"failed", "raised an error"}, std::pair{"killed", "got no chance to finish"},
-        std::pair{"running", "had not ended yet"}}) {
-    std::vector<int> ranks;
-    for (const RankSummary& rank : report.ranks) {
-      if (rank.state == state) ranks.push_back(rank.rank);
-    }
-    if (!ranks.empty()) {
-      gaps.push_back({"unfinished", fmt::format("the rest of the run: {} {}", rank_phrase(ranks), told),
-                      "let the program finish, or end it with `gradblame run --steps N`"});
-    }
+// An allowance for a write that could not be decided says that it is harmless.
+std::vector<NotJudged> without_answered(std::vector<NotJudged> gaps, const std::vector<JudgedFinding>& findings) {
+  for (const JudgedFinding& judged : findings) {
+    if (judged.standing != Standing::Allowed || !judged.finding.open_question) continue;
+    std::erase_if(gaps, [&](const NotJudged& gap) { return gap.message == judged.finding.open_question->message; });
   }
   return gaps;
 }
@@ -69,15 +62,15 @@ class Judge {
     const bool has_error = std::any_of(findings.begin(), findings.end(), [](const JudgedFinding& each) {
       return each.standing == Standing::Fails && each.finding.severity == Severity::Error;
     });
-    const std::vector<NotJudged> unfinished = unfinished_ranks(report);
+    const std::vector<NotJudged>& unfinished = report.unfinished;
     const bool broke_off = has_error && !unfinished.empty();
     if (backwards_in(report) > 0 && !broke_off && !hides_training(unfinished) && !hides_training(report.not_judged)) {
       add_violations(job, findings);
     } else {
       rules_were_skipped_ = rules_were_skipped_ || backwards_in(report) > 0;
     }
+    add_gaps(without_answered(report.not_judged, findings));
     std::move(findings.begin(), findings.end(), std::back_inserter(verdict_.findings));
-    add_gaps(report.not_judged);
     if (!has_error) add_gaps(unfinished);
     for (std::string& name : job.parameter_names()) names_.push_back(std::move(name));
   }
@@ -104,7 +97,8 @@ class Judge {
   // What seems not to train may do so on a missing rank, in a step that never came, or unseen inside an engine.
   bool hides_training(const std::vector<NotJudged>& gaps) const {
     return std::any_of(gaps.begin(), gaps.end(), [&](const NotJudged& gap) {
-      return gap.kind == "engine" || (gap.kind != "compiled" && !expectations_.accepted_gaps.contains(gap.kind));
+      return gap.kind == "engine" ||
+             (gap.kind != "compiled" && gap.kind != "undecided" && !expectations_.accepted_gaps.contains(gap.kind));
     });
   }
 

@@ -75,7 +75,7 @@ std::set<std::string> trained_names(const Job& job) {
     for (const ListId list : lists) stepped.insert(process->list(list).begin(), process->list(list).end());
     for (ParameterId id = 0; id < process->parameters.size(); ++id) {
       const Parameter& parameter = process->parameters[id];
-      if (parameter.gradients > 0 && (stepped.contains(id) || parameter.updated || process->optimizers.empty()))
+      if (parameter.updated || (parameter.gradients > 0 && (stepped.contains(id) || process->optimizers.empty())))
         names.insert(parameter.name);
     }
   }
@@ -154,6 +154,9 @@ void check_trained(const Job& job, const Rules& rules, Findings& findings) {
     for (Finding& finding : found) {
       if (const auto rule = rules.find(finding.parameters.at(0)); rule != rules.end())
         finding.context = asked_by(*rule->second, "must-train");
+      if (process->ended_by != EndedBy::Itself)
+        finding.remarks.emplace_back(
+            "--steps ended the program, and cannot wait for an optimizer that is built later.");
       finding.fixes.emplace_back("if they are not meant to learn, freeze them and list them under must-stay-frozen");
       findings.add_about_parameters(*process, std::move(finding));
     }

@@ -38,6 +38,7 @@ struct Verdict {
   std::vector<std::string> jobs{};
   size_t ranks = 0;        // Of the largest job.
   uint64_t backwards = 0;  // The sum over jobs, each counted on its busiest rank.
+  std::vector<std::string> checked{}, not_checked{};
   std::vector<JudgedFinding> findings{};
   std::vector<JudgedGap> gaps{};
   std::vector<UnusedAllowance> unused{};

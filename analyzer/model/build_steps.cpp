@@ -59,6 +59,7 @@ void ProcessBuilder::add_gradient(const Event& event) {
   if (std::exchange(progress.reached_in, backward) == backward) return;
   open->reached.push_back(id);
   ++parameter.gradients;
+  parameter.clearings += event.value != 0 ? 1 : 0;
   parameter.last_gradient = backward;
   if (parameter.first_gradient == kNone) parameter.first_gradient = backward;
 }

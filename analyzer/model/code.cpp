@@ -8,10 +8,14 @@
 namespace gradblame {
 namespace {
 
-constexpr uint32_t kContextLines = 3;
 constexpr uint32_t kLongestExcerpt = 8;
 
 bool lies_in(std::string_view path, std::string_view folder) { return !folder.empty() && path.starts_with(folder); }
+
+bool opens_block(std::string_view code) {
+  const auto keywords = {"with ", "for ", "while ", "if ", "elif ", "class ", "def ", "async ", "try:", "except"};
+  return std::ranges::any_of(keywords, [&](const char* keyword) { return code.starts_with(keyword); });
+}
 
 // The part after site-packages/ or dist-packages/; empty if it lies elsewhere.
 std::string_view package_path(std::string_view path) {
@@ -141,14 +145,20 @@ std::string Code::display_path(std::string_view file) const {
   return std::string(file);
 }
 
+// Only the frame's own lines, since reports are passed on. A `with` or a `for` spans its body, which is not its own.
 void Code::add_source(Frame& frame, trace::StringId file) const {
-  const uint32_t first = frame.line > kContextLines ? frame.line - kContextLines : 1;
-  const uint32_t count =
-      frame.line - first + std::min(std::max(frame.end_line, frame.line) - frame.line, kLongestExcerpt) + kContextLines;
-  for (uint32_t offset = 0; offset <= count; ++offset) {
-    const std::string_view line = source_line(file, first + offset);
-    if (line.data() != nullptr) frame.source[first + offset] = line;
+  const std::string_view first = source_line(file, frame.line);
+  if (!native_ && frame.end_line > frame.line && frame.column != 0 && frame.column <= first.size() &&
+      opens_block(first.substr(frame.column - 1))) {
+    frame.end_line = frame.line;
+    frame.end_column = static_cast<uint32_t>(first.size()) + 1;
   }
+  const uint32_t more = std::min(std::max(frame.end_line, frame.line) - frame.line, kLongestExcerpt);
+  for (uint32_t offset = 0; offset <= more; ++offset) {
+    const std::string_view line = source_line(file, frame.line + offset);
+    if (line.data() != nullptr) frame.source[frame.line + offset] = line;
+  }
+  frame.source_changed = !native_ && !trace_->property(trace::changed_file_key(file)).empty();
 }
 
 Frame Code::frame(StackId stack) const {

@@ -1,40 +1,42 @@
-// The processes that trained together, and how to find them in output folders.
+// The processes that trained together.
 #pragma once
 
-#include <filesystem>
 #include <memory>
+#include <optional>
 #include <set>
-#include <stdexcept>
 #include <string>
 #include <vector>
 
+#include "analyzer/model/command_end.h"
 #include "analyzer/model/process.h"
 
 namespace gradblame {
 
 struct Job {
+  // Of its first trace: which of the folders that were named, which run in it, and which file.
+  struct Order {
+    size_t folder = 0;
+    int run = 0, file = 0;
+
+    auto operator<=>(const Order&) const = default;
+  };
+
   std::string name;      // Its run's folder, with a number if that run held several jobs: "run-3", "run-3.2".
   std::set<int> runs{};  // The run folders that its processes came from.
+  Order order{};
   std::vector<std::unique_ptr<Process>> processes{};  // By rank.
   std::vector<NotJudged> problems{};                  // Files that could not be read.
+  std::optional<NotJudged> lookalike{};               // Ranks that it lacks, which may be its own or another job's.
+
+  // Only in the last job of a run.
+  std::optional<CommandEnd> command_end{};
+  std::string early_failure{};  // How a process ended that failed before it trained.
 
   int world_size() const;
+  bool is_whole() const { return std::ssize(processes) >= world_size(); }
   std::vector<int> missing_ranks() const;
   size_t index_of(const Process& process) const;
   std::vector<std::string> parameter_names() const;
 };
-
-// Says why there is nothing to analyse, and what to do.
-class NoTrace : public std::runtime_error {
- public:
-  using std::runtime_error::runtime_error;
-};
-
-// The run-N folders of an output folder, oldest first.
-std::vector<std::pair<int, std::filesystem::path>> run_folders(const std::filesystem::path& folder);
-
-// The jobs that have a process in run `run` (0: the latest), oldest first. `folder` may also be one run's folder.
-// With several folders, one from each machine, their jobs are joined. Throws NoTrace if there is none.
-std::vector<Job> load_jobs(const std::vector<std::filesystem::path>& folders, int run = 0);
 
 }  // namespace gradblame

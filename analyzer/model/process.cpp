@@ -4,9 +4,21 @@
 #include "analyzer/model/process_builder.h"
 
 namespace gradblame {
+namespace {
+
+EndedBy ended_by_in(const trace::Trace& trace) {
+  const std::string_view word = trace.property("ended_by");
+  return word.empty() ? EndedBy::Itself : word == "waiting" ? EndedBy::Waiting : EndedBy::Steps;
+}
+
+}  // namespace
 
 Process::Process(trace::Trace recorded, std::string path)
-    : trace(std::move(recorded)), code(trace, path), file(std::move(path)) {
+    : trace(std::move(recorded)),
+      code(trace, path),
+      file(std::move(path)),
+      life(trace.life()),
+      ended_by(ended_by_in(trace)) {
   ProcessBuilder::build(*this);
   assign_names(*this);
 }

@@ -15,6 +15,7 @@ namespace gradblame {
 
 using ParameterId = uint32_t;  // Index into Process::parameters.
 using ParameterList = std::vector<ParameterId>;
+using trace::Life;
 using ListId = uint32_t;  // Steps repeat, so lists of parameters are interned. 0 is the empty list.
 inline constexpr uint32_t kNone = UINT32_MAX;
 
@@ -36,6 +37,7 @@ struct Parameter {
   StackId replaced_at = 0;
   uint32_t wrap = kNone;  // The DDP wrapper whose module owns it.
   uint64_t gradients = 0;
+  uint64_t clearings = 0;  // How often a gradient arrived after the earlier ones were set to None.
   uint32_t first_gradient = kNone, last_gradient = kNone;  // Indices into backwards.
 };
 
@@ -149,8 +151,13 @@ struct Failure {
   Ordinal ordinal = 0;
   StackId stack = 0;
   std::string_view message;
-  bool uncaught = false;
+  bool uncaught = false, ended_thread = false;
+
+  bool is_interrupt() const { return message.starts_with("KeyboardInterrupt"); }
 };
+
+// `run --steps` ends a program after enough steps, or after waiting in vain for one.
+enum class EndedBy : uint8_t { Itself, Steps, Waiting };
 
 // What a tensor is to the user's parameters.
 struct Meaning {
@@ -175,7 +182,9 @@ struct Process {
   Code code;
   std::string file;
 
-  int rank = 0, world_size = 1;
+  int rank = 0, world_size = 1, exit_status = 0;
+  Life life;
+  EndedBy ended_by;
   bool joined = false, exited = false, has_gaps = false;
   uint64_t backward_count = 0, step_count = 0, scaler_updates = 0;
 

@@ -119,8 +119,12 @@ ParameterList ProcessBuilder::declare_all(const std::vector<Operand>& operands, 
 
 void ProcessBuilder::add_remark(const Event& event) {
   if (event.kind == Kind::Failure)
-    process_.failures.push_back({ordinal_, event.stack, text(event.name), event.has(flag::kUncaught)});
-  if (event.kind == Kind::Exit) process_.exited = true;
+    process_.failures.push_back({ordinal_, event.stack, text(event.name), event.has(flag::kUncaught),
+                                 event.value == static_cast<uint64_t>(trace::FailureScope::Thread)});
+  if (event.kind == Kind::Exit) {
+    process_.exited = true;
+    process_.exit_status = static_cast<uint8_t>(event.value);
+  }
   if (event.kind == Kind::Unobserved) process_.unobserved.try_emplace(text(event.name), event.stack);
   if (event.kind == Kind::Label) process_.labels.push_back(ordinal_);
   if (event.kind == Kind::Op && event.has(flag::kFailed)) process_.last_failed_op = ordinal_;

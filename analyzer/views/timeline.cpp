@@ -152,7 +152,8 @@ class Narrator {
     process_.trace.visit(window.first, window.last, [&](Ordinal ordinal, const Event& event) { add(ordinal, event); });
     if (window.last < process_.trace.end()) return std::move(moments_);
     static const std::map<std::string_view, const char*> endings = {{"finished", "finished"},
-                                                                    {"failed", "ended with that error"},
+                                                                    {"failed", "ended with an error"},
+                                                                    {"interrupted", "was interrupted at"},
                                                                     {"running", "is still running, last seen at"},
                                                                     {"killed", "was killed or crashed, last seen at"}};
     push({"end", endings.contains(summary.state) ? endings.at(summary.state) : "its trace ends here", last_stack_});

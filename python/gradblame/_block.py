@@ -27,9 +27,13 @@ def is_one_of_several_ranks() -> bool:
     return "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
 
 
-def folder_to_share() -> Path | None:
+def folder_to_share(source: bool) -> Path | None:
     """A rank's recording is never interrupted: its collectives would no longer line up with the other ranks'."""
-    return Path(Recording.current.folder) if Recording.current and is_one_of_several_ranks() else None
+    if not (Recording.current and is_one_of_several_ranks()):
+        return None
+    if not source and os.environ.get("GRADBLAME_NO_SOURCE") != "1":
+        raise GradblameError("this rank is already being recorded with its source. Give `gradblame run` --no-source")
+    return Path(Recording.current.folder)
 
 
 def create_run_folder(output: Path) -> Path:
@@ -62,6 +66,7 @@ def _copy_traces(source: Path, target: Path) -> None:
         for number in numbers:
             with contextlib.suppress(FileExistsError):
                 with (target / f"process-{number}.gbt").open("xb") as copy, trace.open("rb") as original:
+                    shutil.copymode(trace, copy.name)
                     shutil.copyfileobj(original, copy)
                 break
 
@@ -84,7 +89,7 @@ def _instead_of_outer_recording(folder: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def recording_into(folder: Path) -> Iterator[None]:
+def recording_into(folder: Path, source: bool) -> Iterator[None]:
     try:
         _native.load()
     except BuildError as error:
@@ -95,6 +100,7 @@ def recording_into(folder: Path) -> Iterator[None]:
         _instead_of_outer_recording(folder),
         _variable("PYTHONPATH", search_path),
         _variable("GRADBLAME_RUN", str(folder)),
+        contextlib.nullcontext() if source else _variable("GRADBLAME_NO_SOURCE", "1"),
     ):
         gc.collect()  # A dead model that still holds a living one would decide that one's names.
         try:

@@ -27,7 +27,8 @@ NEWEST_TESTED_TORCH = (2, 16)
 UNITS = {
     "observers": ["runtime/observers/*.cpp"],
     "distributed": ["runtime/distributed/*.cpp"],
-    "core": ["trace/codec.cpp", "trace/sink.cpp", "trace/writer.cpp", "runtime/core/*.cpp"],
+    "core": [f"trace/{name}.cpp" for name in ("codec", "life", "own_file", "segments", "sink", "writer")]
+    + ["runtime/core/*.cpp"],
     "python": ["runtime/python/*.cpp"],
 }
 

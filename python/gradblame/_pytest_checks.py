@@ -22,7 +22,7 @@ def _is_wanted(item: pytest.Item) -> bool:
 
 def _settings_of(item: pytest.Item) -> dict[str, Any]:
     """The lists of a test's, its class's and its module's markers add up; of single values the nearest counts."""
-    settings: dict[str, Any] = {}
+    settings: dict[str, Any] = {"shared_config": True}
     for marker in reversed(list(item.iter_markers("gradblame"))):
         for key, value in marker.kwargs.items():
             settings[key] = [*settings.get(key, ()), *value] if isinstance(value, (list, tuple)) else value
@@ -34,12 +34,13 @@ class Checks:
     def __init__(self) -> None:
         self._run: Run | None = None
         self._starts_with_fixture = False
+        self._keeps_source = True
 
     def _start(self) -> Run:
         self._starts_with_fixture = False
         if self._run is None:
             try:
-                self._run = Run().start()
+                self._run = Run(source=self._keeps_source).start()
             except GradblameError as error:
                 raise pytest.fail.Exception(f"gradblame: {error}", pytrace=False) from None
         return self._run
@@ -52,6 +53,7 @@ class Checks:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Wrapper:
         self._starts_with_fixture = _is_wanted(item)
+        self._keeps_source = _settings_of(item).get("source", True) and not item.config.getoption("gradblame_no_source")
         try:
             return (yield)
         except BaseException:
@@ -91,8 +93,10 @@ class Checks:
         is_marked = item.get_closest_marker("gradblame") is not None
         if not is_marked and not any(run.folder.iterdir()):
             return
+        settings = _settings_of(item)
+        settings.pop("source", None)
         try:
-            failure = run._judge(_settings_of(item), str(item.config.invocation_params.dir))
+            failure = run._judge(settings, str(item.config.invocation_params.dir))
         except GradblameError as error:
             raise pytest.fail.Exception(f"gradblame: {error}", pytrace=False) from None
         # Under --gradblame most tests do not train, which is no fault. A marked one is meant to.

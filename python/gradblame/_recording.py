@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import linecache
+import functools
 import os
 import sys
 import sysconfig
-import traceback
 from collections.abc import Callable
 from types import ModuleType
 
@@ -16,15 +15,22 @@ import torch
 
 from . import _native
 from ._adapters.ddp import DataParallel
+from ._adapters.endings import status_of, tell_failure, watch_endings
 from ._adapters.fsdp import Fsdp1, Fsdp2
 from ._adapters.modules import Modules
 from ._adapters.optimizers import Optimizers
-from ._adapters.patching import Patches
-from ._adapters.steps import limit_steps_if_asked
+from ._adapters.patching import AdapterPatches
+from ._adapters.sources import supply_sources
+from ._adapters.steps import step_limit
 from ._build import BuildError
-from ._native import Kind
+from ._native import FailureScope, Kind
 
-_MAX_MESSAGE = 2000
+# A look at every module is made for the first few optimizers, and then ever more rarely, as it is for backwards.
+_OPTIMIZERS_WITH_FULL_REFRESH = 16
+
+
+def _is_power_of_two(count: int) -> bool:
+    return count & (count - 1) == 0
 
 
 class Recording:
@@ -35,36 +41,40 @@ class Recording:
     def __init__(self, folder: str, find_existing: bool) -> None:
         self.folder = folder
         self._native = native = _native.load()
-        self._patches: list[Patches] = []
+        self._patches: list[AdapterPatches] = []
+        self._backwards = self._optimizers = 0
+        self._supply_sources = self._adapter("source text").guarded(supply_sources)
         sample = torch.empty(0, device="cpu")
         engine = torch._C._ImperativeEngine.__dict__["run_backward"]
-        native.start(folder, _properties(), torch._C.TensorBase, sample, sample._cdata, engine, self._catch_up)
+        before_backward = self._adapter("backwards").guarded(self._before_backward)
+        native.start(folder, _properties(), torch._C.TensorBase, sample, sample._cdata, engine, before_backward)
         Recording.current = self
         self._modules = Modules(self._adapter("modules and their names"))
-        Optimizers(self._adapter("optimizers"), before_new=self._catch_up)
+        Optimizers(self._adapter("optimizers"), before_new=self._before_optimizer)
         data_parallel = DataParallel(self._adapter("DDP and ranks"), self._modules, before_joining=self._resume)
         Fsdp1(self._adapter("FSDP1"), self._modules)
         Fsdp2(self._adapter("FSDP2"), self._modules)
         self._adapter("DeepSpeed").when_imported("deepspeed.runtime.engine", self._watch_deepspeed)
+        watch_endings(self._adapter("threads and exits"), before_exit=self._before_immediate_exit)
         if find_existing:
             data_parallel.tell_rank()
             self._modules.find_existing()
-        limit_steps_if_asked(_stop_at_exit)
+        if limit := step_limit():
+            limit.install(functools.partial(native.set_property, "ended_by"))
 
-    def stop(self, error: BaseException | None = None) -> None:
-        """`error` is the exception that ends the program, if any."""
+    def stop(self, error: BaseException | None = None, exit_status: int | None = None) -> None:
+        """`error` is the exception that ends the program, if any. With `exit_status`, the process is about to exit."""
         if self._native.has_file():
             if error is not None:
-                self._tell_failure(error)
-            for path in self._native.missing_sources():
-                self._native.provide_source(path, "".join(linecache.getlines(path)))
+                tell_failure(self._native, error, FailureScope.PROCESS)
+            self._supply_sources(self._native)
         for patches in reversed(self._patches):
             patches.remove()
-        self._native.stop()
+        self._native.stop(exit_status)
         Recording.current = None
 
-    def _adapter(self, subject: str) -> Patches:
-        self._patches.append(Patches(self._native, subject))
+    def _adapter(self, subject: str) -> AdapterPatches:
+        self._patches.append(AdapterPatches(self._native, subject))
         return self._patches[-1]
 
     def _watch_deepspeed(self, module: ModuleType) -> None:
@@ -79,17 +89,24 @@ class Recording:
             self.stop()
             record_again(self.folder)
 
-    def _catch_up(self) -> None:
+    def _catch_up(self, looks_at_all: bool) -> None:
         self._resume()
-        self._modules.refresh()
+        self._modules.refresh() if looks_at_all else self._modules.refresh_changed()
+        self._supply_sources(self._native)
 
-    def _tell_failure(self, error: BaseException) -> None:
-        frames, link = [], error.__traceback__
-        while link is not None:
-            frames.append((link.tb_frame.f_code, link.tb_lasti))
-            link = link.tb_next
-        message = "".join(traceback.format_exception_only(type(error), error)).strip()[:_MAX_MESSAGE]
-        self._native.emit(Kind.FAILURE, message, flags=_native.UNCAUGHT, stack=self._native.traceback_stack(frames))
+    def _before_optimizer(self) -> None:
+        self._optimizers += 1
+        self._catch_up(self._optimizers <= _OPTIMIZERS_WITH_FULL_REFRESH or _is_power_of_two(self._optimizers))
+
+    def _before_backward(self) -> None:
+        self._backwards += 1
+        self._catch_up(_is_power_of_two(self._backwards))
+        if limit := step_limit():
+            limit.before_backward(*self._native.take_progress())
+
+    def _before_immediate_exit(self, status: int) -> None:
+        if self._native.has_file():
+            self.stop(sys.exc_info()[1] if status else None, status)
 
 
 def _properties() -> dict[str, str]:
@@ -107,10 +124,11 @@ def _properties() -> dict[str, str]:
 def _stop_at_exit() -> None:
     # A multiprocessing worker gets here while its exception is in flight, turned into SystemExit by torch's spawn.
     error = sys.exc_info()[1] or getattr(sys, "last_value", None)
+    status = status_of(error) if isinstance(error, SystemExit) else 0
     if isinstance(error, SystemExit):
-        error = error.__context__ if error.code else None
+        error = error.__context__ if status else None
     if Recording.current is not None:
-        Recording.current.stop(error)
+        Recording.current.stop(error, status)
 
 
 def _stop_at_worker_exit() -> None:
@@ -152,7 +170,8 @@ def record_process(folder: str) -> None:
         if Recording.current is not None:
             Recording.current.stop()
         _tell_run(folder, str(error) if isinstance(error, BuildError) else f"the recorder did not start ({error!r})")
-        limit_steps_if_asked(_stop_at_exit)
+        if limit := step_limit():
+            limit.install()
         return
     atexit.register(_stop_at_exit)
     _stop_at_worker_exit()

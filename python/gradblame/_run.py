@@ -32,13 +32,13 @@ Format = Literal["text", "json", "html", "dot", "svg", "markdown", "sarif"]
 _DEFAULT_FOLDER = "gradblame-out"
 
 
-def record(folder: str | os.PathLike[str] | None = None) -> Run:
+def record(folder: str | os.PathLike[str] | None = None, *, source: bool = True) -> Run:
     """Records a `with` block, and the Python processes that are started in it.
 
     The traces go to a new run in `folder`. Without one they are deleted with the Run, except that the ranks of a job
-    meet in gradblame-out.
+    meet in gradblame-out. `source=False` keeps source text out of the traces.
     """
-    return Run(folder)
+    return Run(folder, source=source)
 
 
 def _remove_if_owner(folder: str, owner: int) -> None:
@@ -49,7 +49,8 @@ def _remove_if_owner(folder: str, owner: int) -> None:
 class Run:
     """One recording. Its results can be read once it has stopped."""
 
-    def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
+    def __init__(self, folder: str | os.PathLike[str] | None = None, *, source: bool = True) -> None:
+        self._keeps_source = source
         self._output = None if folder is None else Path(folder).absolute()
         self._run_folder: Path | None = None
         self._block: contextlib.ExitStack | None = None
@@ -61,12 +62,12 @@ class Run:
             raise GradblameError("this run was started before. Call gradblame.record() again for another")
         from . import _block
 
-        block, folder = contextlib.ExitStack(), _block.folder_to_share()
+        block, folder = contextlib.ExitStack(), _block.folder_to_share(self._keeps_source)
         self._is_shared = folder is not None
         if folder is None:
             output = self._output or (Path(_DEFAULT_FOLDER).absolute() if _block.is_one_of_several_ranks() else None)
             folder = _block.create_run_folder(output or self._temporary_folder())
-            block.enter_context(_block.recording_into(folder))
+            block.enter_context(_block.recording_into(folder, self._keeps_source))
         self._run_folder, self._block = folder, block
         return self
 
@@ -120,10 +121,12 @@ class Run:
         fail_on: Severity | None = None,
         strict: bool | None = None,
         config: str | os.PathLike[str] | bool = True,
+        shared_config: bool = False,
     ) -> None:
         """Raises CheckFailed unless `gradblame check` would pass.
 
         The arguments add to the configuration file. `config` names that file; True looks for it, False reads none.
+        With `shared_config` the file also describes other programs, so its patterns need not match here.
         """
         __tracebackhide__ = True
         settings = dict(
@@ -134,7 +137,7 @@ class Run:
             fail_on=fail_on,
             strict=strict,
         )
-        failure = self._judge({**settings, "config": config})
+        failure = self._judge({**settings, "config": config, "shared_config": shared_config})
         try:
             if failure is not None:
                 raise failure
@@ -144,7 +147,8 @@ class Run:
     def _judge(self, settings: dict[str, Any], working_folder: str | None = None) -> CheckFailed | None:
         config = settings.pop("config", True)
         source = [] if config is True else [f"--config={os.fspath(config)}"] if config else ["--no-config"]
-        verdict, text = self._ask(["--shared-config", *source], settings, working_folder)
+        shared = ["--shared-config"] if settings.pop("shared_config") else []
+        verdict, text = self._ask([*shared, *source], settings, working_folder)
         if verdict["outcome"] == "passed":
             return None
         findings = [finding_from(judged["finding"]) for judged in verdict["findings"] if judged["standing"] == "fails"]

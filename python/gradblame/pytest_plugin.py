@@ -6,15 +6,17 @@ import pytest
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.getgroup("gradblame").addoption(
+    group = parser.getgroup("gradblame")
+    group.addoption(
         "--gradblame", action="store_true", help="fail each test whose training has a gradient bug, with the diagnosis"
     )
+    group.addoption("--gradblame-no-source", action="store_true", help="keep source text out of traces and diagnoses")
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "gradblame(enabled=True, **expectations): record this test and fail it on a gradient bug. "
+        "gradblame(enabled=True, source=True, **expectations): record this test and fail it on a gradient bug. "
         "The keywords are those of gradblame.Run.check().",
     )
 

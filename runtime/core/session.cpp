@@ -4,8 +4,10 @@
 #include <unistd.h>
 
 #include <array>
-#include <cstdio>
 #include <cstdlib>
+
+#include "runtime/core/console.h"
+#include "trace/life.h"
 
 namespace gradblame::runtime {
 namespace {
@@ -15,6 +17,7 @@ constexpr std::array kRankVariables = {"RANK",         "WORLD_SIZE",          "M
                                        "SLURM_JOB_ID", "SLURM_STEP_ID",       "SLURM_RESTART_COUNT"};
 
 bool forked_from_session = false;
+pid_t exiting_process = 0;
 
 bool switched_on(const char* variable) {
   const char* value = std::getenv(variable);
@@ -30,10 +33,29 @@ void install_fork_handlers() {
                  });
 }
 
+void add_exit_status(int status, void* session) {
+  if (status == 0 || exiting_process != getpid()) return;
+  try {
+    static_cast<Session*>(session)->emit({.kind = Kind::Exit, .value = static_cast<uint8_t>(status)});
+  } catch (const std::exception&) {
+    // The trace is whole but for this.
+  }
+}
+
+Session* close_session(int exit_status) {
+  Session* closed = nullptr;
+  with_session([&](Session& session) {
+    if (session.has_file()) session.emit({.kind = Kind::Exit, .value = static_cast<uint8_t>(exit_status)});
+    closed = detail::current_session.exchange(nullptr);
+  });
+  return closed;
+}
+
 }  // namespace
 
 Settings Settings::from_environment(std::string folder) {
   Settings settings{.folder = std::move(folder), .embed_source = !switched_on("GRADBLAME_NO_SOURCE")};
+  settings.counts_updates = std::getenv("GRADBLAME_STEPS") != nullptr;
   settings.writer.use_mapping = !switched_on("GRADBLAME_NO_MMAP");
   if (const char* size = std::getenv("GRADBLAME_MAX_SIZE")) settings.writer.max_size = std::strtoull(size, nullptr, 10);
   for (const char* variable : kRankVariables) {
@@ -59,6 +81,7 @@ size_t Session::next_slot() {
 trace::Writer& Session::open_writer() {
   if (settings_.before_opening != nullptr) settings_.folder = settings_.before_opening();
   writer_.emplace(settings_.folder, settings_.writer);
+  writer_->set_property("process", trace::own_identity());
   for (const auto& [key, value] : settings_.properties) writer_->set_property(key, value);
   return *writer_;
 }
@@ -73,7 +96,7 @@ trace::StringId Session::intern(std::string_view text) {
 void detail::abandon_session(const char* reason) noexcept {
   const std::unique_ptr<Session> session(current_session.exchange(nullptr));
   if (session->has_file()) session->writer().note_stop(reason);
-  std::fprintf(stderr, "gradblame: recording stopped: %s. The program goes on.\n", reason);
+  say(std::string("gradblame: recording stopped: ") + reason + ". The program goes on.\n");
 }
 
 void begin_session(Settings settings) {
@@ -81,15 +104,16 @@ void begin_session(Settings settings) {
   std::call_once(once, install_fork_handlers);
   end_session();
   const std::lock_guard lock(detail::session_mutex);
-  forked_from_session = false;
+  if (!std::exchange(forked_from_session, false)) console_at_start = present_console();
   detail::current_session = new Session(std::move(settings));
 }
 
-void end_session() {
-  with_session([](Session& session) {
-    if (session.has_file()) session.emit({.kind = Kind::Exit});
-    delete detail::current_session.exchange(nullptr);
-  });
+void end_session(int exit_status) { delete close_session(exit_status); }
+
+void end_session_for_exit(int exit_status) {
+  Session* session = close_session(exit_status);
+  exiting_process = getpid();
+  if (session != nullptr && session->has_file()) on_exit(add_exit_status, session);
 }
 
 bool lost_session_in_fork() { return forked_from_session; }

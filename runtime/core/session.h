@@ -26,6 +26,7 @@ namespace flag = trace::flag;
 struct Settings {
   std::string folder;
   bool embed_source = true;
+  bool counts_updates = false;  // For --steps, in a program that has no optimizer.
   trace::WriterOptions writer{};
   std::map<std::string, std::string> properties{};
   std::string (*before_opening)() = nullptr;  // If set, it is asked for the folder when the file is first needed.
@@ -94,7 +95,10 @@ void with_session(Work&& work) noexcept {
 }
 
 void begin_session(Settings settings);
-void end_session();
+void end_session(int exit_status = 0);
+
+// The same, in a process that is about to exit. The trace also gets the status that it then does exit with.
+void end_session_for_exit(int exit_status);
 
 // A forked child starts with no session, as most are loader workers. This says that its parent had one.
 bool lost_session_in_fork();

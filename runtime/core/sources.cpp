@@ -1,110 +1,126 @@
 #include "runtime/core/sources.h"
 
-#include <fcntl.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include <algorithm>
+#include <utility>
 
-// The C library's. conda keeps another <iconv.h> beside torch's headers, which renames them into a library of its own.
-extern "C" {
-using iconv_t = void*;
-iconv_t iconv_open(const char* to, const char* from);
-size_t iconv(iconv_t converter, char** input, size_t* input_left, char** output, size_t* output_left);
-int iconv_close(iconv_t converter);
-}
+#include "runtime/core/source_file.h"
+#include "trace/life.h"
 
 namespace gradblame::runtime {
 namespace {
 
-constexpr off_t kMaxSourceBytes = 4 << 20;
 constexpr size_t kLinesAfterFrame = 12;
 
-std::string read_source(const std::string& path) {
-  struct stat status {};
-  if (stat(path.c_str(), &status) != 0 || !S_ISREG(status.st_mode) || status.st_size > kMaxSourceBytes) return {};
-  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
-  if (descriptor < 0) return {};
-  std::string text(static_cast<size_t>(status.st_size), '\0');
-  text.resize(static_cast<size_t>(std::max<ssize_t>(read(descriptor, text.data(), text.size()), 0)));
-  close(descriptor);
-  return text;
-}
+// Taken when the library is loaded, so that a forked child has its parent's, whose code it runs.
+const int64_t kProcessStart = trace::own_start_time();
 
-// The encoding that a Python file names in a comment on its first two lines (PEP 263).
-std::string declared_encoding(std::string_view text) {
-  const std::string_view head = text.substr(0, text.find('\n', text.find('\n') + 1));
-  const size_t word = std::min(head.find("coding:"), head.find("coding="));
-  if (word == std::string_view::npos || head.rfind('#', word) == std::string_view::npos) return {};
-  std::string_view name = head.substr(std::min(head.find_first_not_of(" \t", word + 7), head.size()));
-  name = name.substr(0, name.find_first_of(" \t\r\n"));
-  std::string encoding(name);
-  if (encoding.starts_with("latin"))
-    std::erase_if(encoding, [](char letter) { return letter == '-' || letter == '_'; });
-  if (encoding.starts_with("euc") || encoding.starts_with("iso")) std::ranges::replace(encoding, '_', '-');
-  return encoding;
-}
-
-std::string as_utf8(std::string text) {
-  if (text.starts_with("\xEF\xBB\xBF")) return text.substr(3);
-  const std::string encoding = declared_encoding(text);
-  if (encoding.empty()) return text;
-  iconv_t converter = iconv_open("UTF-8", encoding.c_str());
-  if (reinterpret_cast<intptr_t>(converter) == -1) return text;
-  std::string converted(text.size() * 4, '\0');
-  char *in = text.data(), *out = converted.data();
-  size_t in_left = text.size(), out_left = converted.size();
-  iconv(converter, &in, &in_left, &out, &out_left);
-  iconv_close(converter);
-  converted.resize(converted.size() - out_left);
-  return in_left == 0 ? converted : text;
+bool was_saved_during_run(const struct stat& status) {
+  return status.st_ctim.tv_sec * int64_t{1'000'000'000} + status.st_ctim.tv_nsec >= kProcessStart;
 }
 
 }  // namespace
 
-Sources::File Sources::split(std::string_view text) {
-  File file;
-  while (!text.empty()) {
-    const size_t end = std::min(text.find_first_of("\r\n"), text.size());
-    file.lines.emplace_back(text.substr(0, end));
-    text.remove_prefix(std::min(end + (text.substr(end).starts_with("\r\n") ? 2 : 1), text.size()));
+void Sources::Version::embed_line(Session& session, size_t line, Detail detail) {
+  if (embedded_[line - 1] >= detail) return;
+  embedded_[line - 1] = detail;
+  const PythonOutline::Line& source = outline_->lines[line - 1];
+  std::string text = detail == Detail::Whole ? source.text : source.masked;
+  if (detail == Detail::Indent && !text.empty()) {
+    const bool begins = outline_->statements[source.statement].first == line;
+    text = begins ? text.substr(0, text.find_first_not_of(" \t\f")).append(trace::kLeftOut) : "";
   }
-  file.embedded.resize(file.lines.size());
-  return file;
+  session.writer().add_source(id_, static_cast<uint32_t>(line), text + "\n");
 }
 
-void Sources::embed_lines(Session& session, const std::string& path, File& file, size_t first, size_t last) {
-  last = std::min(last, file.lines.size());
-  for (size_t line = std::max<size_t>(first, 1); line <= last; ++line) {
-    const size_t start = line;
-    std::string run;
-    for (; line <= last && !file.embedded[line - 1]; ++line) {
-      run.append(file.lines[line - 1]).push_back('\n');
-      file.embedded[line - 1] = true;
+void Sources::Version::embed_statement(Session& session, size_t index, Detail detail) {
+  const PythonOutline::Statement& statement = outline_->statements[index];
+  if (statement.first > statement.last || embedded_[statement.last - 1] >= detail) return;
+  for (size_t line = statement.first; line <= statement.last; ++line) embed_line(session, line, detail);
+}
+
+void Sources::Version::embed(Session& session, const trace::Frame& frame) {
+  if (!outline_) return waiting_.push_back(frame);
+  const auto& [statements, lines] = *outline_;
+  if (frame.line == 0 || frame.line > lines.size()) return;
+  const size_t own = lines[frame.line - 1].statement, function = statements[own].function;
+  const size_t last = std::clamp<size_t>(frame.end_line, frame.line, statements[own].last);
+  embed_statement(session, own, Detail::Masked);
+  for (size_t line = frame.line; line <= last; ++line) embed_line(session, line, Detail::Whole);
+
+  const bool is_top_level = function == PythonOutline::kTopLevel;
+  // A function's first line is that of its first decorator.
+  const size_t start = lines[std::clamp<size_t>(frame.function_line, 1, frame.line) - 1].statement;
+  for (size_t head = start; !is_top_level && head <= function; ++head) embed_statement(session, head, Detail::Masked);
+  const size_t end = is_top_level ? statements.size() : statements[function].body_end;
+  size_t& next = next_statement_.try_emplace(function, is_top_level ? 0 : function).first->second;
+  for (; next < end && statements[next].first <= last + kLinesAfterFrame; ++next) {
+    const bool matters = next == function || (statements[next].function == function && !statements[next].is_constant);
+    embed_statement(session, next, matters ? Detail::Masked : Detail::Indent);
+  }
+}
+
+void Sources::Version::set_text(Session& session, std::shared_ptr<const PythonOutline> outline) {
+  if (outline_) return;
+  outline_ = std::move(outline);
+  embedded_.resize(outline_->lines.size());
+  if (!embedded_.empty()) session.writer().hide_like(path_);
+  for (const trace::Frame& frame : std::exchange(waiting_, {})) embed(session, frame);
+}
+
+Sources::Version& Sources::version_for(Session& session, const std::string& path, const std::string& fingerprint) {
+  File& file = files_[path];
+  struct stat status {};
+  const bool is_on_disk = stat(path.c_str(), &status) == 0;
+  if (is_on_disk && was_saved_during_run(status)) {
+    Version*& version = file.saved_since[fingerprint];
+    if (version == nullptr) version = &versions_.emplace_back(path, session.writer().define(path));
+    if (const auto text = file.offered.find(fingerprint); text != file.offered.end())
+      version->set_text(session, text->second);
+    if (!version->outline_) requested_[path] = true;
+    return *version;
+  }
+  if (file.original != nullptr) return *file.original;
+  file.original = &versions_.emplace_back(path, session.intern(path));
+  if (is_on_disk) {
+    file.original->set_text(session, std::make_shared<PythonOutline>(read_python_file(path)));
+  } else {
+    requested_[path] = false;
+  }
+  return *file.original;
+}
+
+std::vector<Sources::Request> Sources::requests() const {
+  std::vector<Request> requests;
+  for (const auto& [path, is_on_disk] : requested_) {
+    Request& request = requests.emplace_back(Request{path, is_on_disk, {}});
+    const Version* original = files_.at(path).original;
+    if (original == nullptr || !original->outline_) continue;
+    for (const PythonOutline::Line& line : original->outline_->lines) request.earlier_text += line.text + "\n";
+  }
+  return requests;
+}
+
+void Sources::offer(Session& session, const std::string& path, std::string_view text,
+                    const std::optional<std::set<std::string>>& fingerprints) {
+  File& file = files_[path];
+  const auto outline = std::make_shared<PythonOutline>(text);
+  if (!fingerprints && file.original != nullptr) file.original->set_text(session, outline);
+  if (!fingerprints) return;
+  for (const std::string& fingerprint : *fingerprints) {
+    file.offered[fingerprint] = outline;
+    if (const auto version = file.saved_since.find(fingerprint); version != file.saved_since.end())
+      version->second->set_text(session, outline);
+  }
+}
+
+void Sources::close_requests(Session& session) {
+  for (const auto& [path, is_on_disk] : std::exchange(requested_, {})) {
+    for (const auto& [fingerprint, version] : files_[path].saved_since) {
+      if (!version->outline_) session.writer().set_property(trace::changed_file_key(version->id_), "1");
     }
-    if (!run.empty()) session.writer().add_source(session.intern(path), static_cast<uint32_t>(start), run);
   }
-}
-
-void Sources::embed(Session& session, const std::string& path, const trace::Frame& frame) {
-  if (!session.settings().embed_source) return;
-  auto [entry, is_new] = files_.try_emplace(path);
-  if (is_new) entry->second = split(as_utf8(read_source(path)));
-  embed_lines(session, path, entry->second, frame.function_line,
-              std::max(frame.line, frame.end_line) + kLinesAfterFrame);
-}
-
-std::vector<std::string> Sources::missing() const {
-  std::vector<std::string> paths;
-  for (const auto& [path, file] : files_) {
-    if (file.lines.empty()) paths.push_back(path);
-  }
-  return paths;
-}
-
-void Sources::provide(Session& session, const std::string& path, std::string_view text) {
-  File& file = files_[path] = split(text);
-  embed_lines(session, path, file, 1, file.lines.size());
 }
 
 }  // namespace gradblame::runtime

@@ -20,6 +20,7 @@ struct BackwardState {
   };
 
   std::vector<bool> busy_lanes{true};  // Lane 0 is that of device threads, which call no backward themselves.
+  bool saw_clearing = false;
   Ordinal failed_op = 0;
   std::vector<Operand> behind_failure;
   // FSDP1 has one leaf for many parameters. The nodes of its views tell which of them got a gradient.
@@ -31,9 +32,10 @@ std::atomic<bool> has_flat_views{false};
 
 at::Tensor (*torch_unpack)(const torch::autograd::SavedVariable*, compat::NodePointer) = nullptr;
 
-void emit_gradient(Session& session, Operand leaf, bool defined) {
+void emit_gradient(Session& session, Operand leaf, bool defined, bool follows_clearing = false) {
   thread_local Event event{.kind = Kind::Gradient};
   event.flags = defined ? 0 : flag::kUndefined;
+  event.value = follows_clearing ? 1 : 0;
   event.other = this_thread(session).lane;
   event.inputs.assign(1, leaf);
   session.emit(event);
@@ -57,9 +59,13 @@ void record_arrival(Session& session, const c10::TensorImpl* leaf, bool defined)
   if (identities.find(leaf) == nullptr) return;
   const Operand operand = identities.describe(leaf);
   defined = defined && operand.has(Operand::kRequiresGrad);  // A leaf that was frozen after forward drops it.
-  emit_gradient(session, operand, defined);
-  if (defined && !std::exchange(identities.entry(leaf).got_gradient, true))
-    session.table<Writes>().watch(leaf, operand);
+  Identities::Entry& entry = identities.entry(leaf);
+  const bool follows_clearing = defined && entry.got_gradient && compat::gradient_of(leaf) == nullptr;
+  emit_gradient(session, operand, defined, follows_clearing);
+  if (!defined) return;
+  if (follows_clearing && entry.declared) session.table<BackwardState>().saw_clearing = true;
+  if (!std::exchange(entry.got_gradient, true)) session.table<Writes>().watch(leaf, operand);
+  if (session.settings().counts_updates) session.table<Writes>().await_update(leaf);
 }
 
 void record_flat_view_arrival(Session& session, const compat::Node& node, bool defined) {
@@ -224,7 +230,10 @@ BackwardCall::BackwardCall(Tensors roots, Tensors requested, uint32_t flags)
     if (!in_backward()) thread.lane = take_lane(session.table<BackwardState>().busy_lanes);
     Event event{.kind = Kind::BackwardBegin, .flags = flags_, .stack = current_stack(session), .other = thread.lane};
     for (c10::TensorImpl* root : roots) event.inputs.push_back(identify(session, root));
-    for (c10::TensorImpl* leaf : requested) event.outputs.push_back(identify(session, leaf));
+    for (c10::TensorImpl* leaf : requested) {
+      event.outputs.push_back(identify(session, leaf));
+      if (session.settings().counts_updates) session.table<Writes>().await_update(leaf);
+    }
     if (!thread.nodes.empty()) {
       const auto& node = *static_cast<const compat::Node*>(thread.nodes.back().node);
       event.value = session.back_to(session.table<NodeOrigins>().op_of(node));
@@ -252,8 +261,13 @@ BackwardCall::~BackwardCall() {
     state.failed_op = 0;
     state.behind_failure.clear();
     session.table<Identities>().next_period();
+    session.table<Writes>().end_backward();
     session.table<NodeOrigins>().end_backward(session.writer().next_ordinal());
   });
+}
+
+Progress take_progress(Session& session) {
+  return {std::exchange(session.table<BackwardState>().saw_clearing, false), session.table<Writes>().take_update()};
 }
 
 void record_stand_in(Session& session, c10::TensorImpl* tensor, trace::StandInRole role,

@@ -7,7 +7,7 @@ namespace gradblame::runtime {
 namespace {
 
 constexpr uint8_t kLastingPeriods = 4;
-constexpr size_t kMinEntriesToSweep = 8192;
+constexpr trace::TensorId kInferenceTensorsKept = 8192;
 constexpr uint32_t kIdlePeriodsBeforeSweep = 1024;
 
 }  // namespace
@@ -29,7 +29,8 @@ Identities::Entry& Identities::entry(const c10::TensorImpl* tensor) {
 }
 
 Identities::Entry& Identities::reset(const c10::TensorImpl* tensor, trace::TensorId id) {
-  if (entries_.size() >= sweep_at_) sweep();
+  if (sweeps_.is_due()) sweep();
+  sweeps_.note_new_entry();
   const auto& counter = compat::counter_of(tensor);
   return entries_[tensor] = Entry{.counter = compat::WeakCounter(counter),
                                   .inference_storage = counter ? nullptr : compat::storage_of(tensor),
@@ -67,12 +68,17 @@ void Identities::mark_gradient(const c10::TensorImpl* gradient, trace::TensorId 
 
 // Views of a parameter share a counter that never expires, so those entries go when they have long been idle.
 void Identities::sweep() {
-  for (auto item = entries_.begin(); item != entries_.end();) {
-    const Entry& entry = item->second;
-    const bool idle = !entry.declared && period_ - entry.last_period > kIdlePeriodsBeforeSweep;
-    item = entry.counter.expired() || idle ? entries_.erase(item) : std::next(item);
-  }
-  sweep_at_ = std::max(kMinEntriesToSweep, entries_.size() * 2);
+  sweeps_.sweep(entries_, [&](const Entry& entry) {
+    const bool is_idle = !entry.declared && period_ - entry.last_period > kIdlePeriodsBeforeSweep;
+    // Nothing shows that an inference tensor has died, so the latest are kept.
+    const bool is_inference = entry.inference_storage != nullptr;
+    return is_idle || (is_inference ? newest_ - entry.id > kInferenceTensorsKept : entry.counter.expired());
+  });
+}
+
+void Identities::next_period() {
+  ++period_;
+  if (sweeps_.is_due_after_backward()) sweep();
 }
 
 Operand identify(Session& session, c10::TensorImpl* tensor) {

@@ -5,6 +5,7 @@
 #include <c10/util/flat_hash_map.h>
 
 #include "runtime/core/session.h"
+#include "runtime/observers/sweeps.h"
 #include "runtime/observers/torch_compat.h"
 
 namespace gradblame::runtime {
@@ -34,7 +35,7 @@ class Identities {
   void mark_gradient(const c10::TensorImpl* gradient, trace::TensorId parameter);
 
   // Periods are separated by backwards. A tensor that is used in several is lasting.
-  void next_period() { ++period_; }
+  void next_period();
 
  private:
   Entry& reset(const c10::TensorImpl* tensor, trace::TensorId id);
@@ -44,7 +45,7 @@ class Identities {
   ska::flat_hash_map<const c10::TensorImpl*, Entry> entries_;
   trace::TensorId newest_ = 0;
   uint32_t period_ = 1;
-  size_t sweep_at_ = 0;
+  Sweeps sweeps_;
 };
 
 }  // namespace gradblame::runtime

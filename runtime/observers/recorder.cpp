@@ -94,8 +94,8 @@ void start(Settings settings) {
                                               .scopes({at::RecordScope::FUNCTION, at::RecordScope::BACKWARD_FUNCTION}));
 }
 
-void stop() {
-  end_session();
+void stop(std::optional<int> exit_status) {
+  exit_status ? end_session_for_exit(*exit_status) : end_session();
   if (callback_handle) at::removeCallback(*std::exchange(callback_handle, std::nullopt));
   remove_patches();
 }

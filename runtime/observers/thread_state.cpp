@@ -34,5 +34,6 @@ ThreadState& this_thread(const Session& session) {
 }
 
 void record_this_thread() { this_thread().recorded = true; }
+bool is_this_thread_recorded() { return this_thread().recorded; }
 
 }  // namespace gradblame::runtime

@@ -6,8 +6,6 @@
 namespace gradblame::runtime {
 namespace {
 
-constexpr size_t kMinHistoriesToSweep = 2048;
-
 // A subclass's own storage is a dummy that its views do not share, so its version counter stands in.
 c10::intrusive_ptr_target* memory_of(const c10::TensorImpl* tensor) {
   c10::StorageImpl* storage = compat::storage_of(tensor);
@@ -43,12 +41,8 @@ void forget_one(List& writes) {
 Writes::History& Writes::history(const c10::TensorImpl* tensor) {
   c10::intrusive_ptr_target* memory = memory_of(tensor);
   if (const auto known = histories_.find(memory); known != histories_.end()) return known->second;
-  if (histories_.size() >= sweep_at_) {
-    for (auto item = histories_.begin(); item != histories_.end();) {
-      item = item->second.memory.expired() ? histories_.erase(item) : std::next(item);
-    }
-    sweep_at_ = std::max(kMinHistoriesToSweep, histories_.size() * 2);
-  }
+  if (sweeps_.is_due()) sweep();
+  sweeps_.note_new_entry();
   // The weak reference keeps the address from being reused. It does not keep the data.
   History& created = histories_[memory];
   auto borrowed = c10::intrusive_ptr<c10::intrusive_ptr_target>::reclaim(memory);
@@ -57,10 +51,18 @@ Writes::History& Writes::history(const c10::TensorImpl* tensor) {
   return created;
 }
 
+void Writes::sweep() {
+  sweeps_.sweep(histories_, [](const History& history) { return history.memory.expired(); });
+}
+
+void Writes::end_backward() {
+  if (sweeps_.is_due_after_backward()) sweep();
+}
+
 void Writes::add(Session& session, const c10::TensorImpl* tensor, Write write) {
   if (memory_of(tensor) == nullptr) return;
   History& known = history(tensor);
-  if (!known.watched.empty()) report_update(session, tensor);
+  if (!known.watched.empty() || known.awaits_update) report_update(session, tensor);
   write.ordinal = session.writer().next_ordinal();
   write.counter = compat::counter_of(tensor).get();
   write.sequence = at::sequence_number::peek();
@@ -91,6 +93,7 @@ void Writes::add_rebinding(Session& session, const c10::TensorImpl* target, cons
 void Writes::report_update(Session& session, const c10::TensorImpl* tensor) {
   const auto known = histories_.find(memory_of(tensor));
   if (known == histories_.end()) return;
+  if (std::exchange(known->second.awaits_update, false)) saw_update_ = true;
   for (const Operand& parameter : std::exchange(known->second.watched, {})) {
     session.emit({.kind = Kind::Updated, .inputs = {parameter}});
   }

@@ -5,9 +5,11 @@
 
 #include <array>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "runtime/core/session.h"
+#include "runtime/observers/sweeps.h"
 #include "runtime/observers/torch_compat.h"
 
 namespace gradblame::runtime {
@@ -41,6 +43,12 @@ class Writes {
   void watch(const c10::TensorImpl* tensor, Operand parameter) { history(tensor).watched.push_back(parameter); }
   void report_update(Session& session, const c10::TensorImpl* tensor);
 
+  // Whether any of the tensors that awaited an update has been written since the last call.
+  void await_update(const c10::TensorImpl* tensor) { history(tensor).awaits_update = true; }
+  bool take_update() { return std::exchange(saw_update_, false); }
+
+  void end_backward();
+
  private:
   static constexpr size_t kDepth = 6;
 
@@ -48,12 +56,15 @@ class Writes {
     c10::weak_intrusive_ptr<c10::intrusive_ptr_target> memory{c10::intrusive_ptr<c10::intrusive_ptr_target>()};
     c10::SmallVector<Write, 1> writes{};  // Oldest first.
     std::vector<Operand> watched{};
+    bool awaits_update = false;
   };
 
   History& history(const c10::TensorImpl* tensor);
+  void sweep();
 
   ska::flat_hash_map<const void*, History> histories_;
-  size_t sweep_at_ = 0;
+  Sweeps sweeps_;
+  bool saw_update_ = false;
 };
 
 }  // namespace gradblame::runtime

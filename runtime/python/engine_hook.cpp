@@ -1,7 +1,5 @@
 #include "runtime/python/engine_hook.h"
 
-#include <bit>
-
 #include "runtime/python/python_stacks.h"
 #include "runtime/python/python_tensors.h"
 
@@ -12,7 +10,6 @@ PyMethodDescrObject* hooked_descriptor = nullptr;
 PyMethodDef* torch_method = nullptr;
 PyMethodDef hooked_method;
 PyObject* before_backward = nullptr;
-uint64_t backward_calls = 0;
 
 PyObject* argument(PyObject* positional, PyObject* keywords, Py_ssize_t index, const char* name) {
   if (index < PyTuple_GET_SIZE(positional)) return PyTuple_GET_ITEM(positional, index);
@@ -32,9 +29,9 @@ std::string pending_exception_text() {
 }
 
 PyObject* run_backward(PyObject* engine, PyObject* positional, PyObject* keywords) {
-  if (before_backward != nullptr && (std::has_single_bit(++backward_calls) || lost_session_in_fork())) {
+  if (before_backward != nullptr) {
     PyObject* result = PyObject_CallNoArgs(before_backward);
-    if (result == nullptr) return nullptr;  // Only an interrupt gets out of an adapter.
+    if (result == nullptr) return nullptr;  // Only an interrupt or an exit gets out of an adapter.
     Py_DECREF(result);
   }
   const bool accumulates = argument(positional, keywords, 6, "accumulate_grad") == Py_True;
@@ -62,7 +59,6 @@ bool install_engine_hook(PyObject* descriptor, PyObject* before) {
   hooked_descriptor = method;
   Py_INCREF(before);
   before_backward = before;
-  backward_calls = 0;
   return true;
 }
 

@@ -6,7 +6,7 @@
 namespace gradblame::runtime::python {
 
 // `descriptor` is the engine's run_backward method. Its C function is swapped, which adds no frame to tracebacks.
-// `before` is called ahead of a backward now and then (at the 1st, 2nd, 4th and so on). False if torch's differs.
+// `before` is called ahead of each. False if torch's differs.
 bool install_engine_hook(PyObject* descriptor, PyObject* before);
 void uninstall_engine_hook();
 

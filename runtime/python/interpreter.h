@@ -16,6 +16,8 @@
 #include <frameobject.h>
 #endif
 
+#include <string_view>
+
 #include "trace/event.h"
 
 namespace gradblame::runtime::python {
@@ -96,20 +98,13 @@ inline PyObject* first_parameter_of(const PyCodeObject* code) {
 #endif
 }
 
-// Lines and columns only.
-inline trace::Frame position_of(PyCodeObject* code, int offset) {
-  int line = 0, end_line = 0, column = -1, end_column = -1;
-#if PY_VERSION_HEX >= 0x030B0000
-  PyCode_Addr2Location(code, offset, &line, &column, &end_line, &end_column);
+inline std::string_view line_table_of(const PyCodeObject* code) {
+#if PY_VERSION_HEX >= 0x030A0000
+  PyObject* table = code->co_linetable;
 #else
-  line = end_line = PyCode_Addr2Line(code, offset);
+  PyObject* table = code->co_lnotab;
 #endif
-  const auto natural = [](int number) { return static_cast<uint32_t>(number > 0 ? number : 0); };
-  return {.line = natural(line > 0 ? line : code->co_firstlineno),
-          .end_line = natural(end_line),
-          .column = natural(column + 1),
-          .end_column = natural(end_column + 1),
-          .function_line = natural(code->co_firstlineno)};
+  return {PyBytes_AS_STRING(table), static_cast<size_t>(PyBytes_GET_SIZE(table))};
 }
 
 }  // namespace gradblame::runtime::python

@@ -61,8 +61,8 @@ PyObject* py_start(PyObject*, PyObject* arguments) {
   Py_RETURN_NONE;
 }
 
-PyObject* py_stop(PyObject*, PyObject*) {
-  stop();
+PyObject* py_stop(PyObject*, PyObject* exit_status) {
+  stop(PyLong_Check(exit_status) ? std::optional<int>(PyLong_AsUnsignedLongMask(exit_status)) : std::nullopt);
   uninstall_engine_hook();
   uninstall_python_stacks();
   Py_RETURN_NONE;
@@ -160,28 +160,60 @@ PyObject* py_stand_in(PyObject*, PyObject* arguments) {
   Py_RETURN_NONE;
 }
 
-PyObject* py_missing_sources(PyObject*, PyObject*) {
-  std::vector<std::string> paths;
-  with_session([&](Session& session) { paths = session.table<Sources>().missing(); });
-  PyObject* list = PyList_New(static_cast<Py_ssize_t>(paths.size()));
-  for (size_t index = 0; list != nullptr && index < paths.size(); ++index) {
-    PyList_SET_ITEM(
-        list, index,
-        PyUnicode_DecodeUTF8(paths[index].data(), static_cast<Py_ssize_t>(paths[index].size()), "surrogateescape"));
+PyObject* py_set_property(PyObject*, PyObject* arguments) {
+  PyObject *key = nullptr, *value = nullptr;
+  if (PyArg_ParseTuple(arguments, "UU", &key, &value) == 0) return nullptr;
+  with_session([&](Session& session) { session.writer().set_property(utf8_of(key), utf8_of(value)); });
+  Py_RETURN_NONE;
+}
+
+PyObject* py_is_thread_recorded(PyObject*, PyObject*) { return PyBool_FromLong(is_this_thread_recorded() ? 1 : 0); }
+
+PyObject* py_take_progress(PyObject*, PyObject*) {
+  Progress progress{};
+  with_session([&](Session& session) { progress = take_progress(session); });
+  return Py_BuildValue("(OO)", progress.gradients_were_cleared ? Py_True : Py_False,
+                       progress.leaves_were_updated ? Py_True : Py_False);
+}
+
+PyObject* str_of(const std::string& text) {
+  return PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "surrogateescape");
+}
+
+PyObject* py_source_requests(PyObject*, PyObject*) {
+  std::vector<Sources::Request> requests;
+  with_session([&](Session& session) { requests = session.table<Sources>().requests(); });
+  PyObject* list = PyList_New(std::ssize(requests));
+  for (Py_ssize_t index = 0; list != nullptr && index < std::ssize(requests); ++index) {
+    const auto& [path, is_on_disk, earlier_text] = requests[index];
+    PyList_SET_ITEM(list, index,
+                    Py_BuildValue("(NON)", str_of(path), is_on_disk ? Py_True : Py_False, str_of(earlier_text)));
   }
   return list;
 }
 
-PyObject* py_provide_source(PyObject*, PyObject* arguments) {
-  PyObject *path = nullptr, *text = nullptr;
-  if (PyArg_ParseTuple(arguments, "UU", &path, &text) == 0) return nullptr;
-  with_session([&](Session& session) { session.table<Sources>().provide(session, utf8_of(path), utf8_of(text)); });
+PyObject* py_offer_source(PyObject*, PyObject* arguments) {
+  PyObject *path = nullptr, *text = nullptr, *codes = nullptr;
+  if (PyArg_ParseTuple(arguments, "UU|O!", &path, &text, &PyList_Type, &codes) == 0) return nullptr;
+  std::optional<std::set<std::string>> fingerprints;
+  if (codes != nullptr) fingerprints.emplace();
+  for (Py_ssize_t index = 0; codes != nullptr && index < PyList_GET_SIZE(codes); ++index) {
+    PyObject* code = PyList_GET_ITEM(codes, index);
+    if (PyCode_Check(code)) fingerprints->insert(fingerprint_of(reinterpret_cast<PyCodeObject*>(code)));
+  }
+  with_session(
+      [&](Session& session) { session.table<Sources>().offer(session, utf8_of(path), utf8_of(text), fingerprints); });
+  Py_RETURN_NONE;
+}
+
+PyObject* py_close_source_requests(PyObject*, PyObject*) {
+  with_session([](Session& session) { session.table<Sources>().close_requests(session); });
   Py_RETURN_NONE;
 }
 
 PyMethodDef methods[] = {  // NOLINT(*-avoid-c-arrays)
     {"start", py_start, METH_VARARGS, nullptr},
-    {"stop", py_stop, METH_NOARGS, nullptr},
+    {"stop", py_stop, METH_O, nullptr},
     {"lost_in_fork", py_lost_in_fork, METH_NOARGS, nullptr},
     {"has_file", py_has_file, METH_NOARGS, nullptr},
     {"emit", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(py_emit)), METH_VARARGS | METH_KEYWORDS, nullptr},
@@ -193,8 +225,12 @@ PyMethodDef methods[] = {  // NOLINT(*-avoid-c-arrays)
     {"forget_module", py_forget_module, METH_O, nullptr},
     {"optimizer", py_optimizer, METH_VARARGS, nullptr},
     {"stand_in", py_stand_in, METH_VARARGS, nullptr},
-    {"missing_sources", py_missing_sources, METH_NOARGS, nullptr},
-    {"provide_source", py_provide_source, METH_VARARGS, nullptr},
+    {"set_property", py_set_property, METH_VARARGS, nullptr},
+    {"is_thread_recorded", py_is_thread_recorded, METH_NOARGS, nullptr},
+    {"take_progress", py_take_progress, METH_NOARGS, nullptr},
+    {"source_requests", py_source_requests, METH_NOARGS, nullptr},
+    {"offer_source", py_offer_source, METH_VARARGS, nullptr},
+    {"close_source_requests", py_close_source_requests, METH_NOARGS, nullptr},
     {nullptr, nullptr, 0, nullptr}};
 
 PyModuleDef definition = {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "runtime/core/sources.h"
 #include "runtime/core/stacks.h"
 
 namespace gradblame::runtime::python {
@@ -36,6 +35,11 @@ std::optional<std::string_view> below(const Session& session, const char* key, s
   return path.substr(folder->second.size());
 }
 
+bool is_generated(std::string_view path) {
+  return path.starts_with("<frozen") || path.starts_with("<eval_with_key") ||
+         path.find("/torchinductor_") != std::string_view::npos;
+}
+
 }  // namespace
 
 std::string utf8_of(PyObject* text) {
@@ -45,12 +49,20 @@ std::string utf8_of(PyObject* text) {
   return out;
 }
 
+std::string fingerprint_of(const PyCodeObject* code) {
+  std::string content(line_table_of(code));
+  for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(code->co_names); ++index)
+    content.append(" ").append(utf8_of(PyTuple_GET_ITEM(code->co_names, index)));
+  return std::to_string(code->co_firstlineno) + " " + std::to_string(std::hash<std::string>{}(content));
+}
+
 PythonStacks::KnownFrame PythonStacks::known_frame(Session& session, const RawFrame& raw) {
-  KnownFrame& known = frames_[raw.code][raw.offset];
+  KnownCode& code = codes_[raw.code];
+  KnownFrame& known = code.frames[raw.offset];
   if (known.id != 0) return known;
   const std::string path = utf8_of(raw.code->co_filename);
   const std::string function = utf8_of(function_name_of(raw.code));
-  trace::Frame frame = position_of(raw.code, raw.offset);
+  trace::Frame frame = code.positions.of(raw.code, raw.offset);
   frame.file = session.intern(path);
   frame.function = session.intern(function);
   StackTraits traits;
@@ -58,8 +70,11 @@ PythonStacks::KnownFrame PythonStacks::known_frame(Session& session, const RawFr
     traits.switches_grad_mode = *in_torch == "autograd/grad_mode.py";
     traits.leaves_block = traits.switches_grad_mode && function.ends_with("__exit__");
     traits.in_optimizer = in_torch->starts_with("optim/") && !in_torch->ends_with("swa_utils.py");
-  } else if (!below(session, "gradblame_folder", path) && !path.starts_with("<frozen")) {
-    session.table<Sources>().embed(session, path, frame);
+  } else if (session.settings().embed_source && !below(session, "gradblame_folder", path) && !is_generated(path)) {
+    if (code.source == nullptr)
+      code.source = &session.table<Sources>().version_for(session, path, fingerprint_of(raw.code));
+    frame.file = code.source->id();
+    code.source->embed(session, frame);
   }
   // `train(model)` also has a module for its first argument, but does not run inside it.
   PyObject* first = first_parameter_of(raw.code);
@@ -110,7 +125,7 @@ void PythonStacks::forget_module(const PyObject* module) {
 }
 
 void PythonStacks::forget_code(const PyCodeObject* code) {
-  if (frames_.erase(code) > 0) last_.clear();
+  if (codes_.erase(code) > 0) last_.clear();
 }
 
 void install_python_stacks() {

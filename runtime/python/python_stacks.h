@@ -10,6 +10,8 @@
 #include <vector>
 
 #include "runtime/core/session.h"
+#include "runtime/core/sources.h"
+#include "runtime/python/positions.h"
 
 namespace gradblame::runtime::python {
 
@@ -34,10 +36,16 @@ class PythonStacks {
     bool is_method = false;
   };
 
+  struct KnownCode {
+    ska::flat_hash_map<int, KnownFrame> frames;  // By offset.
+    Positions positions;
+    Sources::Version* source = nullptr;
+  };
+
   KnownFrame known_frame(Session& session, const RawFrame& frame);
   void walk();
 
-  ska::flat_hash_map<const PyCodeObject*, ska::flat_hash_map<int, KnownFrame>> frames_;
+  ska::flat_hash_map<const PyCodeObject*, KnownCode> codes_;
   ska::flat_hash_map<const PyObject*, trace::ModuleId> modules_;
   trace::ModuleId module_count_ = 0;
 
@@ -49,6 +57,9 @@ class PythonStacks {
 // Makes these the recorder's stacks. Needs the GIL.
 void install_python_stacks();
 void uninstall_python_stacks();
+
+// Equal for code that is compiled from the same text, and differs once that has moved or names something else.
+std::string fingerprint_of(const PyCodeObject* code);
 
 // Reads a str without the GIL.
 std::string utf8_of(PyObject* text);

@@ -1,6 +1,7 @@
 #include <doctest/doctest.h>
 #include <sys/stat.h>
 
+#include "analyzer/model/run_folders.h"
 #include "tests/fuzz/judge_bytes.h"
 #include "tests/unit/trace_fixtures.h"
 #include "trace/writer.h"

@@ -101,7 +101,7 @@ TEST_CASE("a kill at any moment loses no event that was appended") {
     waitpid(child, nullptr, 0);
     const Trace trace = Trace::open(folder.first_trace());
     CHECK(trace.cut_short() == "");
-    CHECK(!trace.writer_alive());
+    CHECK(trace.life() == Life::Ended);
     CHECK(trace.end() > *appended);
     CHECK(fixtures::count_matching(trace, script) > 0);
   }

@@ -54,7 +54,8 @@ std::string render_markdown(const Verdict& verdict) {
   }
   for (const auto& [label, sentence] : side_notes_of(verdict))
     notes += fmt::format("- **{}**: {}\n", escaped(label), escaped(sentence));
-  return fmt::format("## gradblame: {}\n", escaped(headline_of(verdict))) +
+  const std::string scope = scope_of(verdict);
+  return fmt::format("## gradblame: {}\n", escaped(headline_of(verdict))) + (scope.empty() ? "" : "\n" + scope + "\n") +
          (rows.empty() ? "" : "\n| Severity | Kind | Line | Finding |\n|---|---|---|---|\n" + rows) + stories +
          (notes.empty() ? "" : "\n" + notes);
 }

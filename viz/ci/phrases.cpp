@@ -35,6 +35,13 @@ std::string headline_of(const Verdict& verdict) {
   return fmt::format("check {}: {}", name_of(*verdict.outcome), line);
 }
 
+std::string scope_of(const Verdict& verdict) {
+  const auto is_problem = [](const JudgedFinding& judged) { return judged.standing == Standing::Fails; };
+  const bool is_clean = verdict.outcome ? verdict.outcome == Outcome::Passed
+                                        : verdict.gaps.empty() && std::ranges::none_of(verdict.findings, is_problem);
+  return is_clean ? scope_sentences(verdict.checked, verdict.not_checked) : "";
+}
+
 std::string title_of(const Finding& finding) { return fmt::format("{}[{}]", name_of(finding.severity), finding.kind); }
 
 std::string sentence_of(const JudgedGap& judged) {

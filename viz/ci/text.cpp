@@ -28,7 +28,9 @@ std::string render_text(const Verdict& verdict, bool colour) {
   for (const auto& [label, sentence] : side_notes_of(verdict))
     text += labelled(label, sentence, colour ? "1" : nullptr);
   const char* style = verdict.outcome == Outcome::Passed ? "1;32" : "1;31";
-  return text + labelled("gradblame", headline_of(verdict), colour ? style : nullptr);
+  const std::string scope = scope_of(verdict);
+  return text +
+         labelled("gradblame", headline_of(verdict) + (scope.empty() ? "" : ". " + scope), colour ? style : nullptr);
 }
 
 }  // namespace gradblame

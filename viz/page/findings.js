@@ -8,7 +8,7 @@ function trailView({title, stations, cutAfter}) {
 
 function evidenceView({label, site}, isCause) {
   return el(isCause ? "div.evidence.is-cause" : "div.evidence", {},
-    el("p.label", {}, prose(label + (locationOf(site) ? ":" : "."))), siteView(site, isCause ? 2 : 0));
+    el("p.label", {}, prose(label + (locationOf(site) ? ":" : "."))), siteView(site));
 }
 
 function findingView(finding, number) {
@@ -28,10 +28,9 @@ function findingView(finding, number) {
 }
 
 function showFindings(section) {
-  const isClean = data.findings.every(({severity}) => severity === "note") && !data.notJudged.length &&
-    data.ranks.every(({state}) => state !== "failed");
   fill(section, {}, [
-    el(isClean ? "h1.clean" : "h1", {}, isClean && "✓ ", capitalised(data.summary)),
+    el(data.healthy ? "h1.clean" : "h1", {}, data.healthy && "✓ ", capitalised(data.summary)),
+    data.scope && el("p.hint", {}, data.scope),
     data.findings.length > 1 && el("ol.contents", {}, data.findings.map(({severity, kind, message}, number) =>
       el("li", {}, el("a", {href: `#finding-${number + 1}`}, `${severity}: ${kind}`), " ", prose(message)))),
     data.findings.map(findingView),

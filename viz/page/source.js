@@ -23,15 +23,14 @@ function frameTitle(frame) {
   ];
 }
 
-// The lines within `context` of the marked ones, less the indentation that they share.
-function excerptLines(frame, context) {
-  const all = data.excerpts[frame.excerpt];
-  const last = Math.max(frame.line, ...all.filter((line) => line[2]).map(([number]) => number));
-  const lines = all.filter(([number]) => number >= frame.line - context && number <= last + context);
+// Less the indentation that they share.
+function excerptLines(frame) {
   const isBlank = (line) => !line.slice(1).join("").trim();
-  while (lines.length && isBlank(lines[0])) lines.shift();
-  while (lines.length && isBlank(lines.at(-1))) lines.pop();
-  if (!lines.length) return el("p.hint.no-source", {}, "The trace does not hold this source.");
+  const lines = data.excerpts[frame.excerpt];
+  if (lines.every(isBlank)) {
+    return el("p.hint.no-source", {},
+      frame.changed ? "The file was saved after it was loaded, so its text is not shown." : "The trace does not hold this source.");
+  }
   const indent = Math.min(...lines.filter((line) => !isBlank(line)).map((line) => line.slice(1).join("").search(/\S/)));
   return el("pre", {}, lines.map(([number, before, marked, after]) =>
     el(marked ? "span.line.marked" : "span.line", {},
@@ -39,8 +38,8 @@ function excerptLines(frame, context) {
       el("span", {}, before.slice(indent), marked && el("mark", {}, marked), before || marked ? after : after.slice(indent)))));
 }
 
-function excerpt(frame, context) {
-  return el("div.excerpt", {}, el("div.place", {}, frameTitle(frame)), excerptLines(frame, context));
+function excerpt(frame) {
+  return el("div.excerpt", {}, el("div.place", {}, frameTitle(frame)), excerptLines(frame));
 }
 
 // Frames outside the user's own code are folded, run by run.
@@ -51,7 +50,7 @@ function stackView(frames) {
     runs.at(-1).push(frame);
   }
   const frameView = (frame) => data.excerpts[frame.excerpt].length
-    ? folded(frameTitle(frame), () => el("div.excerpt", {}, excerptLines(frame, 3)))
+    ? folded(frameTitle(frame), () => el("div.excerpt", {}, excerptLines(frame)))
     : el("div.bare", {}, frameTitle(frame));
   const packagesOf = (run) => [...new Set(run.map(({file}) => (file.startsWith("/") ? "python" : file.split("/")[0])))];
   return el("div.stack", {}, runs.map((run) => run[0].origin === "user"
@@ -60,12 +59,12 @@ function stackView(frames) {
 }
 
 // A line in a library comes with the user's own line that led to it.
-function siteView(site, context = 2) {
+function siteView(site) {
   const frames = framesOf(site), location = locationOf(site);
   const own = frames.find((frame) => frame.origin === "user");
   return [
-    location && excerpt(location, context),
-    own && own !== location && el("div.caller", {}, excerpt(own, 0)),
+    location && excerpt(location),
+    own && own !== location && el("div.caller", {}, excerpt(own)),
     frames.length > 1 && el("div.stack-fold", {}, folded(`Stack, innermost first (${frames.length})`, () => stackView(frames))),
   ];
 }

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -10,11 +12,11 @@ from torch import nn
 
 from .._native import Kind
 from .modules import Modules
-from .patching import Patches
+from .patching import AdapterPatches
 
 
 class DataParallel:
-    def __init__(self, patches: Patches, modules: Modules, before_joining: Callable[[], None]) -> None:
+    def __init__(self, patches: AdapterPatches, modules: Modules, before_joining: Callable[[], None]) -> None:
         self._native = patches.native
         self._modules = modules
         self._before_joining = before_joining
@@ -24,12 +26,24 @@ class DataParallel:
 
     def tell_rank(self) -> None:
         if dist.is_available() and dist.is_initialized():
-            self._joined(dist.group.WORLD)
+            self._tell_world(dist.group.WORLD)
 
     def _joined(self, group: Any) -> None:
         if group is not None:
             self._before_joining()
-            self._native.emit(Kind.WORLD, value=group.rank(), other=group.size())
+            self._tell_world(group)
+            self._native.set_property("joined_at", str(time.time_ns() // 1_000_000))
+
+    def _tell_world(self, group: Any) -> None:
+        """With where the ranks met, which tells this job from others that share its folder. The store is not asked."""
+        self._native.emit(Kind.WORLD, value=group.rank(), other=group.size())
+        store: Any = dist.distributed_c10d._world.pg_map.get(group, (None, None))[1]
+        while isinstance(store, dist.PrefixStore):
+            store = store.underlying_store
+        if isinstance(store, dist.TCPStore):
+            self._native.set_property("store", f"{store.host}:{store.port}")
+        elif isinstance(store, dist.FileStore):
+            self._native.set_property("store", f"{os.path.abspath(store.path)}:")
 
     def _wrapping(self, wrapper: nn.Module, module: nn.Module, *args: object, **kwargs: object) -> None:
         self._modules.refresh()

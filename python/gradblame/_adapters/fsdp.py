@@ -14,7 +14,7 @@ from torch import nn
 
 from .._native import Kind, StandInRole, StateOwner
 from .modules import Modules
-from .patching import Patches
+from .patching import AdapterPatches
 
 
 @dataclass
@@ -24,7 +24,7 @@ class _Unit:
 
 
 class _Adapter:
-    def __init__(self, patches: Patches, modules: Modules) -> None:
+    def __init__(self, patches: AdapterPatches, modules: Modules) -> None:
         self._patches = patches
         self._native = patches.native
         self._modules = modules
@@ -69,7 +69,7 @@ _unit_numbers = itertools.count(1)
 
 
 class Fsdp1(_Adapter):
-    def __init__(self, patches: Patches, modules: Modules) -> None:
+    def __init__(self, patches: AdapterPatches, modules: Modules) -> None:
         super().__init__(patches, modules)
         patches.when_imported("torch.distributed.fsdp.fully_sharded_data_parallel", self._install)
 
@@ -139,7 +139,7 @@ class Fsdp1(_Adapter):
 
 
 class Fsdp2(_Adapter):
-    def __init__(self, patches: Patches, modules: Modules) -> None:
+    def __init__(self, patches: AdapterPatches, modules: Modules) -> None:
         super().__init__(patches, modules)
         self._parameters: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         patches.when_imported("torch.distributed.fsdp._fully_shard._fsdp_state", self._install)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import os
 import sys
@@ -15,9 +16,10 @@ from torch import nn
 from torch.nn.modules import module as module_hooks
 
 from .._native import CURRENT_STACK, Kind
-from .patching import Patches
+from .patching import AdapterPatches, hide_from_dynamo
 
 _FSDP_FOLDER = os.path.join(os.path.dirname(torch.__file__), "distributed", "fsdp")
+_CONTAINERS = (nn.ModuleList, nn.Sequential)
 
 
 @dataclass
@@ -27,13 +29,14 @@ class _Known:
     reference: weakref.ref[nn.Module]
     built_at: int
     number: int = 0  # Stays 0 for a module with no parameter, child or parent, such as a loss built at each step.
+    has_parent: bool = False
     members: dict[str, int] = field(default_factory=dict)
     buffers_at: dict[str, int] = field(default_factory=dict)
     sharded: set[str] = field(default_factory=set)
 
 
 def _called_by_fsdp() -> bool:
-    frame: Any = sys._getframe(3)
+    frame: Any = sys._getframe(4)
     for _ in range(5):
         if frame is None or frame.f_code.co_filename.startswith(_FSDP_FOLDER):
             return frame is not None
@@ -42,11 +45,13 @@ def _called_by_fsdp() -> bool:
 
 
 class Modules:
-    def __init__(self, patches: Patches) -> None:
+    def __init__(self, patches: AdapterPatches) -> None:
         self._native = patches.native
         self._known: dict[int, _Known] = {}
+        self._changed: dict[int, None] = {}  # Since the last refresh.
         self.on_refresh: list[Callable[[], None]] = []
         self.refresh = patches.guarded(self._refresh)
+        self.refresh_changed = patches.guarded(self._refresh_changed)
         self.find_existing = patches.guarded(self._find_existing)
         patches.watch(nn.Module, "__init__", before=self._built)
         patches.watch(nn.Module, "__setstate__", after=self._copied)
@@ -63,6 +68,9 @@ class Modules:
         if not known.number:
             known.number = self._native.add_module(module)
             self._native.emit(Kind.MODULE, type(module).__name__, known.number, stack=known.built_at)
+            if type(module) in _CONTAINERS:
+                for name, child in list(vars(module).get("_modules", {}).items()):
+                    self._child_set(module, name, child)
         return known.number
 
     def hand_to_fsdp(self, module: nn.Module, name: str) -> int:
@@ -74,11 +82,13 @@ class Modules:
     def _entry(self, module: nn.Module, built_at: int = 0) -> _Known:
         address = id(module)
         if address not in self._known:
-            self._known[address] = _Known(weakref.ref(module, lambda _: self._forget(address)), built_at)
+            self._known[address] = _Known(weakref.ref(module, functools.partial(self._forget, address)), built_at)
+            self._changed[address] = None
         return self._known[address]
 
-    def _forget(self, address: int) -> None:
+    def _forget(self, address: int, _: object) -> None:
         self._known.pop(address, None)
+        self._changed.pop(address, None)
         self._native.forget_module(address)
 
     def _site(self, module: object) -> int:
@@ -110,14 +120,20 @@ class Modules:
         sites = self._entry(module).buffers_at
         if buffer is not None and name not in sites:
             sites[name] = self._site(self)
+            self._changed[id(module)] = None
 
     def _child_set(self, module: nn.Module, name: str, child: object) -> None:
-        if isinstance(child, nn.Module):
-            members, number = self._entry(module).members, self.number(child)
-            if members.get(name) != number:
-                stack = CURRENT_STACK if name in members else 0
-                members[name] = number
-                self._native.emit(Kind.CHILD, name, self.number(module), number, stack=stack)
+        if not isinstance(child, nn.Module):
+            return
+        known, inner = self._entry(module), self._entry(child)
+        # `layers[:n]` builds a container in every forward. One that lasts is told of at the next refresh.
+        if type(module) in _CONTAINERS and not known.number and inner.has_parent:
+            return
+        parent, number = self.number(module), self.number(child)
+        if known.members.get(name) != number:
+            stack = CURRENT_STACK if name in known.members else 0
+            known.members[name], inner.has_parent = number, True
+            self._native.emit(Kind.CHILD, name, parent, number, stack=stack)
 
     def _describe(self, module: nn.Module, stack: int) -> None:
         known, fields = self._entry(module), module.__dict__
@@ -125,11 +141,13 @@ class Modules:
             if name not in known.sharded and name != "_flat_param":
                 self._tell_tensor(Kind.PARAMETER, module, name, parameter, stack)
         children = list(fields.get("_modules", {}).items())
+        unnumbered = [child for _, child in children if isinstance(child, nn.Module) and not self._entry(child).number]
+        if children:
+            self.number(module)
         for name, child in children:
-            is_new = isinstance(child, nn.Module) and not self._entry(child).number
             self._child_set(module, name, child)
-            if is_new:
-                self._describe(child, stack)
+        for child in unnumbered:
+            self._describe(child, stack)
         present = {name for table in ("_parameters", "_buffers", "_modules") for name in fields.get(table, ())}
         for name in known.members.keys() - present - known.sharded:
             del known.members[name]
@@ -144,17 +162,26 @@ class Modules:
             for each in root.modules():
                 self._describe(each, 0)
             return
-        for known in list(self._known.values()):
-            if (module := known.reference()) is not None:
-                self._describe(module, 0)
+        self._changed = dict.fromkeys(self._known)
+        self._refresh_changed()
         for refresh in self.on_refresh:
             refresh()
+
+    def _refresh_changed(self) -> None:
+        """The same for the modules that are new, or have a new buffer."""
+        changed, self._changed = self._changed, {}
+        for known in filter(None, map(self._known.get, changed)):
+            if (module := known.reference()) is not None:
+                self._describe(module, 0)
 
     def _find_existing(self) -> None:
         for candidate in gc.get_objects():
             if issubclass(type(candidate), nn.Module):
                 self._entry(candidate)
         self._refresh()
+
+
+hide_from_dynamo(Modules._forget.__code__)
 
 
 def _in_loader_worker() -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import weakref
 from collections.abc import Callable
@@ -9,11 +10,11 @@ from collections.abc import Callable
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from .._native import Kind
-from .patching import Patches
+from .patching import AdapterPatches
 
 
 class Optimizers:
-    def __init__(self, patches: Patches, before_new: Callable[[], None]) -> None:
+    def __init__(self, patches: AdapterPatches, before_new: Callable[[], None]) -> None:
         self._native = patches.native
         self._before_new = before_new
         self._numbers: dict[int, tuple[int, weakref.ref[Optimizer]]] = {}
@@ -24,7 +25,7 @@ class Optimizers:
     def _number(self, optimizer: Optimizer) -> int:
         address = id(optimizer)
         if address not in self._numbers:
-            reference = weakref.ref(optimizer, lambda _: self._numbers.pop(address, None))
+            reference = weakref.ref(optimizer, functools.partial(self._numbers.pop, address))
             self._numbers[address] = next(self._counter), reference
         return self._numbers[address][0]
 

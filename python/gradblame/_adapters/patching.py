@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
@@ -17,25 +18,47 @@ from .._native import Kind, Native
 
 Observer = Callable[..., None]
 
+_observers: dict[int, tuple[Patches, Observer]] = {}
+_keys = itertools.count()
 
-def _hide_from_dynamo(code: CodeType) -> None:
-    """Keeps torch.compile from compiling this code, or what it calls, as frames of their own."""
+
+def hide_from_dynamo(code: CodeType, with_callees: bool = True) -> None:
+    """Keeps torch.compile from compiling this code as a frame of its own."""
     frames: Any = torch._C._dynamo.eval_frame
     if hasattr(frames, "set_code_exec_strategy"):
         skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+        callees = skip if with_callees else frames._FrameAction.DEFAULT
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, callees))
     else:
         frames.skip_code(code)
 
 
-class Patches:
-    """The changes that one adapter made. If it fails, it steps aside and the report says what was not observed."""
+def _observe(key: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    patches, observer = _observers.get(key, (None, None))
+    if patches is None or observer is None or patches.has_failed:
+        return
+    set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
+    compiler = set_eval_frame(None)
+    try:
+        observer(*args, **kwargs)
+    except Exception as error:
+        patches.fail(error)
+    finally:
+        set_eval_frame(compiler)
 
-    def __init__(self, native: Native, subject: str) -> None:
-        self.native = native
-        self._subject = subject
+
+hide_from_dynamo(_observe.__code__)
+
+
+class Patches:
+    """Changes that are undone together. After an observer's error, they observe nothing more."""
+
+    def __init__(self) -> None:
+        self.has_failed = False
         self._undo = contextlib.ExitStack()
-        self._failed = False
+
+    def fail(self, error: Exception) -> None:
+        self.has_failed = True
 
     def remove(self) -> None:
         self._undo.close()
@@ -44,20 +67,16 @@ class Patches:
         self._undo.callback(undo)
 
     def guarded(self, observer: Observer) -> Observer:
-        def guard(*args: Any, **kwargs: Any) -> None:
-            if is_compiling() or self._failed:
-                return
-            set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
-            compiler = set_eval_frame(None)
-            try:
-                observer(*args, **kwargs)
-            except Exception as error:
-                self._failed = True
-                self.native.emit(Kind.UNOBSERVED, name=f"{self._subject} ({type(error).__name__}: {error})")
-            finally:
-                set_eval_frame(compiler)
+        # torch.compile traces this function too, with all in its closure, and breaks the graph at what it cannot.
+        key = next(_keys)
 
-        _hide_from_dynamo(guard.__code__)
+        def guard(*args: Any, **kwargs: Any) -> None:
+            if not is_compiling():
+                _observe(key, args, kwargs)
+
+        hide_from_dynamo(guard.__code__)
+        _observers[key] = self, observer
+        self._undo.callback(_observers.pop, key)
         return guard
 
     def replace(self, owner: Any, name: str, value: object) -> None:
@@ -65,7 +84,6 @@ class Patches:
 
         def restore() -> None:
             # Whoever wrapped ours since still calls it, so it stays, and observes nothing.
-            self._failed = True
             if vars(owner).get(name) is value:
                 setattr(owner, name, previous) if previous is not None else delattr(owner, name)
 
@@ -87,6 +105,7 @@ class Patches:
                 call_after(*args, **kwargs)
             return result
 
+        hide_from_dynamo(watched.__code__, with_callees=False)
         self.replace(owner, name, watched)
 
     def watch_attribute(self, owner: type, name: str, observer: Observer) -> None:
@@ -104,6 +123,19 @@ class Patches:
         self._undo.callback(watcher.retire)
 
 
+class AdapterPatches(Patches):
+    """One adapter's. If it fails, the report says what was not observed."""
+
+    def __init__(self, native: Native, subject: str) -> None:
+        super().__init__()
+        self.native = native
+        self._subject = subject
+
+    def fail(self, error: Exception) -> None:
+        super().fail(error)
+        self.native.emit(Kind.UNOBSERVED, name=f"{self._subject} ({type(error).__name__}: {error})")
+
+
 class _WatchedAttribute:
     """Has no __get__, so reads go straight to the instance's own dictionary."""
 
@@ -116,6 +148,9 @@ class _WatchedAttribute:
         instance.__dict__[self._name] = value
         if changed:
             self._observer(instance, value)
+
+
+hide_from_dynamo(_WatchedAttribute.__set__.__code__)
 
 
 class _ImportWatcher:

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <thread>
 
+#include "runtime/core/console.h"
 #include "runtime/core/stacks.h"
 #include "runtime/native/native.h"
 #include "runtime/native/process/call_paths.h"
@@ -33,7 +34,7 @@ void (*real_c99_exit)(int) = nullptr;
 // Safe in a signal handler.
 void say_parting_words() {
   const char* words = recording_process == getpid() ? parting_words.exchange(nullptr) : nullptr;
-  if (words != nullptr) std::ignore = write(STDERR_FILENO, words, std::string_view(words).size());
+  if (words != nullptr) say(words);
 }
 
 // A signal handler may end the program while its own thread holds the lock, and after vfork the trace is the parent's.
@@ -57,7 +58,7 @@ void finish(int status) {
       if (status != 0 && caught.before == session.writer().next_ordinal())
         emit_failure(session, caught.message, CallPaths::instance().stack_of(session, caught.path));
     });
-    end_session();
+    end_session(status);
   }
   say_parting_words();
 }

@@ -1,0 +1,179 @@
+#include "analyzer/model/run_folders.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <charconv>
+#include <fstream>
+
+#include "analyzer/model/ending.h"
+#include "analyzer/model/rendezvous.h"
+#include "analyzer/wording.h"
+
+namespace gradblame {
+namespace {
+
+namespace fs = std::filesystem;
+
+NumberedPaths numbered_entries(const fs::path& folder, std::string_view prefix, std::string_view suffix) {
+  NumberedPaths found;
+  std::error_code error;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
+    const std::string name = entry.path().filename().string();
+    if (!name.starts_with(prefix) || !name.ends_with(suffix)) continue;
+    int number = 0;
+    const char* end = name.data() + name.size() - suffix.size();
+    const auto parsed = std::from_chars(name.data() + prefix.size(), end, number);
+    if (parsed.ec == std::errc() && parsed.ptr == end) found.emplace_back(number, entry.path());
+  }
+  std::sort(found.begin(), found.end());
+  return found;
+}
+
+struct Run {
+  std::vector<Job> jobs{};
+  std::vector<NotJudged> problems{};
+  std::optional<CommandEnd> command_end{};
+  // How the first of the processes that did not get to train ended, if badly. A loader's worker is killed when done.
+  std::string early_failure{}, early_kill{};
+};
+
+void note_idle_process(Run& run, const Process& process) {
+  if (!process.trace.cut_short().empty()) {
+    return run.problems.push_back(
+        {"cut-short", fmt::format("{} ends before any backward: {}", process.file, process.trace.cut_short())});
+  }
+  const Ending ending = ending_of(process);
+  std::string& told = ending == Ending::Killed ? run.early_kill : run.early_failure;
+  if (told.empty() && ending != Ending::Finished && ending != Ending::Running && ending != Ending::Unknown)
+    told = ending_phrase(process);
+}
+
+Run load_run(size_t source, int number, const fs::path& folder) {
+  // Read first: a process that it speaks of has written all that it will.
+  Run run{.command_end = CommandEnd::read_from(folder)};
+  for (const auto& [order, path] : trace_files(folder)) {
+    try {
+      auto process = std::make_unique<Process>(trace::Trace::open(path), path.string());
+      if (process->life == Life::Unknown && run.command_end && run.command_end->traces.contains(path.filename()))
+        process->life = Life::Ended;
+      if (!process->joined && process->backward_count == 0 && process->wraps.empty()) {
+        note_idle_process(run, *process);
+        continue;
+      }
+      run.jobs.push_back({.name = {}, .runs = {number}, .order = {source, number, order}});
+      run.jobs.back().processes.push_back(std::move(process));
+    } catch (const trace::FormatError& error) {
+      run.problems.push_back({"unreadable", fmt::format("cannot read {}: {}", path.string(), error.what())});
+    }
+  }
+  run.jobs = join_parts(std::move(run.jobs));
+  return run;
+}
+
+[[noreturn]] void explain_empty(const fs::path& folder, const Run& run) {
+  if (!run.problems.empty()) throw NoTrace(run.problems[0].message);
+  std::string reason(2000, '\0');
+  const fs::path note = folder / "not-recorded.txt";
+  std::ifstream file;
+  if (fs::is_regular_file(fs::symlink_status(note))) file.open(note);
+  reason.resize(static_cast<size_t>(file.read(reason.data(), static_cast<std::streamsize>(reason.size())).gcount()));
+  if (!reason.empty()) throw NoTrace("nothing was recorded: " + reason);
+  const bool command_failed = run.command_end && run.command_end->failed();
+  const std::string& ending = run.early_failure.empty() && command_failed ? run.early_kill : run.early_failure;
+  if (!ending.empty())
+    throw NoTrace("there are no gradients to judge: before its first backward, the program " + ending);
+  if (command_failed)
+    throw NoTrace(fmt::format("there are no gradients to judge: the command {} before any backward was recorded",
+                              run.command_end->phrase()));
+  throw NoTrace(
+      fmt::format("nothing was recorded in {}: no process called backward or joined a process group. A Python that "
+                  "runs with -I, -E or -S, or whose PYTHONPATH is replaced, cannot be reached; "
+                  "a C++ program must link gradblame::runtime",
+                  folder.string()));
+}
+
+// One `run` for each machine gives one run folder each.
+std::vector<Job> with_other_parts(std::vector<Job> own, size_t source, int wanted, const NumberedPaths& runs) {
+  std::vector<Job> parts;
+  for (const auto& [number, path] : runs) {
+    for (Job& other : number == wanted ? std::vector<Job>() : load_run(source, number, path).jobs) {
+      if (std::ranges::any_of(own, [&](const Job& part) { return bears_on(other, part); }))
+        parts.push_back(std::move(other));
+    }
+    // Traces that have no time are joined in the order of their folders, so earlier jobs need not stay in memory.
+    if (number >= wanted || std::ranges::any_of(parts, knows_when_it_met)) continue;
+    parts = join_parts(std::move(parts));
+    std::erase_if(parts, std::mem_fn(&Job::is_whole));
+  }
+  std::ranges::move(own, std::back_inserter(parts));
+  return join_parts(std::move(parts));
+}
+
+NotJudged describe_lookalike(const fs::path& folder, const Job& job, const Job& other) {
+  std::vector<std::string> names, paths;
+  for (const int run : job.runs) paths.push_back((folder / fmt::format("run-{}", run)).string());
+  for (const int run : other.runs) paths.push_back((folder / names.emplace_back(fmt::format("run-{}", run))).string());
+  const std::string doubt =
+      meeting_place(other) == meeting_place(job)
+          ? "they may be of another attempt"
+          : fmt::format("they met at {} and these at {}", meeting_place(other), meeting_place(job));
+  return {"ambiguous-job", fmt::format("whether the ranks in {} are the missing ones: {}", listed(names), doubt),
+          "if they are, run `gradblame report " + join(paths, " ") + "`"};
+}
+
+std::vector<Job> load_folder(const fs::path& folder, size_t source, int wanted) {
+  std::error_code error;
+  if (!fs::is_directory(folder, error)) {
+    throw NoTrace(
+        fmt::format("there is no folder {}. Record a run first: gradblame run -- python train.py", folder.string()));
+  }
+  auto runs = run_folders(folder);
+  if (runs.empty() && trace_files(folder).empty()) {
+    throw NoTrace(fmt::format("{} holds no trace. Record one: gradblame run -o {} -- python train.py", folder.string(),
+                              folder.string()));
+  }
+  if (runs.empty()) runs = {{0, folder}};
+  if (wanted == 0) wanted = runs.back().first;
+  const auto chosen = std::find_if(runs.begin(), runs.end(), [&](const auto& run) { return run.first == wanted; });
+  if (chosen == runs.end())
+    throw NoTrace(fmt::format("{} has no run {}; the latest is {}", folder.string(), wanted, runs.back().first));
+  Run own = load_run(source, wanted, chosen->second);
+  if (own.jobs.empty()) explain_empty(chosen->second, own);
+  std::vector<Job> jobs = std::ranges::all_of(own.jobs, &Job::is_whole)
+                              ? std::move(own.jobs)
+                              : with_other_parts(std::move(own.jobs), source, wanted, runs);
+  const auto is_foreign = [&](const Job& job) { return !job.runs.contains(wanted); };
+  for (Job& job : jobs) {
+    if (is_foreign(job) || job.is_whole()) continue;
+    const auto other = std::ranges::find_if(jobs, [&](const Job& each) { return may_complete(each, job); });
+    if (other != jobs.end() && is_foreign(*other)) job.lookalike = describe_lookalike(folder, job, *other);
+  }
+  std::erase_if(jobs, is_foreign);
+  for (size_t index = 0; index < jobs.size(); ++index) {
+    jobs[index].name = chosen->second.filename().string() + (jobs.size() > 1 ? "." + std::to_string(index + 1) : "");
+    jobs[index].problems = own.problems;
+  }
+  jobs.back().command_end = own.command_end;
+  jobs.back().early_failure = own.early_failure;
+  return jobs;
+}
+
+}  // namespace
+
+NumberedPaths run_folders(const fs::path& output_folder) { return numbered_entries(output_folder, "run-", ""); }
+
+NumberedPaths trace_files(const fs::path& run_folder) {
+  return numbered_entries(run_folder, "process-", trace::kExtension);
+}
+
+std::vector<Job> load_jobs(const std::vector<fs::path>& folders, int run) {
+  std::vector<Job> jobs;
+  for (size_t source = 0; source < folders.size(); ++source)
+    std::ranges::move(load_folder(folders[source], source, run), std::back_inserter(jobs));
+  if (folders.size() > 1) jobs = join_parts(std::move(jobs));
+  for (Job& job : jobs) std::ranges::sort(job.processes, {}, [](const auto& process) { return process->rank; });
+  return jobs;
+}
+
+}  // namespace gradblame

@@ -1,0 +1,54 @@
+"""The exceptions that end a program or one of its training threads, and exits that run no exit handler."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+
+from .._native import UNCAUGHT, FailureScope, Kind, Native
+from .patching import AdapterPatches
+
+_MAX_MESSAGE = 2000
+
+
+def tell_failure(native: Native, error: BaseException, scope: FailureScope) -> None:
+    frames, link = [], error.__traceback__
+    while link is not None:
+        frames.append((link.tb_frame.f_code, link.tb_lasti))
+        link = link.tb_next
+    message = "".join(traceback.format_exception_only(type(error), error)).strip()[:_MAX_MESSAGE]
+    flags = UNCAUGHT if scope is FailureScope.PROCESS else 0
+    native.emit(Kind.FAILURE, message, value=scope, flags=flags, stack=native.traceback_stack(frames))
+
+
+def status_of(exit: SystemExit) -> int:
+    return exit.code if isinstance(exit.code, int) else int(exit.code is not None)
+
+
+def watch_endings(patches: AdapterPatches, before_exit: Callable[[int], None]) -> None:
+    native = patches.native
+
+    def thread_died() -> None:
+        error = sys.exc_info()[1]
+        if error and native.is_thread_recorded() and not (isinstance(error, SystemExit) and status_of(error) == 0):
+            tell_failure(native, error, FailureScope.THREAD)
+
+    observe = patches.guarded(thread_died)
+    # Programs and pytest replace threading.excepthook. Each new thread gets its caller from this function.
+    make_caller: Callable[[], Callable[[object], None]] = vars(threading)["_make_invoke_excepthook"]
+
+    def make_observing_caller() -> Callable[[object], None]:
+        call_hook = make_caller()
+
+        def observe_then_call_hook(thread: object) -> None:
+            observe()
+            call_hook(thread)
+
+        return observe_then_call_hook
+
+    patches.replace(threading, "_make_invoke_excepthook", make_observing_caller)
+    patches.watch(os, "_exit", before=before_exit)
+    os._exit.__module__ = "os"  # Where pickle will look for it.
