@@ -74,7 +74,11 @@ std::optional<NotJudged> failing_backward(const Process& process) {
 }
 
 std::optional<NotJudged> awaited_optimizer(const Process& process) {
-  if (process.ended_by != EndedBy::Waiting) return std::nullopt;
+  // Where nothing steps at all, and gradients are thrown away, that is a finding.
+  const auto is_cleared = [](const Parameter& each) { return each.clearings > 1 && !each.updated; };
+  const bool is_told =
+      process.step_count == 0 && process.unobserved.empty() && std::ranges::any_of(process.parameters, is_cleared);
+  if (process.ended_by != EndedBy::Waiting || is_told) return std::nullopt;
   for (auto each = process.optimizers.rbegin(); each != process.optimizers.rend(); ++each) {
     if (each->second.steps > 0) continue;
     return NotJudged{"unfinished",

@@ -19,15 +19,22 @@ std::string number_ranges(std::vector<int> numbers, std::string_view separator) 
   return join(ranges, separator);
 }
 
-// The shortest module path all of whose parameters are among the chosen.
-std::string fold_by_module(const std::string& name, const std::map<std::string, std::pair<int, int>>& chosen_of_all) {
-  for (size_t end = name.find_first_of("./"); end != std::string::npos; end = name.find_first_of("./", end + 1)) {
-    const auto counts = chosen_of_all.find(name.substr(0, end + 1));
-    if (counts != chosen_of_all.end() && counts->second.first == counts->second.second && counts->second.first > 1) {
-      return counts->first + "*";
-    }
-  }
-  return name;
+size_t shared_length(std::string_view one, std::string_view other) {
+  return static_cast<size_t>(std::ranges::mismatch(one, other).in1 - one.begin());
+}
+
+// The most that `name` shares with another of `sorted`, which is with one of its neighbours.
+size_t longest_shared(std::string_view name, const std::vector<std::string_view>& sorted) {
+  const auto [first, end] = std::ranges::equal_range(sorted, name);
+  return std::max(first != sorted.begin() ? shared_length(name, first[-1]) : 0,
+                  end != sorted.end() ? shared_length(name, *end) : 0);
+}
+
+// The shortest module path that has several parameters, all of them among the chosen.
+std::string fold_by_module(const std::string& name, const std::vector<std::string_view>& chosen,
+                           const std::vector<std::string_view>& others) {
+  const size_t end = name.find_first_of("./", longest_shared(name, others));
+  return end < longest_shared(name, chosen) ? name.substr(0, end + 1) + "*" : name;
 }
 
 // The first component that is a number, as [begin, end).
@@ -74,21 +81,14 @@ std::string rank_phrase(std::vector<int> ranks) {
 }
 
 std::vector<std::string> fold_names(const std::vector<std::string>& names, const std::vector<std::string>& all_names) {
-  const std::set<std::string> chosen(names.begin(), names.end());
-  std::set<std::string> all(all_names.begin(), all_names.end());
-  all.insert(names.begin(), names.end());
-  std::map<std::string, std::pair<int, int>> chosen_of_all;
-  for (const std::string& name : all) {
-    for (size_t end = name.find_first_of("./"); end != std::string::npos; end = name.find_first_of("./", end + 1)) {
-      auto& counts = chosen_of_all[name.substr(0, end + 1)];
-      counts.first += chosen.contains(name) ? 1 : 0;
-      ++counts.second;
-    }
-  }
+  std::vector<std::string_view> chosen(names.begin(), names.end()), others(all_names.begin(), all_names.end());
+  std::ranges::sort(chosen);
+  std::erase_if(others, [&](std::string_view name) { return std::ranges::binary_search(chosen, name); });
+  std::ranges::sort(others);
   std::vector<std::pair<std::string, std::string>> shapes;
   std::map<std::pair<std::string, std::string>, std::set<int>> indices;
   for (const std::string& name : names) {
-    const std::string folded = fold_by_module(name, chosen_of_all);
+    const std::string folded = fold_by_module(name, chosen, others);
     const auto [begin, end] = first_index(folded);
     const auto [entry, is_new] = indices.try_emplace({folded.substr(0, begin), folded.substr(end)});
     if (is_new) shapes.push_back(entry->first);
@@ -101,6 +101,14 @@ std::vector<std::string> fold_names(const std::vector<std::string>& names, const
     folded.push_back(shape.first + (numbers.size() > 1 ? "{" + ranges + "}" : ranges) + shape.second);
   }
   return folded;
+}
+
+std::string short_path(std::string_view path) {
+  constexpr size_t kLongest = 160, kKeptAtEachEnd = 24;
+  if (path.size() <= kLongest) return std::string(path);
+  const size_t head = path.find('.', kKeptAtEachEnd), tail = path.rfind('.', path.size() - kKeptAtEachEnd);
+  if (tail == std::string_view::npos || head >= tail) return std::string(path);
+  return std::string(path.substr(0, head + 1)).append("\u2026").append(path.substr(tail));
 }
 
 std::string_view short_op_name(std::string_view name) {

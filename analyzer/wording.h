@@ -16,6 +16,7 @@ std::string rank_phrase(std::vector<int> ranks);                      // "rank 1
 // Folds `names` by module: "decoder.*" if they are all that `all_names` has below it, "layers.{0-11}.gate.*".
 std::vector<std::string> fold_names(const std::vector<std::string>& names, const std::vector<std::string>& all_names);
 
+std::string short_path(std::string_view path);          // A module's; less its middle if it is very deep.
 std::string_view short_op_name(std::string_view name);  // "aten::add_" gives "add_"
 std::string first_sentence(std::string_view message);
 bool contains(std::string_view text, std::string_view part);

@@ -45,7 +45,7 @@ Branch find_branch(const Process& taker, StackId taken, const Coverage& skipper)
   while (shared > 0 && skipper.lines(Coverage::key_of(taker, calls[shared])) == nullptr) --shared;
   // A function that returns before its first op looks as if it was never called, so the inner ones are tried too.
   for (size_t depth = shared; depth < calls.size(); ++depth) {
-    const ControlFlow flow(taker.code, calls[depth]);
+    const ControlFlow& flow = ControlFlow::of(taker.code, calls[depth]);
     std::set<uint32_t> ran;
     if (const auto* lines = skipper.lines(Coverage::key_of(taker, calls[depth]))) {
       for (const uint32_t line : *lines) ran.insert(flow.statement_line(line));

@@ -10,6 +10,7 @@ namespace {
 
 constexpr uint32_t kLongestFunction = 20000;
 constexpr uint32_t kMissingLinesAtEnd = 1;
+constexpr ptrdiff_t kStatementsAtEachEnd = 200;
 
 // Follows brackets and strings from line to line, and drops comments and the contents of strings.
 class Scanner {
@@ -98,11 +99,19 @@ bool is_native(std::string_view file) {
 
 }  // namespace
 
+const ControlFlow& ControlFlow::of(const Code& code, const Call& call) {
+  auto& known = code.flows[{call.file_id, call.function_line}];
+  if (known.empty() || call.line < known.back()->first_line_ || call.line >= known.back()->end_line_)
+    known.push_back(std::make_shared<ControlFlow>(code, call));
+  return *known.back();
+}
+
 ControlFlow::ControlFlow(const Code& code, const Call& call) {
   Scanner scanner(!is_native(call.file));
   const uint32_t first =
       std::max({call.function_line, call.line > kLongestFunction ? call.line - kLongestFunction : 0, 1U});
-  for (uint32_t line = first; line - first < 2 * kLongestFunction; ++line) {
+  first_line_ = end_line_ = first;
+  for (uint32_t line = first; line - first < 2 * kLongestFunction; end_line_ = ++line) {
     const std::string_view source = code.source_line(call.file_id, line);
     if (source.data() == nullptr && line >= call.line + kMissingLinesAtEnd) break;
     const bool continues = scanner.in_statement() && !statements_.empty();
@@ -122,6 +131,7 @@ ControlFlow::ControlFlow(const Code& code, const Call& call) {
     if (!open.empty()) statements_[index].parent = open.back();
     open.push_back(index);
     for (const size_t block : open) statements_[block].block_end = statements_[index].last;
+    by_function_[function_of(index)].push_back(index);
   }
 }
 
@@ -142,8 +152,12 @@ size_t ControlFlow::function_of(size_t index) const {
 std::vector<const ControlFlow::Statement*> ControlFlow::statements_from(uint32_t line) const {
   std::vector<const Statement*> found;
   const size_t first = index_of(line);
-  for (size_t index = first; index < statements_.size(); ++index) {
-    if (function_of(index) == function_of(first)) found.push_back(&statements_[index]);
+  if (first == SIZE_MAX) return found;
+  const std::vector<size_t>& own = by_function_.at(function_of(first));
+  for (auto index = std::ranges::lower_bound(own, first); index != own.end(); ++index) {
+    if (std::ssize(found) == kStatementsAtEachEnd)
+      index = own.end() - std::min(kStatementsAtEachEnd, own.end() - index);
+    found.push_back(&statements_[*index]);
   }
   return found;
 }

@@ -29,9 +29,11 @@ class ControlFlow {
     uint32_t choice = 0;     // Its first line that has an `if` or a `?`.
   };
 
+  // Read once for each function.
+  static const ControlFlow& of(const Code& code, const Call& call);
   ControlFlow(const Code& code, const Call& call);
 
-  // The statement that holds `line` and the later ones of the same function.
+  // The statement that holds `line` and the later ones of the same function; of very many, the first and the last.
   std::vector<const Statement*> statements_from(uint32_t line) const;
 
   uint32_t statement_line(uint32_t line) const;  // The first line of the statement that holds `line`.
@@ -57,6 +59,8 @@ class ControlFlow {
   Guard guard(size_t index, Guard::Type type) const;
 
   std::vector<Statement> statements_;
+  std::map<size_t, std::vector<size_t>> by_function_;
+  uint32_t first_line_ = 0, end_line_ = 0;
 };
 
 bool is_name_letter(char letter);

@@ -36,7 +36,7 @@ std::optional<Branch> first_skipped(const Process& taker, size_t backward, const
 // Whether the statement picks between values, as against one that asserts or prints.
 bool picks_a_value(const Code& code, StackId stack) {
   const Call call = code.call(code.location(stack));
-  const ControlFlow flow(code, call);
+  const ControlFlow& flow = ControlFlow::of(code, call);
   const auto from = flow.statements_from(call.line);
   if (from.empty()) return false;
   const std::string& head = from[0]->text;

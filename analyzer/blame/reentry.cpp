@@ -11,7 +11,8 @@ namespace {
 
 using Text = std::string_view;
 constexpr size_t kEnd = Text::npos;
-constexpr size_t kMostSearched = 8192;
+// How many candidates are searched at each end, for the last lines that have an exit and for any others.
+constexpr size_t kMostSearched = 8192, kFewestSearched = 64, kExitsSearchedInFull = 128;
 constexpr std::array<Text, 5> kExitWords = {".item", ".numpy(", ".tolist(", "float(", "np."};
 constexpr std::array<Text, 6> kCollectors = {".append(", ".extend(", ".update(", ".insert(", ".add(", ".push_back("};
 
@@ -55,7 +56,7 @@ class Holders {
 
   // Follows it from `call` to the end of that function, and says whether the function returns it.
   bool follow(const Code& code, const Call& call, bool is_exit) {
-    const ControlFlow flow(code, call);
+    const ControlFlow& flow = ControlFlow::of(code, call);
     const auto statements = flow.statements_from(call.line);
     const std::vector<bool> received = std::exchange(returned_parts_, {});
     names_.clear();
@@ -174,10 +175,11 @@ Reentry Reentries::after(NodeId exit) {
   const auto [entry, is_new] = searches_.try_emplace(graph_.node(exit).stack);
   Search& search = entry->second;
   if (is_new) search.reach = reach_of(code, entry->first);
+  const size_t most = searches_.size() <= kExitsSearchedInFull ? kMostSearched : kFewestSearched;
   for (; search.searched < candidates_.size(); ++search.searched) {
     // In a very long step, a number comes back soon after it left or where the loss is put together.
-    if (search.searched >= kMostSearched && candidates_.size() - search.searched > kMostSearched)
-      search.searched = candidates_.size() - kMostSearched;
+    if (search.searched >= most && candidates_.size() - search.searched > most)
+      search.searched = candidates_.size() - most;
     const ValueNode& candidate = graph_.node(candidates_[search.searched]);
     if (candidate.stack == entry->first && candidate.name != "lift_fresh" && candidate.barrier != Barrier::None)
       continue;

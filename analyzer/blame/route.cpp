@@ -36,9 +36,7 @@ Route::Route(const Stretch& stretch) : process_(stretch.process), goal_(process_
   });
 }
 
-const ControlFlow& Route::flow(const Call& call) const {
-  return flows_.try_emplace({call.file, call.function, call.function_line}, process_->code, call).first->second;
-}
+const ControlFlow& Route::flow(const Call& call) const { return ControlFlow::of(process_->code, call); }
 
 bool Route::goes_round(const Call& from, const Call& to, uint32_t target) const {
   const ControlFlow& lines = flow(to);

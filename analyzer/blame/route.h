@@ -55,7 +55,6 @@ class Route {
   Path goal_;
   std::unordered_map<StackId, Path> paths_;
   std::vector<Visit> visits_;
-  mutable std::map<std::tuple<std::string_view, std::string_view, uint32_t>, ControlFlow> flows_;
 };
 
 bool same_function(const Call& left, const Call& right);

@@ -42,7 +42,7 @@ std::optional<Branch> find_uneven_entries(const Process& taker, const Collective
   if (name.empty() || contains(name, "loader")) return std::nullopt;
   const Coverage ours = recent_lines(taker, call.ordinal), theirs = recent_lines(skipper, skipper_until);
   for (const Call& caller : taker.code.own_calls(call.stack)) {
-    const ControlFlow flow(taker.code, caller);
+    const ControlFlow& flow = ControlFlow::of(taker.code, caller);
     const std::set<uint32_t>* ran = ours.lines(Coverage::key_of(taker, caller));
     const std::set<uint32_t>* ran_there = theirs.lines(Coverage::key_of(taker, caller));
     if (ran == nullptr || ran_there == nullptr) continue;

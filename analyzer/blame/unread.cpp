@@ -148,7 +148,7 @@ class UnreadExplainer {
     }
     const std::string attribute = name.substr(name.find_last_of("./") + 1);
     for (const auto& [function, call] : methods_[owner]) {
-      const ControlFlow flow(process_.code, call);
+      const ControlFlow& flow = ControlFlow::of(process_.code, call);
       const std::set<uint32_t>* ran = coverage_.lines(Coverage::key_of(process_, call));
       for (uint32_t line = call.function_line; ran != nullptr && line < call.function_line + kLongestMethod; ++line) {
         const std::string_view text = process_.code.source_line(call.file_id, line);

@@ -19,12 +19,10 @@ bool same_line(const Site& left, const Site& right) {
          (one->line != 0 || one->function == other->function);
 }
 
-template <class Item>
-void add_missing(std::vector<Item>& to, const std::vector<Item>& from) {
-  if (to == from) return;
-  std::set<Item> present(to.begin(), to.end());
-  for (const Item& item : from) {
-    if (present.insert(item).second) to.push_back(item);
+void add_missing(std::vector<int>& to, const std::vector<int>& from) {
+  for (const int rank : from) {
+    if (const auto place = std::ranges::lower_bound(to, rank); place == to.end() || *place != rank)
+      to.insert(place, rank);
   }
 }
 
@@ -48,16 +46,21 @@ void Findings::insert(const Process& process, Finding finding, bool needs_subjec
     return known.kind == finding.kind && known.severity == finding.severity && known.cause.kind == finding.cause.kind &&
            same_line(known.cause.site, finding.cause.site);
   });
-  if (same != findings_.end()) {
-    add_missing(same->ranks, finding.ranks);
-    add_missing(same->cause.ranks, finding.cause.ranks);
-    add_missing(same->parameters, finding.parameters);
-    return;
+  const auto index = static_cast<size_t>(same - findings_.begin());
+  std::vector<std::string> parameters = std::exchange(finding.parameters, {});
+  const std::vector<int> ranks = std::exchange(finding.ranks, {}), culprits = std::exchange(finding.cause.ranks, {});
+  if (same == findings_.end()) {
+    finding.focus.process = job_.index_of(process);
+    findings_.push_back(std::move(finding));
+    needs_subject_.push_back(needs_subject);
   }
-  finding.focus.process = job_.index_of(process);
-  add_missing(finding.parameters, std::exchange(finding.parameters, {}));
-  findings_.push_back(std::move(finding));
-  needs_subject_.push_back(needs_subject);
+  Finding& known = findings_[index];
+  add_missing(known.ranks, ranks);
+  add_missing(known.cause.ranks, culprits);
+  if (known.parameters == parameters) return;
+  for (std::string& name : parameters) {
+    if (findings_by_parameter_[name].insert(index).second) known.parameters.push_back(std::move(name));
+  }
 }
 
 bool Findings::has_error() const { return has_error_by_step(UINT64_MAX); }
@@ -68,10 +71,9 @@ bool Findings::has_error_by_step(uint64_t step) const {
 }
 
 bool Findings::blames_parameter(const std::string& name) const {
-  return std::any_of(findings_.begin(), findings_.end(), [&](const Finding& each) {
-    return each.severity != Severity::Note &&
-           std::find(each.parameters.begin(), each.parameters.end(), name) != each.parameters.end();
-  });
+  const auto found = findings_by_parameter_.find(name);
+  return found != findings_by_parameter_.end() &&
+         std::ranges::any_of(found->second, [&](size_t index) { return findings_[index].severity != Severity::Note; });
 }
 
 bool Findings::blames_line(const Site& site) const {
@@ -84,8 +86,6 @@ std::vector<Finding> Findings::finish() && {
   const std::vector<std::string> all_names = findings_.empty() ? std::vector<std::string>() : job_.parameter_names();
   for (size_t index = 0; index < findings_.size(); ++index) {
     Finding& finding = findings_[index];
-    std::sort(finding.ranks.begin(), finding.ranks.end());
-    std::sort(finding.cause.ranks.begin(), finding.cause.ranks.end());
     if (needs_subject_[index]) finding.message = subject_of(finding.parameters, all_names) + " " + finding.message;
     std::vector<std::string> where;
     if (job_.world_size() > 1) where.push_back(rank_phrase(finding.ranks));

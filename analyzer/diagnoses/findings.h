@@ -34,6 +34,7 @@ class Findings {
   const Job& job_;
   std::vector<Finding> findings_;
   std::vector<bool> needs_subject_;
+  std::unordered_map<std::string, std::set<size_t>> findings_by_parameter_;
 };
 
 // A finding with the cause, story, trails and parameters of a lost gradient.

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <set>
+#include <utility>
 
 #include "analyzer/blame/advice.h"
 #include "analyzer/blame/wrappers.h"
@@ -25,25 +26,17 @@ struct Idleness {
 // A parameter is idle in a step of its optimizer if no backward reached it since the step before.
 std::map<ParameterId, Idleness> idle_parameters(const Process& process) {
   std::map<ParameterId, Idleness> idle;
-  std::map<uint32_t, size_t> next_backward;
-  std::map<std::pair<ListId, std::set<ListId>>, ParameterList> idle_lists;
+  std::vector<size_t> fed_before(process.parameters.size());  // One past the last backward that reached it.
+  std::map<uint32_t, size_t> backwards_at_last_step;
+  size_t next = 0;
   for (const Step& step : process.steps) {
-    std::set<ListId> reached;
-    size_t& next = next_backward[step.optimizer];
-    for (; next < process.backwards.size() && process.backwards[next].begin < step.ordinal; ++next)
-      reached.insert(process.backwards[next].reached);
-    if (reached.empty()) continue;
-    const auto [entry, is_new] = idle_lists.try_emplace({step.trainable, reached});
-    if (is_new) {
-      std::vector<bool> fed(process.parameters.size());
-      for (const ListId list : reached) {
-        for (const ParameterId id : process.list(list)) fed[id] = true;
-      }
-      for (const ParameterId id : process.list(step.trainable)) {
-        if (!fed[id] && process.parameters[id].gradients > 0) entry->second.push_back(id);
-      }
+    for (; next < process.backwards.size() && process.backwards[next].begin < step.ordinal; ++next) {
+      for (const ParameterId id : process.list(process.backwards[next].reached)) fed_before[id] = next + 1;
     }
-    for (const ParameterId id : entry->second) {
+    const size_t first = std::exchange(backwards_at_last_step[step.optimizer], next);
+    if (first == next) continue;
+    for (const ParameterId id : process.list(step.trainable)) {
+      if (fed_before[id] > first || process.parameters[id].gradients == 0) continue;
       Idleness& idleness = idle[id];
       if (idleness.steps++ == 0) idleness.backward = next - 1;
       if (idleness.since_step != 0 || process.parameters[id].last_gradient >= next) continue;

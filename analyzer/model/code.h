@@ -30,6 +30,7 @@ struct Call {
   Origin origin = Origin::Torch;
 };
 
+class ControlFlow;
 class NativeStacks;
 
 class Code {
@@ -61,6 +62,9 @@ class Code {
   std::string display_path(std::string_view file) const;
   Frame frame(StackId stack) const;
   void move_to_line(Frame& frame, trace::StringId file, uint32_t line) const;
+
+  // ControlFlow's, by file and first line of the function.
+  mutable std::map<std::pair<trace::StringId, uint32_t>, std::vector<std::shared_ptr<const ControlFlow>>> flows;
 
  private:
   const trace::StackNode& node(StackId stack) const;

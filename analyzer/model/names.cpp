@@ -7,7 +7,8 @@
 namespace gradblame {
 namespace {
 
-constexpr size_t kMaxDepth = 200;
+constexpr size_t kMaxDepth = trace::kMaxStackDepth;  // No deeper module could be called.
+constexpr size_t kMostWrappers = 16;
 constexpr std::array<std::string_view, 5> kWrapperAttributes = {
     "_fsdp_wrapped_module", "_orig_mod", "_checkpoint_wrapped_module", "_forward_module", "_original_module"};
 
@@ -69,15 +70,12 @@ class Namer {
         if (member.is_child && !is_wrapper_link(module, member)) children.insert(member.id);
       }
     }
+    // A module inside a wrapper that is itself a child is no root.
+    for (const ModuleId child : std::set(children)) children.insert(unwrapped(process_, child));
     std::vector<std::pair<size_t, ModuleId>> sized;
     for (const auto& [id, module] : process_.modules) {
       std::set<ModuleId> seen;
       if (!children.contains(id) && unwrapped(process_, id) == id) sized.emplace_back(size_of(id, seen, 0), id);
-    }
-    // A module inside a wrapper that is itself a child is no root.
-    for (const ModuleId child : children) {
-      const ModuleId inner = unwrapped(process_, child);
-      if (inner != child) std::erase_if(sized, [&](const auto& root) { return root.second == inner; });
     }
     std::stable_sort(sized.begin(), sized.end(),
                      [](const auto& left, const auto& right) { return left.first > right.first; });
@@ -175,7 +173,7 @@ class Namer {
 }  // namespace
 
 ModuleId unwrapped(const Process& process, ModuleId id) {
-  for (size_t depth = 0; depth < kMaxDepth; ++depth) {
+  for (size_t depth = 0; depth < kMostWrappers; ++depth) {
     const Module& module = process.module(id);
     const auto link = std::find_if(module.members.begin(), module.members.end(), [&](const Module::Member& member) {
       return member.current && is_wrapper_link(module, member);

@@ -2,9 +2,12 @@
 
 #include "analyzer/model/names.h"
 #include "analyzer/model/process_builder.h"
+#include "analyzer/wording.h"
 
 namespace gradblame {
 namespace {
+
+constexpr size_t kInnerFramesShown = 192, kOuterFramesShown = 64;
 
 EndedBy ended_by_in(const trace::Trace& trace) {
   const std::string_view word = trace.property("ended_by");
@@ -54,7 +57,7 @@ const Module& Process::module(ModuleId id) const {
 
 std::string Process::module_label(ModuleId id) const {
   const Module& labelled = module(unwrapped(*this, id));
-  return labelled.path.empty() ? std::string(labelled.type) : labelled.path;
+  return labelled.path.empty() ? std::string(labelled.type) : short_path(labelled.path);
 }
 
 bool Process::owns(ModuleId owner, ParameterId parameter) const {
@@ -66,9 +69,12 @@ bool Process::owns(ModuleId owner, ParameterId parameter) const {
 
 Site Process::site(StackId stack) const {
   Site built;
-  for (const Call& call : code.calls(stack)) {
+  std::vector<Call> calls = code.calls(stack);
+  if (calls.size() > kInnerFramesShown + kOuterFramesShown)
+    calls.erase(calls.begin() + kInnerFramesShown, calls.end() - kOuterFramesShown);
+  for (const Call& call : calls) {
     built.stack.push_back(code.frame(call.stack));
-    built.stack.back().module = module(call.module).path;
+    built.stack.back().module = short_path(module(call.module).path);
   }
   return built;
 }

@@ -9,6 +9,9 @@
 namespace gradblame {
 namespace {
 
+// Deeper modules are drawn as if the last of these had called them.
+constexpr size_t kDeepestNesting = 12;
+
 bool reads(const ValueEdge& edge) { return edge.parameter != kNone && !edge.is_gradient(); }
 
 // Chooses the ops that a picture shows.
@@ -106,24 +109,33 @@ class Builder {
  private:
   using Calls = std::vector<std::pair<ModuleId, StackId>>;
 
-  // Outermost first. A wrapper's call stands for that of the module inside it.
-  const Calls& calls_in(StackId stack) {
-    const auto [known, is_new] = calls_.try_emplace(stack);
-    if (!is_new) return known->second;
-    const std::vector<Call> frames = process_.code.calls(stack);
+  struct Nesting {
+    Calls calls{};  // Outermost first. A wrapper's call stands for that of the module inside it.
     StackId site = 0;
     bool in_wrapper = false;
-    for (auto frame = frames.rbegin(); frame != frames.rend(); ++frame) {
-      const auto is_same = [&](const auto& call) { return call.first == frame->module; };
-      if (frame->module != 0 && unwrapped(process_, frame->module) != frame->module) {
-        in_wrapper = true;
-      } else if (frame->module != 0 && std::none_of(known->second.begin(), known->second.end(), is_same)) {
-        known->second.emplace_back(frame->module, site);
-        in_wrapper = false;
-      }
-      if (!in_wrapper) site = frame->stack;
+  };
+
+  void enter(Nesting& nesting, const Call& frame) const {
+    const auto is_same = [&](const auto& call) { return call.first == frame.module; };
+    if (frame.module != 0 && unwrapped(process_, frame.module) != frame.module) {
+      nesting.in_wrapper = true;
+    } else if (frame.module != 0 && std::ranges::none_of(nesting.calls, is_same)) {
+      if (nesting.calls.size() == kDeepestNesting) nesting.calls.pop_back();
+      nesting.calls.emplace_back(frame.module, nesting.site);
+      nesting.in_wrapper = false;
     }
-    return known->second;
+    if (!nesting.in_wrapper) nesting.site = frame.stack;
+  }
+
+  const Calls& calls_in(StackId stack) {
+    std::vector<StackId> unknown;
+    for (; !nestings_.contains(stack); stack = process_.code.caller(stack)) unknown.push_back(stack);
+    for (; !unknown.empty(); unknown.pop_back()) {
+      Nesting& nesting = nestings_[unknown.back()] = nestings_.at(stack);
+      stack = unknown.back();
+      enter(nesting, process_.code.call(stack));
+    }
+    return nestings_.at(stack).calls;
   }
 
   // Native stacks name no modules, but the parameter that an op reads does.
@@ -229,7 +241,7 @@ class Builder {
   const Flow::Request& request_;
   ValueGraph graph_;
   Selection selection_;
-  std::map<StackId, Calls> calls_;
+  std::map<StackId, Nesting> nestings_{{0, {}}};
   std::map<std::tuple<PartId, ModuleId, StackId, size_t, NodeId>, PartId> known_;
 };
 

@@ -107,12 +107,12 @@ size_t FlowPainter::cluster_of(PartId scope) {
 // A cluster already says the start of the paths in it. A bare index would say too little.
 std::string FlowPainter::relative(const std::string& path, PartId scope) const {
   std::string prefix = flow_.process.module(flow_.parts[scope].module).path + ".";
-  if (!path.starts_with(prefix)) return path;
+  if (!path.starts_with(prefix)) return short_path(path);
   if (path.find_first_of("0123456789{*", prefix.size()) == prefix.size()) {
     prefix.pop_back();
     prefix.resize(prefix.rfind('.') + 1);
   }
-  return path.substr(prefix.size());
+  return short_path(path.substr(prefix.size()));
 }
 
 std::vector<std::string> FlowPainter::folded_names(const std::set<ParameterId>& parameters, PartId scope) {
