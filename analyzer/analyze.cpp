@@ -82,8 +82,10 @@ void state_scope(const Job& job, Report& report) {
 void add_gaps(const Job& job, Report& report) {
   report.not_judged = gaps_in_evidence(job);
   report.unfinished = unfinished_work(job);
-  if (std::ranges::none_of(report.findings, [](const Finding& each) { return each.severity == Severity::Error; }))
+  if (std::ranges::none_of(report.findings, [](const Finding& each) { return each.severity == Severity::Error; })) {
     report.not_judged.insert(report.not_judged.end(), report.unfinished.begin(), report.unfinished.end());
+    if (std::optional<NotJudged> gap = failing_backwards(job)) report.not_judged.push_back(std::move(*gap));
+  }
   for (const Finding& finding : report.findings) {
     if (finding.open_question) report.not_judged.push_back(*finding.open_question);
   }

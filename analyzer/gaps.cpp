@@ -89,6 +89,13 @@ std::optional<NotJudged> awaited_optimizer(const Process& process) {
   return std::nullopt;
 }
 
+std::optional<NotJudged> on_any_rank(const Job& job, std::optional<NotJudged> (*find)(const Process&)) {
+  for (const auto& process : job.processes) {
+    if (std::optional<NotJudged> gap = find(*process)) return gap;
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 std::vector<NotJudged> gaps_in_evidence(const Job& job) {
@@ -128,15 +135,10 @@ std::vector<NotJudged> gaps_in_evidence(const Job& job) {
 
 std::vector<NotJudged> unfinished_work(const Job& job) {
   std::vector<NotJudged> gaps = bad_endings(job);
-  for (const auto find : {failing_backward, awaited_optimizer}) {
-    for (const auto& process : job.processes) {
-      std::optional<NotJudged> gap = find(*process);
-      if (!gap) continue;
-      gaps.push_back(std::move(*gap));
-      break;
-    }
-  }
+  if (std::optional<NotJudged> gap = on_any_rank(job, awaited_optimizer)) gaps.push_back(std::move(*gap));
   return gaps;
 }
+
+std::optional<NotJudged> failing_backwards(const Job& job) { return on_any_rank(job, failing_backward); }
 
 }  // namespace gradblame

@@ -7,7 +7,8 @@ namespace gradblame {
 
 std::vector<NotJudged> gaps_in_evidence(const Job& job);
 
-// The steps that never came, and the backwards that did not get through. An error among the findings explains these.
+// An error among the findings explains these two: the steps that never came, and backwards whose errors were caught.
 std::vector<NotJudged> unfinished_work(const Job& job);
+std::optional<NotJudged> failing_backwards(const Job& job);
 
 }  // namespace gradblame

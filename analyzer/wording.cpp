@@ -23,18 +23,25 @@ size_t shared_length(std::string_view one, std::string_view other) {
   return static_cast<size_t>(std::ranges::mismatch(one, other).in1 - one.begin());
 }
 
-// The most that `name` shares with another of `sorted`, which is with one of its neighbours.
-size_t longest_shared(std::string_view name, const std::vector<std::string_view>& sorted) {
-  const auto [first, end] = std::ranges::equal_range(sorted, name);
-  return std::max(first != sorted.begin() ? shared_length(name, first[-1]) : 0,
-                  end != sorted.end() ? shared_length(name, *end) : 0);
-}
-
-// The shortest module path that has several parameters, all of them among the chosen.
-std::string fold_by_module(const std::string& name, const std::vector<std::string_view>& chosen,
-                           const std::vector<std::string_view>& others) {
-  const size_t end = name.find_first_of("./", longest_shared(name, others));
-  return end < longest_shared(name, chosen) ? name.substr(0, end + 1) + "*" : name;
+// The shortest module path that has several parameters, all of them among the chosen. A name shares the most with
+// its neighbours in sorted order, so only the nearest that are not chosen, around each run of chosen ones, matter.
+std::map<std::string_view, std::string> fold_by_module(const std::set<std::string_view>& chosen,
+                                                       const std::vector<std::string>& sorted) {
+  std::map<std::string_view, std::string> folded;
+  auto below = sorted.end(), above = sorted.begin();
+  for (auto name = chosen.begin(); name != chosen.end(); ++name) {
+    const auto place = std::lower_bound(sorted.begin(), sorted.end(), *name);
+    if (place != sorted.begin() && !chosen.contains(place[-1])) below = place - 1;
+    for (above = std::max(above, place); above != sorted.end() && chosen.contains(*above);) ++above;
+    const auto shared_with = [&](auto other, auto none) { return other == none ? 0 : shared_length(*name, *other); };
+    const size_t with_others = std::max(shared_with(below, sorted.end()), shared_with(above, sorted.end()));
+    const size_t with_chosen =
+        std::max(shared_with(name == chosen.begin() ? chosen.end() : std::prev(name), chosen.end()),
+                 shared_with(std::next(name), chosen.end()));
+    const size_t end = name->find_first_of("./", with_others);
+    folded[*name] = end < with_chosen ? std::string(name->substr(0, end + 1)) + "*" : std::string(*name);
+  }
+  return folded;
 }
 
 // The first component that is a number, as [begin, end).
@@ -80,15 +87,16 @@ std::string rank_phrase(std::vector<int> ranks) {
   return (single ? "rank " : "ranks ") + number_ranges(std::move(ranks), ", ");
 }
 
-std::vector<std::string> fold_names(const std::vector<std::string>& names, const std::vector<std::string>& all_names) {
-  std::vector<std::string_view> chosen(names.begin(), names.end()), others(all_names.begin(), all_names.end());
-  std::ranges::sort(chosen);
-  std::erase_if(others, [&](std::string_view name) { return std::ranges::binary_search(chosen, name); });
-  std::ranges::sort(others);
+NameFolder::NameFolder(std::vector<std::string> all_names) : sorted_(std::move(all_names)) {
+  std::ranges::sort(sorted_);
+}
+
+std::vector<std::string> NameFolder::fold(const std::vector<std::string>& names) const {
+  const auto by_module = fold_by_module({names.begin(), names.end()}, sorted_);
   std::vector<std::pair<std::string, std::string>> shapes;
   std::map<std::pair<std::string, std::string>, std::set<int>> indices;
   for (const std::string& name : names) {
-    const std::string folded = fold_by_module(name, chosen, others);
+    const std::string& folded = by_module.at(name);
     const auto [begin, end] = first_index(folded);
     const auto [entry, is_new] = indices.try_emplace({folded.substr(0, begin), folded.substr(end)});
     if (is_new) shapes.push_back(entry->first);

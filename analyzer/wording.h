@@ -13,8 +13,19 @@ std::string join(const std::vector<std::string>& parts, std::string_view separat
 std::string listed(std::vector<std::string> parts, size_t most = 4);  // "a, b and 3 more"
 std::string rank_phrase(std::vector<int> ranks);                      // "rank 1", "ranks 0-6, 9"
 
-// Folds `names` by module: "decoder.*" if they are all that `all_names` has below it, "layers.{0-11}.gate.*".
-std::vector<std::string> fold_names(const std::vector<std::string>& names, const std::vector<std::string>& all_names);
+// Folds names by module: "decoder.*" if they are all that there are below it, "layers.{0-11}.gate.*".
+class NameFolder {
+ public:
+  explicit NameFolder(std::vector<std::string> all_names);
+  std::vector<std::string> fold(const std::vector<std::string>& names) const;
+
+ private:
+  std::vector<std::string> sorted_;
+};
+
+inline std::vector<std::string> fold_names(const std::vector<std::string>& names, std::vector<std::string> all_names) {
+  return NameFolder(std::move(all_names)).fold(names);
+}
 
 std::string short_path(std::string_view path);          // A module's; less its middle if it is very deep.
 std::string_view short_op_name(std::string_view name);  // "aten::add_" gives "add_"

@@ -1,6 +1,6 @@
 """Start-up, memory, trace size and the speed of analysis.
 
-python bench/footprint.py [startup] [long_run] [sizes] [large_step] [many_ranks] [hang] [page]
+python bench/footprint.py [startup] [long_run] [sizes] [large_step] [many_ranks] [hang] [page] [growth] [heap]
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from replicate import replicate
 
 GRADBLAME = os.environ.get("GRADBLAME_PROGRAM", "gradblame")
 LONG_RUN = Path(__file__).with_name("long_run.py")
+GROWTH = Path(__file__).with_name("growth.py")
 LARGE_STEP = """
 import torch
 first, second = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
@@ -162,7 +163,20 @@ def page(folder: Path) -> None:
         print(f"page of 2000 parameters on 64 ranks: {size / 1e6:.2f} MB, ready in {time.perf_counter() - start:.2f} s")
 
 
-PARTS = {part.__name__: part for part in (startup, long_run, sizes, large_step, many_ranks, hang, page)}
+def growth(folder: Path) -> None:
+    for shape, size in [("models", 800), ("optimizers", 800), ("nesting", 100), ("lines", 1000)]:
+        for count in (size, 10 * size):
+            record(folder / f"{shape}-{count}", GROWTH, shape, count)
+            analyse(folder / f"{shape}-{count}", f"{count} {shape}")
+
+
+def heap(folder: Path) -> None:
+    program = [LONG_RUN, "gpt2-256", 300]
+    extra = record(folder, *program).peak_mb - run(sys.executable, *program).peak_mb
+    print(f"peak memory of gpt2-256 over 300 steps: {extra:.0f} MB beyond plain")
+
+
+PARTS = {part.__name__: part for part in (startup, long_run, sizes, large_step, many_ranks, hang, page, growth, heap)}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or PARTS:

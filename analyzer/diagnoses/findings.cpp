@@ -26,8 +26,8 @@ void add_missing(std::vector<int>& to, const std::vector<int>& from) {
   }
 }
 
-std::string subject_of(const std::vector<std::string>& names, const std::vector<std::string>& all_names) {
-  const std::vector<std::string> folded = fold_names(names, all_names);
+std::string subject_of(const std::vector<std::string>& names, const NameFolder& folder) {
+  const std::vector<std::string> folded = folder.fold(names);
   const bool is_plain = folded.size() == names.size() && names.size() <= 3;
   return listed(folded, 3) + (is_plain ? "" : " (" + counted(names.size(), "parameter") + ")");
 }
@@ -83,10 +83,10 @@ bool Findings::blames_line(const Site& site) const {
 }
 
 std::vector<Finding> Findings::finish() && {
-  const std::vector<std::string> all_names = findings_.empty() ? std::vector<std::string>() : job_.parameter_names();
+  const NameFolder folder(findings_.empty() ? std::vector<std::string>() : job_.parameter_names());
   for (size_t index = 0; index < findings_.size(); ++index) {
     Finding& finding = findings_[index];
-    if (needs_subject_[index]) finding.message = subject_of(finding.parameters, all_names) + " " + finding.message;
+    if (needs_subject_[index]) finding.message = subject_of(finding.parameters, folder) + " " + finding.message;
     std::vector<std::string> where;
     if (job_.world_size() > 1) where.push_back(rank_phrase(finding.ranks));
     if (finding.step > 0) where.push_back(fmt::format("step {}", finding.step));
@@ -113,7 +113,7 @@ Finding finding_from(const Job& job, const Process& process, size_t backward, st
                                                            : "Without this cut the loss would reach all of them.");
   } else if (!lost.regained.empty()) {
     finding.remarks.push_back(fmt::format("Without this cut the loss would reach {}.",
-                                          subject_of(process.names(lost.regained), job.parameter_names())));
+                                          subject_of(process.names(lost.regained), NameFolder(job.parameter_names()))));
   }
   return finding;
 }

@@ -1,8 +1,11 @@
 """Finding gradblame.toml, reading it however it was saved, and what a mistake in it gets."""
 
+import re
+from pathlib import Path
+
 import pytest
 from checking import allowance, verdict
-from harness import ROOT, gradblame
+from harness import GRADBLAME, ROOT, finish, gradblame, start
 
 GOLDEN = (ROOT / "tests/data/configs/gradblame.toml").read_text(encoding="utf-8")
 AS_PYPROJECT = "[tool.gradblame]\n" + GOLDEN.replace("[[allow]]", "[[tool.gradblame.allow]]")
@@ -62,6 +65,7 @@ def test_two_files_in_one_folder_are_refused(tmp_path, tagger):
         ('[[allow]]\nkind = "unused-parameter"\nstrict = true', 3, "Move it above the first [[allow]]"),
         ('[[allow]]\nkind = "unused-parameter"\nat-most = "2"', 3, "a whole number"),
         ('\n[[allow]]\nparameters = ["a"]', 2, "has no `kind`"),
+        ('[[allow]]\nkind = "unused-parameter"\ncause = "detatch"', 3, "Did you mean `detach`?"),
         ('[allow]\nkind = "unused-parameter"', 1, "in double brackets"),
         ('kind = "unused-parameter"', 1, "put [[allow]] above it"),
         ("[tool.gradblame]\nstrict = true", 1, "Only pyproject.toml has"),
@@ -81,11 +85,52 @@ def test_a_mistake_gets_its_line_and_a_suggestion(tmp_path, tagger, text, line, 
     assert result.stderr.startswith(f"gradblame: gradblame.toml:{line}: ") and advice in result.stderr
 
 
-def test_a_misspelt_section_is_not_ignored(tmp_path, tagger):
-    (tmp_path / "pyproject.toml").write_text('[project]\nname = "x"\n[tools.gradblame]\nmust-train = ["*"]\n')
+@pytest.mark.parametrize(
+    "heading",
+    ["tools.gradblame", "tool.GradBlame", "tool.grad-blame", "tool.gradblam", "gradblame", '"tool.gradblame"'],
+)
+def test_a_misspelt_section_is_not_ignored(tmp_path, tagger, heading):
+    (tmp_path / "pyproject.toml").write_text(f'[project]\nname = "x"\n[{heading}]\nmust-train = ["*"]\n')
     result = gradblame("check", tagger, "--fail-on=error", folder=tmp_path)
     assert result.returncode == 2
     assert result.stderr.startswith("gradblame: pyproject.toml:3: ") and "[tool.gradblame]" in result.stderr
+
+
+@pytest.mark.parametrize("name", [".gradblame.toml", "GradBlame.toml", "grad-blame.toml", "gradblame.toml.txt"])
+def test_a_misnamed_file_is_not_ignored(tmp_path, tagger, name):
+    (tmp_path / name).write_text(GOLDEN)
+    result = gradblame("check", tagger, "--fail-on=error", folder=tmp_path)
+    assert result.returncode == 2 and f"does not read {name}. Name it gradblame.toml" in result.stderr
+    assert verdict(tmp_path, tagger, "--config", name)["outcome"] == "passed"
+
+
+def test_a_named_file_must_have_the_table_unless_it_is_about_to_get_it(tmp_path, tagger):
+    (tmp_path / "pyproject.toml").write_text('[project]\nname = "x"\n')
+    result = gradblame("check", tagger, "--config=pyproject.toml", folder=tmp_path)
+    assert result.returncode == 2 and "has no [tool.gradblame]" in result.stderr
+    assert gradblame("check", tagger, "--config=pyproject.toml", "--write-baseline", folder=tmp_path).returncode == 0
+
+
+TOML_1_1 = (
+    '[project]\ndependencies = ["gradblame"]\n[tool.other]\nsource = {\n  at = 07:30,\n  colour = "\\e\\x41",\n}\n'
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "config"),
+    [(TOML_1_1, None), (TOML_1_1 + AS_PYPROJECT, "pyproject.toml"), (TOML_1_1 + "[tool.broken\n", None)],
+    ids=["alone", "with ours", "broken"],
+)
+def test_other_tools_tables_do_not_matter(tmp_path, tagger, text, config):
+    (tmp_path / "pyproject.toml").write_text(text)
+    assert verdict(tmp_path, tagger)["config"] == config
+
+
+@pytest.mark.parametrize("words", [["report"], ["check", "--fail-on=error"], ["why", "head.*"], ["--help"]])
+def test_output_that_is_lost_is_a_failure(tagger, words):
+    with open("/dev/full", "w") as full:
+        result = finish(start([GRADBLAME, *words], tagger.parent, stdout=full))
+    assert result.returncode == 2 and "cannot write to standard output" in result.stderr
 
 
 def test_run_reads_the_file_before_it_starts_the_command(tmp_path):
@@ -95,7 +140,9 @@ def test_run_reads_the_file_before_it_starts_the_command(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["gradblame.toml"]
 
 
-def test_every_documented_kind_can_be_allowed(tmp_path, tagger):
+def test_every_documented_kind_and_cause_can_be_allowed(tmp_path, tagger):
     kinds = [page.stem for page in (ROOT / "docs/findings").glob("[a-z]*.md")]
-    (tmp_path / "gradblame.toml").write_text("".join(allowance(kind=kind) for kind in kinds))
+    causes = re.findall(r"^- `([a-z-]+)`:", "".join(map(Path.read_text, ROOT.glob("docs/findings/*.md"))), re.MULTILINE)
+    allowances = [allowance(kind=kind) for kind in kinds] + [allowance(cause=cause) for cause in causes]
+    (tmp_path / "gradblame.toml").write_text("".join(allowances))
     assert verdict(tmp_path, tagger)["outcome"] == "passed"

@@ -6,7 +6,7 @@ import struct
 import textwrap
 
 import pytest
-from harness import GRADBLAME, Recorded, execute, finish, gradblame, launcher, record, start
+from harness import GRADBLAME, Recorded, blamed_line, execute, finish, gradblame, launcher, marked_lines, record, start
 
 pytestmark = pytest.mark.core
 
@@ -245,3 +245,94 @@ def test_damaged_trace_is_never_called_clean(tmp_path):
         assert message in " ".join((shown.stdout + shown.stderr).split())
         assert "no problems" not in shown.stdout
         assert gradblame("check", folder=tmp_path).returncode == 2
+
+
+@pytest.mark.parametrize("unmapped", ["0", "1"])
+def test_a_program_that_reuses_every_descriptor_keeps_its_files_and_is_still_recorded(tmp_path, unmapped):
+    source = """
+        train_step()
+        theirs = [int(name) for name in os.listdir("/proc/self/fd") if int(name) > 2]
+        os.closerange(3, 4096)
+        mine = os.open("mine.txt", os.O_RDWR | os.O_CREAT)
+        for number in theirs:
+            os.dup2(mine, number)
+    """
+    closing = "for number in theirs:\n    os.write(number, b'.')\n"
+    run = record(
+        tmp_path, program(textwrap.dedent(source) + LONG_RUN.format(60) + closing), env={"GRADBLAME_NO_MMAP": unmapped}
+    )
+    run.assert_healthy()
+    assert set((tmp_path / "mine.txt").read_text()) == {"."}
+    assert (run.report()["ranks"][0]["steps"], run.report()["not_judged"]) == (7, [])
+
+
+def test_the_recorders_last_words_do_not_go_into_a_file_that_took_standard_errors_place(tmp_path):
+    source = "import shutil\nos.close(2)\nmine = open('mine.txt', 'w')\nshutil.rmtree('gradblame-out')\n"
+    assert record(tmp_path, program(source + LONG_RUN.format(60))).result.returncode == 0
+    assert (tmp_path / "mine.txt").read_text() == ""
+
+
+def test_an_unknown_file_system_is_not_mapped_so_its_errors_raise_no_signal(tmp_path):
+    (tmp_path / "other").mkdir()
+    mount = "mount -t ramfs ramfs other"
+    if execute(["sh", "-c", f"unshare -rm {mount}"], tmp_path).returncode != 0:
+        pytest.skip("this user cannot make a mount namespace")
+    # A store into a mapping of a truncated file is a SIGBUS, as one is after a server's error.
+    (tmp_path / "train.py").write_text(program("os.truncate('other/run-1/process-1.gbt', 0)\ntrain_step()"))
+    command = [GRADBLAME, "run", "-o", "other", "--", *launcher(1, cold=True)]
+    result = execute(["unshare", "-rm", "sh", "-c", f'{mount} && "$@"', "-", *command], tmp_path)
+    assert result.returncode == 0 and result.stdout, result.stderr
+
+
+def test_work_that_builds_containers_between_steps_does_not_crowd_out_a_late_fault(tmp_path):
+    source = """
+        for step in range(60):
+            with torch.no_grad():
+                for _ in range(20):
+                    model[:2](torch.randn(5, 4))
+                irregular_work(80)
+            hidden = model[:4](torch.randn(5, 4))
+            model[4](hidden.detach() if step >= 56 else hidden).sum().backward()  # CAUSE
+            optimizer.step()
+            optimizer.zero_grad()
+    """
+    run = record(tmp_path, program(source), options=["--max-size", "1MB"])
+    found = run.report()
+    assert [{blamed_line(each["cause"])} for each in found["findings"]] == [marked_lines(run.source, "CAUSE")]
+    assert [gap["kind"] for gap in found["not_judged"]] == ["dropped"]
+
+
+def test_deep_nesting_keeps_its_names_and_a_small_page(tmp_path):
+    source = """
+        class Nest(nn.Module):
+            def __init__(self, depth):
+                super().__init__()
+                self.own, self.inner = nn.Linear(2, 2), Nest(depth - 1) if depth else None
+
+            def forward(self, x):
+                return self.inner(self.own(x)) if self.inner else self.own(x).detach()  # CAUSE
+
+        sys.setrecursionlimit(10_000)
+        model = nn.Sequential(nn.Identity(), nn.Identity(), Nest(250), nn.Linear(2, 1))
+        model(torch.ones(2)).sum().backward()
+        torch.optim.SGD(model.parameters()).step()
+    """
+    names = record(tmp_path, program(source)).assert_blames("unused-parameter", "detach")["parameters"]
+    assert set(names) == {f"2.{'inner.' * depth}own.{name}" for depth in range(251) for name in ("weight", "bias")}
+    assert (tmp_path / "gradblame-out/report.html").stat().st_size < 1_000_000
+
+
+@pytest.mark.slow
+def test_the_heap_does_not_grow_with_the_steps(tmp_path):
+    source = """
+        import resource
+        layer = nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True)
+        model = nn.TransformerEncoder(layer, 4)
+        optimizer = torch.optim.AdamW(model.parameters())
+        for step in range(200):
+            train_step(torch.randn(2, 128, 256))
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)
+        sys.exit()
+    """
+    recorded = int(record(tmp_path, program(source), cold=True).result.stdout)
+    assert recorded - int(execute(launcher(1, cold=True), tmp_path).stdout) <= 60

@@ -75,7 +75,10 @@ def test_kill_on_hang_ends_ranks_that_outlive_their_launcher(tmp_path):
 
 
 def test_slow_rank_is_shown_but_not_blamed(tmp_path):
-    waiting = "while rank == 1 and step == 2 and not os.path.exists('go'):\n        time.sleep(0.1)"
+    # It reads its own trace first, as a tracker that takes a snapshot of the folder does.
+    waiting = """while rank == 1 and step == 2 and not os.path.exists('go'):
+        [path.read_bytes() for path in __import__('pathlib').Path().rglob('*.gbt')]
+        time.sleep(0.1)"""
     job = start_job(tmp_path, TRAINING.format(waiting), "--kill-on-hang", "--silence", "4")
     try:
         shown = read_until(job.stderr, "may only be slow")
@@ -140,6 +143,27 @@ def test_rank_without_a_trace_is_not_taken_from_an_earlier_job(tmp_path):
     found = report(tmp_path, "shared")
     assert [rank["rank"] for rank in found["ranks"]] == [0]
     assert "missing-rank" in [gap["kind"] for gap in found["not_judged"]]
+
+
+def test_one_job_is_not_split_by_its_nodes_counts_nor_joined_with_another_on_its_port(tmp_path):
+    (tmp_path / "train.py").write_text(program("DDP(nn.Linear(int(sys.argv[1]), 1))"))
+    shared = {"MASTER_PORT": free_port(), "WORLD_SIZE": 2}
+
+    def task(rank, address, width, gate="."):
+        own = {"RANK": rank, "MASTER_ADDR": address, "TORCHELASTIC_RESTART_COUNT": rank, "SLURM_STEP_ID": rank}
+        waiting = f'echo; until [ -e {gate} ]; do sleep 0.1; done; exec "$@"'
+        command = [GRADBLAME, "run", "--", "sh", "-c", waiting, "-", *launcher(1, "train.py", width)]
+        started = start(command, tmp_path, shared | own)
+        started.stdout.readline()  # It has its run folder.
+        return started
+
+    tasks = [task(rank, *job) for rank in (0, 1) for job in (("127.0.0.1", 2), ("127.0.0.2", 8, "second"))]
+    assert [finish(each).returncode for each in tasks[::2]] == [0, 0]
+    (tmp_path / "second").touch()
+    assert [finish(each).returncode for each in tasks[1::2]] == [0, 0]
+    for run in "1234":
+        found = report(tmp_path, "--job", run)
+        assert (len(found["ranks"]), found["findings"]) == (2, [])
 
 
 def torchrun(*options):

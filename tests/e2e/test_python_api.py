@@ -50,6 +50,10 @@ def test_findings_and_check(tmp_path):
     run.check(config="ours.toml")
     run.check(fail_on="error")
     raised(gradblame.CheckFailed, run.check, config="ours.toml", must_stay_frozen=["head.*"])
+    with open("mistyped.toml", "w") as file:
+        file.write('must-train = ["haed.*"]\\nfail-on = "error"')
+    assert "haed" in raised(gradblame.CouldNotJudge, run.check, config="mistyped.toml").not_judged[0].message
+    run.check(config="mistyped.toml", shared_config=True)
     wrong = raised(gradblame.GradblameError, run.check, allow=[{"kind": "unused"}])
     assert "Did you mean `unused-parameter`?" in str(wrong) and "--expect" not in str(wrong), wrong
     assert '"version": "2.1.0"' in run.report("sarif")

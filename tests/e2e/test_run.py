@@ -182,34 +182,6 @@ def test_it_reaches_and_ends_the_ranks_that_accelerate_starts(tmp_path):
     assert_both_ranks_are_judged(tmp_path, result)
 
 
-@pytest.mark.parametrize(
-    ("loop", "steps"),
-    [
-        pytest.param("step('a')", "aaa", id="one"),
-        pytest.param("step('a'), step('b')", "ababab", id="in turn"),
-        pytest.param("step('a'), step('a'), step('a'), step('b')", "aaab", id="one waits for the other"),
-        pytest.param("with contextlib.suppress(BaseException): step('a')", "aaa", id="the exit is caught"),
-    ],
-)
-def test_steps_ends_a_long_program(tmp_path, loop, steps):
-    program = f"""
-import contextlib
-models = {{name: Net() for name in {set(steps)}}}
-optimizers = {{name: torch.optim.SGD(model.parameters(), lr=0.1) for name, model in models.items()}}
-for name, optimizer in optimizers.items():
-    optimizer.register_step_post_hook(lambda *_, name=name: print(name, end=""))
-
-def step(name):
-    train(models[name], 1, optimizers[name])
-
-for _ in range(100):
-    {loop}
-"""
-    result = record(tmp_path, MODEL + program, options=["--steps=3", "--check", '--expect=must-train = ["*"]']).result
-    assert (result.returncode, result.stdout) == (0, steps), result.stderr
-    assert result.stderr.count("ending the program after 3 optimizer steps") == 1
-
-
 def test_an_existing_sitecustomize_keeps_working(tmp_path):
     (tmp_path / "site").mkdir()
     (tmp_path / "site/sitecustomize.py").write_text("print('customised')\nMINE = 1")

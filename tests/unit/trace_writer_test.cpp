@@ -60,27 +60,45 @@ TEST_CASE("a writer never takes another's file") {
   CHECK(Writer(folder.path()).path() != Writer(folder.path()).path());
 }
 
-TEST_CASE("the cap drops repeats, and keeps the start, the news and the end") {
+TEST_CASE("the cap drops whole steps, and keeps the start and the end") {
   const ScratchFolder folder;
   const Steps script(1, 0.5);
   Steps steps = script;
   Writer writer(folder.path(), {.max_size = 2U << 20});
-  write_steps(writer, steps, 400);
-  const Ordinal news = writer.next_ordinal();
-  writer.define("something new");
-  write_steps(writer, steps, 1000);
+  write_steps(writer, steps, 1400);
   const Trace trace = Trace::open(writer.path());
   CHECK(std::filesystem::file_size(writer.path()) <= 2U << 20);
   const int64_t kept = fixtures::count_matching(trace, script);
   CHECK(kept > 0);
   CHECK(kept < 1400 * Steps::kLength);
-  for (const Ordinal ordinal : {Ordinal{1}, news, writer.next_ordinal() - 1}) CHECK(trace.event_at(ordinal));
+  CHECK(kept % Steps::kLength == 0);
+  for (const Ordinal ordinal : {Ordinal{1}, writer.next_ordinal() - 1}) CHECK(trace.event_at(ordinal));
   uint64_t step_count = 0;
   trace.visit_landmarks([&](Ordinal, const Event&) { ++step_count; },
                         [&](const Tallies& tallies) {
                           step_count = tallies.at({Kind::Step, 1});
                         });
   CHECK(step_count == 1400);
+}
+
+TEST_CASE("what a dropped step defined or declared stays") {
+  constexpr uint32_t kModules = 300;
+  const ScratchFolder folder;
+  Steps steps(1, 0.5);
+  Writer writer(folder.path(), {.max_size = 1U << 20});
+  for (uint32_t module = 1; module <= kModules; ++module) {
+    writer.append({.kind = Kind::Module, .name = writer.define(std::to_string(module)), .subject = module});
+    write_steps(writer, steps, 5);
+  }
+  const Trace trace = Trace::open(writer.path());
+  CHECK(trace.cut_short() == "");
+  CHECK(std::filesystem::file_size(writer.path()) <= 1U << 20);
+  uint32_t seen = 0;
+  trace.visit_landmarks_of({Kind::Module}, [&](Ordinal, const Event& event) {
+    CHECK(event.subject == ++seen);
+    CHECK(trace.text(event.name) == std::to_string(seen));
+  });
+  CHECK(seen == kModules);
 }
 
 TEST_CASE("a kill at any moment loses no event that was appended") {

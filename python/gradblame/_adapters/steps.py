@@ -12,9 +12,10 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
+from torch._compile import _disable_dynamo
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from .patching import Patches
+from .patching import Observer, Patches
 
 _SECONDS_FOR_THE_BACKEND = 0.3
 # How long it waits for a step. Counts and not clocks, because every rank must come to the same answer.
@@ -24,6 +25,12 @@ _MOST_BACKWARDS = 5000
 
 def _in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
+
+
+def _uncompiled(hook: Observer) -> Observer:
+    """A compiled optimizer's steps must be counted too."""
+    disable: Callable[[Observer], Observer] = _disable_dynamo
+    return disable(hook)
 
 
 def _held_by(optimizer: Optimizer) -> set[int]:
@@ -51,8 +58,8 @@ class StepLimit:
         self._patches.remove()
         self._patches = patches = Patches()
         patches.watch(Optimizer, "__init__", after=self._built)
-        patches.on_removal(register_optimizer_step_pre_hook(patches.guarded(self._before_step)).remove)
-        patches.on_removal(register_optimizer_step_post_hook(patches.guarded(self._after_step)).remove)
+        patches.on_removal(register_optimizer_step_pre_hook(_uncompiled(patches.guarded(self._before_step))).remove)
+        patches.on_removal(register_optimizer_step_post_hook(_uncompiled(patches.guarded(self._after_step))).remove)
 
     def before_backward(self, gradients_were_cleared: bool, leaves_were_updated: bool) -> None:
         if _in_backward():
