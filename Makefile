@@ -18,7 +18,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL = $(JOBS)
 # Containers often set this, and each `import torch` then takes twice as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup tools python-packages test-packages wheel sdist demo test unit-test e2e-test slow-test oldest-test matrix \
+.PHONY: setup tools python-packages test-packages wheel sdist demo test unit-test analyzer-test e2e-test recordings reports slow-test oldest-test matrix \
   gpu-check sanitize fuzz bench sweep lint format
 
 # Side by side, so that the downloads pass while the C++ compiles.
@@ -52,19 +52,30 @@ demo: setup
 	@$(VENV)/bin/gradblame check >/dev/null 2>&1; test $$? = 1
 
 test: setup
-	@$(MAKE) --jobs=1 unit-test e2e-test
+	@$(MAKE) --jobs=1 unit-test analyzer-test e2e-test
 
 unit-test:
 	cmake -S . -B $(BUILD) -G Ninja -DGRADBLAME_TESTS=ON
 	cmake --build $(BUILD) --target unit_tests
 	ctest --test-dir $(BUILD) --output-on-failure
 
+analyzer-test:
+	$(PYTEST) -m recorded
+
+# Of the programs that analyzer-test has as stored runs, this also runs a sample on torch.
 e2e-test:
 	$(VENV)/bin/gradblame build
-	$(PYTEST)
+	$(PYTEST) --live=8
 
 slow-test: setup
-	$(PYTEST) -m slow
+	$(PYTEST) -m 'slow or recorded' --live=1
+
+recordings: setup
+	rm -rf tests/data/recordings
+	$(PYTEST) -m recorded --store=runs
+
+reports: setup
+	$(PYTEST) -m recorded --store=text
 
 oldest-test:
 	$(MAKE) matrix CELLS=pypi:2.6.0

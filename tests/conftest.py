@@ -7,7 +7,30 @@ from pathlib import Path
 import pytest
 
 sys.path.insert(0, str(Path(__file__).parent / "e2e"))
-pytest.register_assert_rewrite("harness", "checking")
+pytest.register_assert_rewrite("harness", "checking", "recordings")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--live", type=int, metavar="N", help="run every Nth recorded test on torch, and leave out the rest")
+    parser.addoption("--store", choices=["runs", "text"], help="store the recorded tests' runs, or their reports, anew")
+
+
+def pytest_collection_modifyitems(config, items):
+    if every := config.getoption("live"):
+        recorded = [item for item in items if item.get_closest_marker("recorded")]
+        left_out = set(recorded) - set(recorded[::every])
+        items[:] = [item for item in items if item not in left_out]
+
+
+def recording_mode(config):
+    return "live" if config.getoption("live") else config.getoption("store") or "replay"
+
+
+@pytest.fixture(autouse=True)
+def recording_of_this_test(request):
+    import recordings
+
+    recordings.current = recordings.Current(request.node.nodeid, recording_mode(request.config))
 
 
 def pytest_configure():
@@ -18,11 +41,13 @@ def pytest_configure():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def warm_python():
+def warm_python(request):
     """Starts the server that `harness.record` forks its programs from, unless one is named already."""
     import harness
 
-    if os.environ.get(harness.WARM_SOCKET):
+    replays = recording_mode(request.config) in ("replay", "text")
+    needs_no_torch = replays and all(item.get_closest_marker("recorded") for item in request.session.items)
+    if needs_no_torch or os.environ.get(harness.WARM_SOCKET):
         yield
         return
     with tempfile.TemporaryDirectory() as folder:

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "trace/format.h"
+#include "trace/rank_names.h"
 
 namespace gradblame::runtime {
 namespace {
@@ -24,6 +25,8 @@ bool is_word_letter(char letter) { return std::isalnum(static_cast<unsigned char
 Text word_at(Text text) { return {text.begin(), std::ranges::find_if_not(text, is_word_letter)}; }
 
 bool is_among(Text word, const auto& words) { return std::ranges::find(words, word) != words.end(); }
+
+bool names_a_rank(Text content) { return is_among(content, trace::kRankVariables); }
 
 // What the lexer learns about one statement.
 struct Facts {
@@ -52,7 +55,7 @@ class Lexer {
     continues_ = false;
     for (size_t at = 0; at < line.size() && (!quote_.empty() || line[at] != '#');) {
       const bool is_string = !quote_.empty() || line[at] == '"' || line[at] == '\'';
-      at += is_string                  ? take_string(line, at, kept)
+      at += is_string                  ? take_string(line, at, kept, facts)
             : is_word_letter(line[at]) ? take_word(word_at(line.substr(at)), kept, facts)
                                        : take_sign(line.substr(at), kept, facts);
     }
@@ -68,7 +71,7 @@ class Lexer {
     return word_at(content) == content && (is_subscript || (depth_ > 0 && after.starts_with(':')));
   }
 
-  size_t take_string(Text line, size_t start, std::string& kept) {
+  size_t take_string(Text line, size_t start, std::string& kept, Facts& facts) {
     const bool opens = quote_.empty();
     if (opens) quote_.assign(line.substr(start).starts_with(std::string(3, line[start])) ? 3 : 1, line[start]);
     const size_t first = start + (opens ? quote_.size() : 0);
@@ -76,7 +79,8 @@ class Lexer {
     while (end < line.size() && !line.substr(end).starts_with(quote_)) end += line[end] == '\\' ? 2 : 1;
     const bool closes = end < line.size();
     const Text content = line.substr(first, end - first);
-    const bool stays = in_condition_ || content.empty() ||
+    if (names_a_rank(content)) facts.steers = true;
+    const bool stays = in_condition_ || content.empty() || names_a_rank(content) ||
                        (opens && closes && is_key(line.substr(0, start), content, line.substr(end + quote_.size())));
     kept.append(opens ? quote_ : "").append(stays ? content : trace::kLeftOut);
     if (!closes) return line.size() - start;
@@ -86,7 +90,7 @@ class Lexer {
 
   size_t take_word(Text word, std::string& kept, Facts& facts) const {
     const bool is_number = std::isdigit(static_cast<unsigned char>(word[0])) != 0;
-    if (is_among(word, kExits)) facts.steers = true;
+    if (is_among(word, kExits) || is_among(word, trace::kRankAccessors)) facts.steers = true;
     if (!is_number && !kept.ends_with('.')) facts.read.emplace_back(word);
     kept += is_number && word.size() > kLongestPlainNumber && !in_condition_ ? trace::kLeftOut : word;
     return word.size();

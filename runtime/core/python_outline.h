@@ -15,7 +15,7 @@ struct PythonOutline {
     size_t first = 0, last = 0;   // Lines, from 1. Blank lines and comments belong to the statement above them.
     size_t function = kTopLevel;  // The `def` that it stands in.
     size_t body_end = 0;          // Of a `def`, the index after its last statement.
-    bool is_constant = false;     // At top level, it neither steers the program nor reads one of its variables.
+    bool is_constant = false;     // At top level, it does not steer the program, nor read a variable or the rank.
   };
   struct Line {
     std::string text;

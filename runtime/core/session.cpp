@@ -12,7 +12,7 @@
 namespace gradblame::runtime {
 namespace {
 
-constexpr std::array kRankVariables = {"RANK",         "WORLD_SIZE",          "MASTER_ADDR",
+constexpr std::array kLauncherVariables = {"RANK",         "WORLD_SIZE",          "MASTER_ADDR",
                                        "MASTER_PORT",  "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT",
                                        "SLURM_JOB_ID", "SLURM_STEP_ID",       "SLURM_RESTART_COUNT"};
 
@@ -58,7 +58,7 @@ Settings Settings::from_environment(std::string folder) {
   settings.counts_updates = std::getenv("GRADBLAME_STEPS") != nullptr;
   settings.writer.use_mapping = !switched_on("GRADBLAME_NO_MMAP");
   if (const char* size = std::getenv("GRADBLAME_MAX_SIZE")) settings.writer.max_size = std::strtoull(size, nullptr, 10);
-  for (const char* variable : kRankVariables) {
+  for (const char* variable : kLauncherVariables) {
     if (const char* value = std::getenv(variable)) settings.properties[variable] = value;
   }
   std::array<char, 256> host{};

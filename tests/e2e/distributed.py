@@ -3,6 +3,7 @@
 import textwrap
 
 from harness import record
+from recordings import replay
 
 PRELUDE = """\
 import contextlib, copy, datetime, os, signal, sys, time
@@ -42,3 +43,7 @@ def program(*parts):
 
 def record_ranks(folder, *parts, ranks=2, arguments=(), **options):
     return record(folder, program(*parts), *arguments, ranks=ranks, **options)
+
+
+def replay_ranks(folder, *parts, ranks=2):
+    return replay(folder, program(*parts), ranks=ranks)

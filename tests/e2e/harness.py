@@ -89,9 +89,10 @@ class Recorded:
     def problems(self):
         return [finding for finding in self.report()["findings"] if finding["severity"] != "note"]
 
-    def assert_healthy(self):
+    def assert_healthy(self, not_judged=()):
         assert self.result.returncode == 0, self.result.stderr
         assert self.problems() == [], self.result.stderr
+        assert [gap["kind"] for gap in self.report()["not_judged"]] == list(not_judged), self.result.stderr
 
     def assert_blames(self, kind, cause, marker="CAUSE"):
         """There is one error or warning, and it blames a line that the source marks."""

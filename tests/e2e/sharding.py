@@ -1,7 +1,7 @@
 """Gives a distributed program `shard(model, *units)`, in one of torch's ways to shard."""
 
 import pytest
-from distributed import record_ranks
+from distributed import record_ranks, replay_ranks
 from harness import torch_release
 
 FSDP1 = """
@@ -41,7 +41,15 @@ WAYS = {
 }
 
 
-def record_sharded(folder, way, *parts, **options):
+def ranks_for(way):
     if not way.startswith("fsdp1") and torch_release() < (2, 13):
         pytest.skip("this torch shards DTensors only on a GPU")
-    return record_ranks(folder, WAYS[way], *parts, ranks=4 if way == "hybrid" else 2, **options)
+    return 4 if way == "hybrid" else 2
+
+
+def record_sharded(folder, way, *parts, **options):
+    return record_ranks(folder, WAYS[way], *parts, ranks=ranks_for(way), **options)
+
+
+def replay_sharded(folder, way, *parts):
+    return replay_ranks(folder, WAYS[way], *parts, ranks=ranks_for(way))

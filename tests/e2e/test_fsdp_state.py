@@ -3,7 +3,7 @@
 import pytest
 from distributed import program
 from harness import execute, launcher
-from sharding import WAYS, record_sharded
+from sharding import WAYS, record_sharded, replay_sharded
 
 NET = """
 class Net(nn.Module):
@@ -219,24 +219,19 @@ def test_a_hang_that_follows_crossed_calls_is_explained_while_it_lasts(tmp_path)
     assert "MAX" in run.assert_blames("rank-divergence", "uneven-steps")["fixes"][0]
 
 
-def faults():
-    for name, (ways, *_) in FAULTS.items():
-        for index, way in enumerate(ways.split()):
-            yield pytest.param(name, way, marks=[pytest.mark.slow] if index else [])
-
-
-@pytest.mark.parametrize(("name", "way"), list(faults()))
+@pytest.mark.recorded
+@pytest.mark.parametrize(("name", "way"), [(name, way) for name, (ways, *_) in FAULTS.items() for way in ways.split()])
 def test_blames_the_line_that_upset_fsdp(tmp_path, name, way):
     _, kind, cause, source = FAULTS[name]
-    record_sharded(tmp_path, way, NET, source).assert_blames(kind, cause)
+    replay_sharded(tmp_path, way, NET, source).assert_blames(kind, cause)
 
 
-@pytest.mark.slow
+@pytest.mark.recorded
 @pytest.mark.parametrize(
     ("name", "way"), [("result_in_an_opaque_object", "fsdp2"), ("auxiliary_loss_kept_in_a_unit", "fsdp1_original")]
 )
 def test_a_hidden_output_is_no_fault_where_the_weights_are_gathered_anyway(tmp_path, name, way):
-    record_sharded(tmp_path, way, NET, FAULTS[name][-1]).assert_healthy()
+    replay_sharded(tmp_path, way, NET, FAULTS[name][-1]).assert_healthy()
 
 
 def test_adapter_steps_aside_when_a_private_name_is_gone(tmp_path):
@@ -252,7 +247,7 @@ def test_adapter_steps_aside_when_a_private_name_is_gone(tmp_path):
         Recording.current.stop()
     """
     run = record_sharded(tmp_path, "fsdp1", NET, source)
-    run.assert_healthy()
+    run.assert_healthy(not_judged=["unobserved"])
     assert any("FSDP1" in gap["message"] for gap in run.report()["not_judged"])
 
 

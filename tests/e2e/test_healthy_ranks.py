@@ -1,7 +1,9 @@
 """Distributed programs that a careless cross-check would flag."""
 
 import pytest
-from distributed import record_ranks
+from distributed import replay_ranks
+
+pytestmark = pytest.mark.recorded
 
 LOOP = """
 def train(model, optimizer, steps=3, after_backward=lambda: None):
@@ -175,4 +177,4 @@ HEALTHY = {
 
 @pytest.mark.parametrize("name", HEALTHY)
 def test_raises_no_alarm(tmp_path, name):
-    record_ranks(tmp_path, LOOP, HEALTHY[name]).assert_healthy()
+    replay_ranks(tmp_path, LOOP, HEALTHY[name]).assert_healthy()

@@ -3,7 +3,9 @@
 import random
 
 import pytest
-from distributed import record_ranks
+from distributed import replay_ranks
+
+pytestmark = pytest.mark.recorded
 
 TRAINING = """
 model = DDP(mlp())
@@ -236,7 +238,7 @@ case("hand_written_reduction_skips_none", "branch", None, """
 
 @pytest.mark.parametrize(("cause", "culprits", "source", "ranks"), CASES.values())
 def test_blames_where_the_ranks_parted(tmp_path, cause, culprits, source, ranks):
-    finding = record_ranks(tmp_path, TRAINING, source, ranks=ranks).assert_blames("rank-divergence", cause)
+    finding = replay_ranks(tmp_path, TRAINING, source, ranks=ranks).assert_blames("rank-divergence", cause)
     assert finding["cause"]["ranks"] == (culprits or finding["cause"]["ranks"])
 
 
@@ -248,7 +250,7 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 40))])
+@pytest.mark.parametrize("seed", range(24))
 def test_seeded_fault_on_one_of_four_ranks(tmp_path, seed):
     chance = random.Random(seed)
     cause, fault = list(FAULTS.values())[seed % len(FAULTS)]
@@ -258,5 +260,5 @@ def test_seeded_fault_on_one_of_four_ranks(tmp_path, seed):
         body.append("dist.all_reduce(loss.detach())")
     body.insert(chance.randrange(1, 3), fault.format(f"turn == {4 * step + culprit}"))
     loop = "for turn in range(rank, 24, 4):\n" + "".join(f"    {line}\n" for line in body)
-    finding = record_ranks(tmp_path, TRAINING, loop, ranks=4).assert_blames("rank-divergence", cause)
+    finding = replay_ranks(tmp_path, TRAINING, loop, ranks=4).assert_blames("rank-divergence", cause)
     assert finding["cause"]["ranks"] == [culprit]

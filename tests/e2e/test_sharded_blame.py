@@ -3,7 +3,9 @@
 import itertools
 
 import pytest
-from sharding import WAYS, record_sharded
+from sharding import WAYS, replay_sharded
+
+pytestmark = pytest.mark.recorded
 
 PROGRAM = """
 class DropsGradient(torch.autograd.Function):
@@ -63,22 +65,18 @@ FAULTS = {
 }
 
 
-def combinations():
-    """Each fault runs under one way in the quick tests, and under all in the slow ones."""
-    for (row, cause), (column, way) in itertools.product(enumerate(FAULTS), enumerate(WAYS)):
-        if (cause, way) == ("custom-function", "tensor_parallel"):
-            continue  # DTensor's own backward fails on a gradient of None.
-        yield pytest.param(cause, way, marks=[] if row % len(WAYS) == column else [pytest.mark.slow])
+# DTensor's own backward fails on a gradient of None.
+COMBINATIONS = [each for each in itertools.product(FAULTS, WAYS) if each != ("custom-function", "tensor_parallel")]
 
 
-@pytest.mark.parametrize(("cause", "way"), list(combinations()))
+@pytest.mark.parametrize(("cause", "way"), COMBINATIONS)
 def test_fault_is_blamed_as_without_sharding(tmp_path, cause, way):
     kind, changes = FAULTS[cause]
-    finding = record_sharded(tmp_path, way, PROGRAM.format(**USUAL | changes)).assert_blames(kind, cause)
+    finding = replay_sharded(tmp_path, way, PROGRAM.format(**USUAL | changes)).assert_blames(kind, cause)
     if kind in (UNUSED, "optimizer-mismatch"):
         assert set(finding["parameters"]) == FIRST
 
 
 @pytest.mark.parametrize("way", WAYS)
 def test_sound_program_is_healthy(tmp_path, way):
-    record_sharded(tmp_path, way, PROGRAM.format(**USUAL)).assert_healthy()
+    replay_sharded(tmp_path, way, PROGRAM.format(**USUAL)).assert_healthy()

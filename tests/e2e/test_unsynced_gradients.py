@@ -1,7 +1,9 @@
 """Replicas that drift apart in silence, and DDP's "ready twice"."""
 
 import pytest
-from distributed import record_ranks
+from distributed import replay_ranks
+
+pytestmark = pytest.mark.recorded
 
 NET = """
 class Net(nn.Module):
@@ -149,7 +151,7 @@ TWICE = {
 @pytest.mark.parametrize("name", UNSYNCED)
 def test_blames_what_kept_gradients_from_being_averaged(tmp_path, name):
     cause, source = UNSYNCED[name]
-    run = record_ranks(tmp_path, NET, source)
+    run = replay_ranks(tmp_path, NET, source)
     assert run.result.returncode == 0, run.result.stderr
     assert run.assert_blames("unsynced-gradients", cause)["ranks"] == [0, 1]
 
@@ -157,4 +159,4 @@ def test_blames_what_kept_gradients_from_being_averaged(tmp_path, name):
 @pytest.mark.parametrize("name", TWICE)
 def test_blames_why_a_parameter_was_ready_twice(tmp_path, name):
     cause, source = TWICE[name]
-    record_ranks(tmp_path, NET, source).assert_blames("marked-ready-twice", cause)
+    replay_ranks(tmp_path, NET, source).assert_blames("marked-ready-twice", cause)

@@ -5,6 +5,7 @@ Its header lines say what must be found. Without `finds` it is healthy.
 
     # finds: KIND CAUSE [PARAMETER...]   the one error or warning, which blames a line marked CAUSE; `a.*` is a's two
     # notes: KIND CAUSE                  the one note
+    # not judged: KIND...                what a program without `finds` leaves open
     # says: TEXT / # omits: TEXT         in the printed report
     # under: plain ddp search            run once with each: no wrapper, DDP, DDP with find_unused_parameters
     # ranks: N
@@ -16,7 +17,10 @@ import re
 from pathlib import Path
 
 import pytest
-from harness import blamed_line, marked_lines, record, torch_release
+from harness import blamed_line, marked_lines, torch_release
+from recordings import replay
+
+pytestmark = pytest.mark.recorded
 
 FOLDER = Path(__file__).parent / "variations"
 PRELUDE = (FOLDER / "prelude.txt").read_text()
@@ -56,11 +60,11 @@ def test_variation(tmp_path, source, wrapper):
         pytest.skip("this torch does not have the bug")
     ending = "" if re.search(r"\btrain\(|\.backward\(|\.step\(", source) else "train()\n"
     ranks = int((words(source, "ranks") or [1])[0])
-    recorded = record(tmp_path, PRELUDE + source + ending, wrapper, ranks=ranks, options=words(source, "options"))
+    recorded = replay(tmp_path, PRELUDE + source + ending, wrapper, ranks=ranks, options=words(source, "options"))
     if expected := words(source, "finds"):
         assert_finds(recorded, *expected)
     else:
-        recorded.assert_healthy()
+        recorded.assert_healthy(not_judged=words(source, "not judged"))
     if expected := words(source, "notes"):
         notes = [each for each in recorded.report()["findings"] if each["severity"] == "note"]
         assert [[each["kind"], each["cause"]["kind"]] for each in notes] == [expected], recorded.result.stderr

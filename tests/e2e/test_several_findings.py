@@ -1,0 +1,63 @@
+"""Runs whose findings have no one line to mark: two bugs at once, a lost rank, and rules of the configuration."""
+
+import pytest
+from checking import TAGGER, failing, verdict
+from distributed import replay_ranks
+from harness import blamed_line, marked_lines
+from recordings import replay
+
+pytestmark = pytest.mark.recorded
+
+# The write is a silent error in every step. It explains none of the bugs that are put beside it.
+SILENT_WRITE = """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, x):
+        hidden = self.first(x).exp()
+        hidden.data += 1  # CAUSE
+        return self.second(hidden)
+
+model = DDP(Net())
+optimizer = sgd(model)
+impatient()
+for step in range(3):
+    optimizer.zero_grad()
+"""
+SECOND_BUGS = {
+    "unsynced-gradients": "model.module(batch()).sum().backward()  # CAUSE\n    optimizer.step()",
+    "rank-lost": "model(batch()).sum().backward()\n    optimizer.step()\n    assert (rank, step) != (1, 1)  # CAUSE",
+    "rank-divergence": "model(batch()).sum().backward()\n    optimizer.step()\n"
+    "    if rank == 1 and step == 1:  # CAUSE\n        dist.barrier()",
+    "optimizer-mismatch": "model(batch()).sum().backward()\n    optimizer.zero_grad()\n    optimizer.step()  # CAUSE",
+}
+
+
+@pytest.mark.parametrize("kind", SECOND_BUGS)
+def test_two_unrelated_bugs_are_two_findings(tmp_path, kind):
+    run = replay_ranks(tmp_path, f"{SILENT_WRITE}    {SECOND_BUGS[kind]}\n")
+    assert sorted(each["kind"] for each in run.problems()) == sorted(["inplace-modification", kind])
+    assert {blamed_line(each["cause"]) for each in run.problems()} == marked_lines(run.source, "CAUSE")
+
+
+def test_a_killed_rank(tmp_path):
+    source = """
+        model = DDP(mlp())
+        for step in range(3):
+            if (rank, step) == (1, 1):
+                os.kill(os.getpid(), signal.SIGKILL)
+            model(batch()).sum().backward()
+    """
+    (finding,) = replay_ranks(tmp_path, source).problems()
+    assert (finding["kind"], finding["cause"]["kind"], finding["cause"]["ranks"]) == ("rank-lost", "killed", [1])
+
+
+def test_rules_of_the_configuration(tmp_path):
+    replay(tmp_path, TAGGER)
+    rules = 'must-train = ["embedding.*"]\nmust-stay-frozen = ["head.*"]\nallow = [{kind = "unused-parameter"}]'
+    assert [each[:2] for each in failing(verdict(tmp_path, "--expect", rules))] == [
+        ("must-stay-frozen", "never-frozen"),
+        ("must-train", "requires-grad-off"),
+    ]
