@@ -2,7 +2,7 @@
 
 #include "analyzer/expectations/baseline.h"
 #include "analyzer/expectations/config.h"
-#include "analyzer/wording.h"
+#include "analyzer/text/wording.h"
 #include "cli/checking.h"
 #include "cli/output.h"
 #include "cli/page.h"

@@ -3,17 +3,16 @@
 #include <cstdlib>
 #include <fstream>
 
-#include "analyzer/analyze.h"
 #include "analyzer/expectations/config.h"
 #include "analyzer/expectations/judge.h"
-#include "analyzer/expectations/kinds.h"
+#include "analyzer/rules/analyze.h"
 #include "cli/output.h"
 #include "viz/ci/formats.h"
 
 namespace gradblame::cli {
 
 void CheckOptions::declare(Arguments& arguments) {
-  arguments.choice("--fail-on", kLevels, fail_on, "The lowest severity that fails (default: warning)");
+  arguments.choice("--fail-on", all_names<Severity>(), fail_on, "The lowest severity that fails (default: warning)");
   arguments.flag("--strict", strict, "Also fail on parameters that are idle in only some steps");
   arguments.text("--config", "FILE", config,
                  "Default: the nearest gradblame.toml, or pyproject.toml with [tool.gradblame]");
@@ -34,7 +33,7 @@ Expectations CheckOptions::load() const {
       !config.empty() || no_config ? config : find_config(std::filesystem::current_path()).string();
   if (!file.empty()) add_expectations(expectations, read_config_text(file), file);
   add_expectations(expectations, expect, "");
-  if (!fail_on.empty()) expectations.fail_on = severity_named(fail_on);
+  expectations.fail_on = named<Severity>(fail_on).value_or(expectations.fail_on);
   expectations.strict = expectations.strict || strict;
   return expectations;
 }
@@ -50,7 +49,7 @@ Analysis::Analysis(const std::function<std::vector<Job>()>& load) {
 
 Verdict Analysis::verdict(const Expectations& expectations) const {
   Verdict verdict = judge(jobs, reports, expectations);
-  if (jobs.empty()) verdict.add_gap({"no-trace", why_empty});
+  if (jobs.empty()) verdict.add_gap({GapKind::NoTrace, why_empty});
   return verdict;
 }
 

@@ -9,7 +9,7 @@
 #include <system_error>
 #include <thread>
 
-#include "analyzer/wording.h"
+#include "analyzer/text/wording.h"
 #include "cli/process_tree.h"
 
 namespace gradblame::cli {

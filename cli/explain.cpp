@@ -1,7 +1,7 @@
 #include <stdexcept>
 
-#include "analyzer/name_patterns.h"
-#include "analyzer/wording.h"
+#include "analyzer/text/name_patterns.h"
+#include "analyzer/text/wording.h"
 #include "cli/command.h"
 #include "cli/output.h"
 #include "viz/manual.h"

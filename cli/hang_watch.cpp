@@ -13,8 +13,8 @@
 #include <fstream>
 #include <utility>
 
-#include "analyzer/analyze.h"
 #include "analyzer/model/run_folders.h"
+#include "analyzer/rules/analyze.h"
 #include "cli/output.h"
 #include "cli/page.h"
 #include "cli/resolve.h"

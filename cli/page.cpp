@@ -2,8 +2,8 @@
 
 #include <fstream>
 
-#include "analyzer/native/lines.h"
-#include "analyzer/wording.h"
+#include "analyzer/stacks/lines.h"
+#include "analyzer/text/wording.h"
 #include "cli/output.h"
 #include "trace/access.h"
 #include "viz/html.h"

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "analyzer/analyze.h"
+#include "analyzer/rules/analyze.h"
 #include "cli/command.h"
 #include "cli/output.h"
 #include "cli/page.h"

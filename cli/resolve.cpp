@@ -4,8 +4,8 @@
 #include <unistd.h>
 
 #include "analyzer/model/run_folders.h"
-#include "analyzer/native/native_stacks.h"
-#include "analyzer/wording.h"
+#include "analyzer/stacks/native_stacks.h"
+#include "analyzer/text/wording.h"
 #include "cli/command.h"
 #include "cli/output.h"
 #include "resolver/resolver.h"

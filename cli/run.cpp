@@ -6,7 +6,7 @@
 #include <system_error>
 #include <thread>
 
-#include "analyzer/wording.h"
+#include "analyzer/text/wording.h"
 #include "cli/checking.h"
 #include "cli/child.h"
 #include "cli/hang_watch.h"
@@ -117,7 +117,7 @@ bool wait_for_other_machines(const RunOptions& options, const Analysis& analysis
 void drop_idle_jobs(Analysis& analysis) {
   const auto is_idle = [](const Report& report) {
     return report.findings.empty() && std::ranges::all_of(report.ranks, [](const RankSummary& rank) {
-             return rank.backwards == 0 && rank.state == "finished";
+             return rank.backwards == 0 && rank.state == RankState::Finished;
            });
   };
   if (std::ranges::all_of(analysis.reports, is_idle)) return;

@@ -1,4 +1,4 @@
-#include "analyzer/analyze.h"
+#include "analyzer/rules/analyze.h"
 #include "cli/command.h"
 #include "cli/output.h"
 #include "cli/selection.h"

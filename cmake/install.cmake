@@ -13,6 +13,7 @@ if(GRADBLAME_BUNDLE)
   install(CODE "
     set(program \"$<TARGET_FILE:gradblame>\")
     set(home \"\${CMAKE_INSTALL_PREFIX}/${GRADBLAME_HOME}\")
+    set(parser_releases \"${GRADBLAME_PARSER_RELEASES}\")
     set(header_libraries \"${fmt_DIR};${CLI11_DIR};${nlohmann_json_DIR};${tomlplusplus_DIR}\")")
   install(SCRIPT cmake/bundle.cmake)
 endif()

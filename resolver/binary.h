@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "analyzer/native/lines.h"
+#include "analyzer/stacks/lines.h"
 
 struct Dwfl;
 struct Dwfl_Module;

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "analyzer/native/lines.h"
+#include "analyzer/stacks/lines.h"
 
 namespace gradblame::resolver {
 

@@ -7,8 +7,8 @@
 #include <cstdlib>
 #include <memory>
 
-#include "analyzer/native/lines.h"
-#include "analyzer/wording.h"
+#include "analyzer/stacks/lines.h"
+#include "analyzer/text/wording.h"
 
 namespace gradblame::resolver {
 namespace {

@@ -11,7 +11,9 @@ pytest.register_assert_rewrite("harness", "checking", "recordings")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--live", type=int, metavar="N", help="run every Nth recorded test on torch, and leave out the rest")
+    parser.addoption(
+        "--live", type=int, metavar="N", help="run every Nth recorded test on torch, and leave out the rest"
+    )
     parser.addoption("--store", choices=["runs", "text"], help="store the recorded tests' runs, or their reports, anew")
 
 

@@ -7,8 +7,9 @@
 namespace gradblame::trace {
 
 // Of the environment.
-inline constexpr auto kRankVariables = std::to_array<std::string_view>(
-    {"RANK", "LOCAL_RANK", "GROUP_RANK", "NODE_RANK", "SLURM_PROCID", "SLURM_LOCALID", "OMPI_COMM_WORLD_RANK", "PMI_RANK"});
+inline constexpr auto kRankVariables =
+    std::to_array<std::string_view>({"RANK", "LOCAL_RANK", "GROUP_RANK", "NODE_RANK", "SLURM_PROCID", "SLURM_LOCALID",
+                                     "OMPI_COMM_WORLD_RANK", "PMI_RANK"});
 
 // Functions, attributes and decorators of torch, Lightning, accelerate, transformers and MPI.
 inline constexpr auto kRankAccessors = std::to_array<std::string_view>(

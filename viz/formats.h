@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "analyzer/finding.h"
 #include "analyzer/model/job.h"
+#include "analyzer/report/finding.h"
 #include "analyzer/views/pictures.h"
 
 namespace gradblame {

@@ -4,8 +4,8 @@
 #include <string>
 #include <string_view>
 
-#include "analyzer/finding.h"
 #include "analyzer/model/job.h"
+#include "analyzer/report/finding.h"
 
 namespace gradblame {
 

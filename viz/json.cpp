@@ -33,15 +33,12 @@ Json with_site(Json json, const Site& site) {
 }
 
 Json finding_json(const Finding& finding) {
-  Json json = {{"kind", finding.kind},
-               {"severity", name_of(finding.severity)},
-               {"message", finding.message},
-               {"context", finding.context},
-               {"ranks", finding.ranks},
-               {"step", finding.step != 0 ? Json(finding.step) : Json()},
+  Json json = {{"kind", name_of(finding.kind)},   {"severity", name_of(finding.severity)},
+               {"message", finding.message},      {"context", finding.context},
+               {"ranks", finding.ranks},          {"step", finding.step != 0 ? Json(finding.step) : Json()},
                {"parameters", finding.parameters}};
   json["cause"] =
-      with_site({{"kind", finding.cause.kind}, {"label", finding.cause.label}, {"ranks", finding.cause.ranks}},
+      with_site({{"kind", name_of(finding.cause.kind)}, {"label", finding.cause.label}, {"ranks", finding.cause.ranks}},
                 finding.cause.site);
   if (finding.victim) json["victim"] = with_site(Json::object(), *finding.victim);
   json["trails"] = Json::array();
@@ -58,7 +55,9 @@ Json finding_json(const Finding& finding) {
   return json;
 }
 
-Json gap_json(const NotJudged& gap) { return {{"kind", gap.kind}, {"message", gap.message}, {"remedy", gap.remedy}}; }
+Json gap_json(const NotJudged& gap) {
+  return {{"kind", name_of(gap.kind)}, {"message", gap.message}, {"remedy", gap.remedy}};
+}
 
 Json with_mention(Json json, const Mention& mention) {
   json["file"] = mention.file.empty() ? Json() : Json(mention.file);
@@ -92,7 +91,7 @@ Json report_json(const Report& report) {
                              {"collectives", rank.collectives},
                              {"parameters", rank.parameters},
                              {"host", rank.host},
-                             {"state", rank.state}});
+                             {"state", name_of(rank.state)}});
     if (rank.last_seen.location() != nullptr)
       json["ranks"].back()["last_seen"] = frame_json(*rank.last_seen.location());
   }

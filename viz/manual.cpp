@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "analyzer/wording.h"
+#include "analyzer/text/wording.h"
 #include "viz/embedded.h"
 #include "viz/terminal.h"
 

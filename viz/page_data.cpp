@@ -6,10 +6,10 @@
 #include <nlohmann/json.hpp>
 #include <tuple>
 
+#include "analyzer/text/wording.h"
 #include "analyzer/views/activity.h"
 #include "analyzer/views/pictures.h"
 #include "analyzer/views/timeline.h"
-#include "analyzer/wording.h"
 #include "viz/manual.h"
 #include "viz/plain_text.h"
 #include "viz/svg.h"
@@ -94,12 +94,12 @@ class Places {
 };
 
 PageJson finding_data(const Finding& finding, Places& places) {
-  PageJson json = {{"kind", finding.kind},
+  PageJson json = {{"kind", name_of(finding.kind)},
                    {"severity", name_of(finding.severity)},
-                   {"about", manual_summary(finding.kind)},
+                   {"about", manual_summary(name_of(finding.kind))},
                    {"message", printable(finding.message)},
                    {"context", printable(finding.context)},
-                   {"cause", places.evidence({finding.cause.kind, finding.cause.label, finding.cause.site})},
+                   {"cause", places.evidence({name_of(finding.cause.kind), finding.cause.label, finding.cause.site})},
                    {"remarks", texts(finding.remarks)},
                    {"fixes", texts(finding.fixes)},
                    {"parameters", PageJson::array()},
@@ -117,8 +117,8 @@ PageJson finding_data(const Finding& finding, Places& places) {
 PageJson rank_data(const Report& report, Places& places) {
   std::map<std::tuple<std::string, uint64_t, uint64_t, uint64_t, size_t>, std::vector<const RankSummary*>> groups;
   for (const RankSummary& rank : report.ranks)
-    groups[{rank.state, rank.steps, rank.backwards, rank.collectives, places.shared_site(rank.last_seen)}].push_back(
-        &rank);
+    groups[{name_of(rank.state), rank.steps, rank.backwards, rank.collectives, places.shared_site(rank.last_seen)}]
+        .push_back(&rank);
   std::map<int, PageJson> rows;
   for (const auto& [key, members] : groups) {
     std::vector<int> numbers;

@@ -2,7 +2,7 @@
 
 #include <fmt/core.h>
 
-#include "analyzer/wording.h"
+#include "analyzer/text/wording.h"
 #include "viz/plain_text.h"
 #include "viz/terminal.h"
 

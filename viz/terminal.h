@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "analyzer/finding.h"
+#include "analyzer/report/finding.h"
 
 namespace gradblame {
 

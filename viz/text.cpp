@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <map>
 
-#include "analyzer/wording.h"
+#include "analyzer/text/wording.h"
 #include "viz/formats.h"
 #include "viz/terminal.h"
 
@@ -60,7 +60,8 @@ void write_finding(Terminal& out, const Finding& finding) {
   const char* style = finding.severity == Severity::Error     ? kRed
                       : finding.severity == Severity::Warning ? kYellow
                                                               : kCyan;
-  out.paragraph(fmt::format("{}[{}]: ", name_of(finding.severity), finding.kind), style, finding.message, 2, kBold);
+  out.paragraph(fmt::format("{}[{}]: ", name_of(finding.severity), name_of(finding.kind)), style, finding.message, 2,
+                kBold);
   if (!finding.context.empty()) out.paragraph("  ", nullptr, finding.context, 2);
   out.blank();
   write_place(out, finding.cause.label, finding.cause.site, style, '^');
@@ -119,7 +120,7 @@ std::string render_text(const Report& report, bool colour) {
   for (const NotJudged& gap : report.not_judged)
     out.paragraph("not judged: ", kYellow, gap.message + (gap.remedy.empty() ? "" : ". To judge it, " + gap.remedy), 2);
   if (report.has_problem())
-    out.line(fmt::format("For the background, run `gradblame explain {}`.", report.findings[0].kind), kFaint);
+    out.line(fmt::format("For the background, run `gradblame explain {}`.", name_of(report.findings[0].kind)), kFaint);
   const std::string scope = scope_of(report);
   out.paragraph("gradblame: ", kBold, summary_line(report) + (scope.empty() ? "" : ". " + scope), 2);
   return out.take();
@@ -134,15 +135,15 @@ std::string render_finding(const Finding& finding, bool colour) {
 std::string render_whereabouts(const Report& report, bool colour) {
   std::map<std::string, std::vector<const RankSummary*>> groups;
   for (const RankSummary& rank : report.ranks)
-    groups[fmt::format("{} {} {}", rank.state, rank.collectives, rank.last_seen.brief())].push_back(&rank);
+    groups[fmt::format("{} {} {}", name_of(rank.state), rank.collectives, rank.last_seen.brief())].push_back(&rank);
   Terminal out(colour);
   for (const auto& [key, members] : groups) {
     std::vector<int> ranks;
     for (const RankSummary* member : members) ranks.push_back(member->rank);
     const RankSummary& first = *members[0];
     write_place(out,
-                fmt::format("{} ({}, after {} and {}){}", rank_phrase(ranks), first.state, counted(first.steps, "step"),
-                            counted(first.collectives, "collective"),
+                fmt::format("{} ({}, after {} and {}){}", rank_phrase(ranks), name_of(first.state),
+                            counted(first.steps, "step"), counted(first.collectives, "collective"),
                             first.last_seen.location() != nullptr ? ", last seen here" : ""),
                 first.last_seen, kBlue, '-');
   }

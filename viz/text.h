@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "analyzer/finding.h"
+#include "analyzer/report/finding.h"
 
 namespace gradblame {
 

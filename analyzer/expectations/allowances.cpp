@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <filesystem>
 
-#include "analyzer/name_patterns.h"
-#include "analyzer/wording.h"
+#include "analyzer/text/name_patterns.h"
+#include "analyzer/text/wording.h"
 
 namespace gradblame {
 namespace {
@@ -18,16 +18,15 @@ bool ends_like(const std::string& glob, char separator, const std::string& text)
 
 // Where nothing waits for their gradients, as in a test without an optimizer, only must-train tells of unused ones.
 bool is_of_kind(const Allowance& allowance, const Finding& finding) {
-  const std::string& cause = finding.cause.kind;
-  const bool is_unused = finding.kind == "must-train" && cause != "requires-grad-off" && cause != "not-in-optimizer" &&
-                         cause != "step-skipped";
-  return allowance.kind == finding.kind || (is_unused && allowance.kind == "unused-parameter");
+  const CauseKind cause = finding.cause.kind;
+  const bool is_unused = finding.kind == FindingKind::MustTrain && cause != CauseKind::RequiresGradOff &&
+                         cause != CauseKind::NotInOptimizer && cause != CauseKind::StepSkipped;
+  return allowance.kind == finding.kind || (is_unused && allowance.kind == FindingKind::UnusedParameter);
 }
 
 bool concerns(const Allowance& allowance, const JudgedFinding& judged) {
   const Finding& finding = judged.finding;
-  if (!is_of_kind(allowance, finding) || (!allowance.cause.empty() && allowance.cause != finding.cause.kind))
-    return false;
+  if (!is_of_kind(allowance, finding) || (allowance.cause && allowance.cause != finding.cause.kind)) return false;
   if (allowance.file.empty() && allowance.function.empty()) return true;
   const auto is_named = [&](const Frame* frame) {
     if (frame == nullptr) return false;
@@ -106,12 +105,13 @@ std::vector<UnusedAllowance> Allowances::unused(const std::vector<std::string>& 
   for (const Allowance& allowance : expectations_.allowances) {
     if (expectations_.may_match_nothing(allowance.mention)) continue;
     if (allowance.parameters.empty() && !used_.contains(&allowance))
-      found.push_back({allowance.mention, fmt::format("it matches no {} finding. Remove it.", allowance.kind)});
+      found.push_back(
+          {allowance.mention, fmt::format("it matches no {} finding. Remove it.", name_of(allowance.kind))});
     for (const StatedPattern& stated : allowance.parameters) {
       if (used_patterns_.contains(&stated)) continue;
       const std::string advice = found.size() < kMostAdvised ? pattern_advice(stated.glob, parameter_names) : "";
-      found.push_back({stated.mention, fmt::format("\"{}\" matches no {} finding.{}", stated.glob, allowance.kind,
-                                                   advice.empty() ? " Remove it." : advice)});
+      found.push_back({stated.mention, fmt::format("\"{}\" matches no {} finding.{}", stated.glob,
+                                                   name_of(allowance.kind), advice.empty() ? " Remove it." : advice)});
     }
   }
   return found;

@@ -8,8 +8,8 @@
 
 #include "analyzer/expectations/allowances.h"
 #include "analyzer/expectations/config.h"
-#include "analyzer/name_patterns.h"
-#include "analyzer/wording.h"
+#include "analyzer/text/name_patterns.h"
+#include "analyzer/text/wording.h"
 
 namespace gradblame {
 namespace {
@@ -40,7 +40,8 @@ struct Adoption {
 
 // The lines that say which findings are meant.
 std::string selector_of(const Finding& finding) {
-  std::string lines = fmt::format("kind = {}\ncause = {}\n", toml_text(finding.kind), toml_text(finding.cause.kind));
+  std::string lines =
+      fmt::format("kind = {}\ncause = {}\n", toml_text(name_of(finding.kind)), toml_text(name_of(finding.cause.kind)));
   const Frame* frame = blamed_frame(finding);
   if (!finding.parameters.empty() || frame == nullptr) return lines;
   const std::string file = frame->file.substr(frame->file.rfind('/') + 1);

@@ -8,9 +8,8 @@
 #include <regex>
 #include <sstream>
 
-#include "analyzer/expectations/kinds.h"
-#include "analyzer/name_patterns.h"
-#include "analyzer/wording.h"
+#include "analyzer/text/name_patterns.h"
+#include "analyzer/text/wording.h"
 
 namespace gradblame {
 namespace {
@@ -87,6 +86,13 @@ toml::table parse(std::string_view text, const std::string& file) {
   }
 }
 
+Words acceptable_gaps() {
+  Words words = all_names<GapKind>();
+  std::erase_if(words,
+                [](const std::string& word) { return !can_be_accepted(named<GapKind>(word).value_or(GapKind{})); });
+  return words;
+}
+
 class Reader {
  public:
   Reader(Expectations& expectations, const std::string& file)
@@ -122,11 +128,12 @@ class Reader {
     return node.as_string()->get();
   }
 
-  std::string choice(const toml::node& node, const toml::key& key, const Words& choices) const {
-    std::string word = text(node, key);
+  template <class Choice>
+  Choice choice(const toml::node& node, const toml::key& key, const Words& choices = all_names<Choice>()) const {
+    const std::string word = text(node, key);
     if (!has(choices, word))
       fail(node, fmt::format("`{}` cannot be \"{}\". {}", key.str(), word, advice_on(word, choices)));
-    return word;
+    return named<Choice>(word).value_or(Choice{});
   }
 
   const toml::array& list(const toml::node& node, const toml::key& key) const {
@@ -143,7 +150,7 @@ class Reader {
   void read_settings(const toml::table& table) {
     for (const auto& [key, node] : table) {
       if (key == "fail-on") {
-        expectations_.fail_on = severity_named(choice(node, key, kLevels));
+        expectations_.fail_on = choice<Severity>(node, key);
       } else if (key == "strict") {
         if (!node.is_boolean()) fail(node, "`strict` takes true or false, without quotes");
         expectations_.strict = node.as_boolean()->get();
@@ -151,7 +158,7 @@ class Reader {
         add_patterns(key == "must-train" ? expectations_.must_train : expectations_.must_stay_frozen, node, key);
       } else if (key == "accept-not-judged") {
         for (const toml::node& item : list(node, key))
-          expectations_.accepted_gaps.insert(choice(item, key, kAcceptableGaps));
+          expectations_.accepted_gaps.insert(choice<GapKind>(item, key, acceptable_gaps()));
       } else if (key == "allow") {
         if (!node.is_array())
           fail(key, fmt::format("start each allowance with [[{}allow]], in double brackets", prefix_));
@@ -174,9 +181,9 @@ class Reader {
     Allowance allowance{.mention = mention_of(entry)};
     for (const auto& [key, node] : *entry.as_table()) {
       if (key == "kind") {
-        allowance.kind = choice(node, key, kFindingKinds);
+        allowance.kind = choice<FindingKind>(node, key);
       } else if (key == "cause") {
-        allowance.cause = choice(node, key, kCauseKinds);
+        allowance.cause = choice<CauseKind>(node, key);
       } else if (key == "parameters") {
         add_patterns(allowance.parameters, node, key);
         if (allowance.parameters.empty()) fail(node, "`parameters` is empty. Name some, or remove the allowance");
@@ -192,7 +199,8 @@ class Reader {
         fail(key, fmt::format("unknown key `{}` in an allowance. {}", key.str(), advice_on(key.str(), kAllowanceKeys)));
       }
     }
-    if (allowance.kind.empty()) fail(entry, "this allowance has no `kind`. Add one, as in kind = \"unused-parameter\"");
+    if (!entry.as_table()->contains("kind"))
+      fail(entry, "this allowance has no `kind`. Add one, as in kind = \"unused-parameter\"");
     return allowance;
   }
 

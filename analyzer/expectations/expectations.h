@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "analyzer/finding.h"
+#include "analyzer/report/finding.h"
 
 namespace gradblame {
 
@@ -25,7 +25,9 @@ struct StatedPattern {
 
 // Each field that is set narrows what it covers.
 struct Allowance {
-  std::string kind{}, cause{}, file{}, function{};
+  FindingKind kind{};
+  std::optional<CauseKind> cause{};
+  std::string file{}, function{};
   std::vector<StatedPattern> parameters{};
   std::optional<size_t> at_most{};  // It covers nothing once it would cover more parameters, or findings, than this.
   std::string reason{};
@@ -39,7 +41,7 @@ struct Expectations {
   bool file_is_shared = false;  // It describes other programs too, so its entries need not match in this one.
   std::vector<Allowance> allowances{};
   std::vector<StatedPattern> must_train{}, must_stay_frozen{};
-  std::set<std::string> accepted_gaps{};  // Kinds of NotJudged.
+  std::set<GapKind> accepted_gaps{};
 
   bool may_match_nothing(const Mention& mention) const { return file_is_shared && !mention.file.empty(); }
 };

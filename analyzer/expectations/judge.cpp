@@ -4,13 +4,14 @@
 
 #include "analyzer/expectations/allowances.h"
 #include "analyzer/expectations/parameter_rules.h"
-#include "analyzer/wording.h"
+#include "analyzer/text/wording.h"
 
 namespace gradblame {
 namespace {
 
 bool reaches_level(const Finding& finding, const Expectations& expectations) {
-  return finding.severity <= expectations.fail_on || (expectations.strict && finding.kind == "idle-parameter");
+  return finding.severity <= expectations.fail_on ||
+         (expectations.strict && finding.kind == FindingKind::IdleParameter);
 }
 
 std::vector<JudgedFinding> weigh(const Job& job, const std::vector<Finding>& findings,
@@ -79,7 +80,7 @@ class Judge {
     verdict_.config = expectations_.file;
     if (verdict_.backwards > 0) {
       // A job that only evaluates does not spoil the one that trains.
-      std::erase_if(verdict_.gaps, [](const JudgedGap& each) { return each.gap.kind == "no-backward"; });
+      std::erase_if(verdict_.gaps, [](const JudgedGap& each) { return each.gap.kind == GapKind::NoBackward; });
       if (!rules_were_skipped_) {
         add_gaps(rules_.unmatched(names_));
         verdict_.unused = allowances_.unused(names_);
@@ -97,8 +98,8 @@ class Judge {
   // What seems not to train may do so on a missing rank, in a step that never came, or unseen inside an engine.
   bool hides_training(const std::vector<NotJudged>& gaps) const {
     return std::any_of(gaps.begin(), gaps.end(), [&](const NotJudged& gap) {
-      return gap.kind == "engine" ||
-             (gap.kind != "compiled" && gap.kind != "undecided" && !expectations_.accepted_gaps.contains(gap.kind));
+      return gap.kind == GapKind::Engine || (gap.kind != GapKind::Compiled && gap.kind != GapKind::Undecided &&
+                                             !expectations_.accepted_gaps.contains(gap.kind));
     });
   }
 

@@ -4,10 +4,12 @@
 
 #include <algorithm>
 
-#include "analyzer/diagnoses/findings.h"
+#include "analyzer/advice/remedies.h"
 #include "analyzer/expectations/allowances.h"
-#include "analyzer/name_patterns.h"
-#include "analyzer/wording.h"
+#include "analyzer/model/terms.h"
+#include "analyzer/rules/findings.h"
+#include "analyzer/text/name_patterns.h"
+#include "analyzer/text/wording.h"
 
 namespace gradblame {
 namespace {
@@ -21,9 +23,9 @@ ModuleId root_of(const Process& process, ModuleId module) {
 
 // Models that merely exist, such as those of an earlier notebook cell or test, are left out. So is an untrained twin
 // of a trained model (an average, a teacher), unless a pattern asks for it by its full name.
-class Cast {
+class ModelsInUse {
  public:
-  explicit Cast(const Process& process) : process_(process) {
+  explicit ModelsInUse(const Process& process) : process_(process) {
     for (ParameterId id = 0; id < process.parameters.size(); ++id) {
       if (process.parameters[id].gradients > 0) trained_.insert(root(id));
     }
@@ -52,11 +54,11 @@ Rules rules_for(const Job& job, const std::vector<StatedPattern>& patterns, std:
   Rules rules;
   for (size_t index = 0; !patterns.empty() && index < job.processes.size(); ++index) {
     const Process& process = *job.processes[index];
-    const Cast cast(process);
+    const ModelsInUse in_use(process);
     for (const StatedPattern& stated : patterns) {
       const NamePattern pattern(stated.glob);
       for (ParameterId id = 0; id < process.parameters.size(); ++id) {
-        if (!pattern.matches(process.parameters[id].name) || !cast.has_parameter(id, stated.glob)) continue;
+        if (!pattern.matches(process.parameters[id].name) || !in_use.has_parameter(id, stated.glob)) continue;
         rules.try_emplace(process.parameters[id].name, &stated);
         matched.insert(&stated);
       }
@@ -94,11 +96,12 @@ Finding not_applied(const Process& process, ParameterId id) {
   const auto holder = std::find_if(process.optimizers.begin(), process.optimizers.end(), holds);
   const bool is_held = holder != process.optimizers.end();
   const Site built = process.site((is_held ? holder : process.optimizers.begin())->second.built_at);
-  return {.kind = "must-train",
+  return {.kind = FindingKind::MustTrain,
           .message = "must train, but nothing applied their gradients",
           .parameters = {process.parameters[id].name},
-          .cause = is_held ? Cause{"step-skipped", "This optimizer holds them, and did not step", built}
-                           : Cause{"not-in-optimizer", "This optimizer is not given them, nor is any other", built},
+          .cause = is_held
+                       ? Cause{CauseKind::StepSkipped, "This optimizer holds them, and did not step", built}
+                       : Cause{CauseKind::NotInOptimizer, "This optimizer is not given them, nor is any other", built},
           .fixes = {is_held ? "call its step() after backward" : "add them to the optimizer's parameters"}};
 }
 
@@ -109,9 +112,9 @@ std::vector<Finding> without_gradient(const Job& job, const Process& process, Pa
   std::erase_if(unfed, [&](ParameterId id) {
     const auto change = switches.find(id);
     if (change == switches.end() || change->second.trainable) return false;
-    found.push_back({.kind = "must-train",
+    found.push_back({.kind = FindingKind::MustTrain,
                      .parameters = {process.parameters[id].name},
-                     .cause = {"requires-grad-off", "They are frozen here", process.site(change->second.stack)},
+                     .cause = {CauseKind::RequiresGradOff, "They are frozen here", process.site(change->second.stack)},
                      .fixes = {"leave them trainable"}});
     return true;
   });
@@ -120,14 +123,15 @@ std::vector<Finding> without_gradient(const Job& job, const Process& process, Pa
   if (!unfed.empty() && backward != process.backwards.end()) {
     const auto index = static_cast<size_t>(backward - process.backwards.begin());
     for (const LostGradient& lost : explain_lost_gradients(job, process, index, unfed)) {
-      found.push_back(finding_from(job, process, index, "must-train", lost));
-      found.back().fixes = {lost.cut.fix};
+      found.push_back(finding_from(job, process, index, FindingKind::MustTrain, lost));
+      found.back().fixes = {fix_for(process, lost.cut)};
       std::erase_if(unfed, [&](ParameterId id) { return has_parameter(lost.parameters, id); });
     }
   }
   if (!unfed.empty())
-    found.push_back(
-        {.kind = "must-train", .parameters = process.names(unfed), .cause = {.label = "No backward reached them"}});
+    found.push_back({.kind = FindingKind::MustTrain,
+                     .parameters = process.names(unfed),
+                     .cause = {.label = "No backward reached them"}});
   for (Finding& finding : found) {
     finding.step = 0;
     finding.message = "must train, but got no gradient in " + counted(process.backward_count, "backward");
@@ -176,16 +180,17 @@ void check_frozen(const Process& process, const Rules& rules, Findings& findings
                             !process.code.is_inside(change->second.stack, "/nn/parameter.py");
     findings.add_about_parameters(
         process,
-        {.kind = "must-stay-frozen",
+        {.kind = FindingKind::MustStayFrozen,
          .message = "must stay frozen, but got a gradient",
          .context = asked_by(*rules.at(parameter.name), "must-stay-frozen"),
          .parameters = {parameter.name},
          .step = backward.step,
-         .cause = was_thawed ? Cause{"unfrozen", "They are made trainable here", process.site(change->second.stack)}
-                             : Cause{"never-frozen", "Nothing froze them, so this backward reached them",
-                                     process.site(backward.stack)},
+         .cause = was_thawed
+                      ? Cause{CauseKind::Unfrozen, "They are made trainable here", process.site(change->second.stack)}
+                      : Cause{CauseKind::NeverFrozen, "Nothing froze them, so this backward reached them",
+                              process.site(backward.stack)},
          .fixes = {was_thawed ? "leave them out of this unfreeze"
-                              : "freeze them with requires_grad_(False), before the model is wrapped"},
+                              : say(process, "freeze them with {freeze}, before {wrapping}")},
          .focus = {.backward = parameter.first_gradient}});
   }
 }
@@ -210,8 +215,9 @@ std::vector<NotJudged> ParameterRules::unmatched(const std::vector<std::string>&
   for (const auto* patterns : {&expectations_.must_train, &expectations_.must_stay_frozen}) {
     for (const StatedPattern& stated : *patterns) {
       if (matched_.contains(&stated) || expectations_.may_match_nothing(stated.mention)) continue;
-      gaps.push_back({"unmatched", fmt::format("\"{}\" at {}, which names no parameter of this run.{}", stated.glob,
-                                               stated.mention.brief(), pattern_advice(stated.glob, parameter_names))});
+      gaps.push_back(
+          {GapKind::Unmatched, fmt::format("\"{}\" at {}, which names no parameter of this run.{}", stated.glob,
+                                           stated.mention.brief(), pattern_advice(stated.glob, parameter_names))});
     }
   }
   return gaps;

@@ -2,7 +2,7 @@
 
 #include <fmt/core.h>
 
-#include "analyzer/wording.h"
+#include "analyzer/text/wording.h"
 
 namespace gradblame {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "analyzer/model/names.h"
 #include "analyzer/model/process_builder.h"
-#include "analyzer/wording.h"
+#include "analyzer/text/wording.h"
 
 namespace gradblame {
 namespace {

@@ -9,7 +9,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "analyzer/model/code.h"
+#include "analyzer/stacks/code.h"
 
 namespace gradblame {
 

@@ -8,7 +8,7 @@
 
 #include "analyzer/model/ending.h"
 #include "analyzer/model/rendezvous.h"
-#include "analyzer/wording.h"
+#include "analyzer/text/wording.h"
 
 namespace gradblame {
 namespace {
@@ -41,7 +41,7 @@ struct Run {
 void note_idle_process(Run& run, const Process& process) {
   if (!process.trace.cut_short().empty()) {
     return run.problems.push_back(
-        {"cut-short", fmt::format("{} ends before any backward: {}", process.file, process.trace.cut_short())});
+        {GapKind::CutShort, fmt::format("{} ends before any backward: {}", process.file, process.trace.cut_short())});
   }
   const Ending ending = ending_of(process);
   std::string& told = ending == Ending::Killed ? run.early_kill : run.early_failure;
@@ -64,7 +64,7 @@ Run load_run(size_t source, int number, const fs::path& folder) {
       run.jobs.push_back({.name = {}, .runs = {number}, .order = {source, number, order}});
       run.jobs.back().processes.push_back(std::move(process));
     } catch (const trace::FormatError& error) {
-      run.problems.push_back({"unreadable", fmt::format("cannot read {}: {}", path.string(), error.what())});
+      run.problems.push_back({GapKind::Unreadable, fmt::format("cannot read {}: {}", path.string(), error.what())});
     }
   }
   run.jobs = join_parts(std::move(run.jobs));
@@ -118,7 +118,7 @@ NotJudged describe_lookalike(const fs::path& folder, const Job& job, const Job& 
       meeting_place(other) == meeting_place(job)
           ? "they may be of another attempt"
           : fmt::format("they met at {} and these at {}", meeting_place(other), meeting_place(job));
-  return {"ambiguous-job", fmt::format("whether the ranks in {} are the missing ones: {}", listed(names), doubt),
+  return {GapKind::AmbiguousJob, fmt::format("whether the ranks in {} are the missing ones: {}", listed(names), doubt),
           "if they are, run `gradblame report " + join(paths, " ") + "`"};
 }
 

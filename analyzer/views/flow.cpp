@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <tuple>
 
+#include "analyzer/graph/value_graph.h"
 #include "analyzer/model/names.h"
-#include "analyzer/model/value_graph.h"
 
 namespace gradblame {
 namespace {

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "analyzer/text/wording.h"
 #include "analyzer/views/labels.h"
-#include "analyzer/wording.h"
 
 namespace gradblame {
 namespace {
@@ -14,15 +14,6 @@ namespace {
 using Bundle = Folding::Bundle;
 
 constexpr size_t kLongestOpList = 34, kMostUnreadBoxes = 4, kMostBlameArrows = 3;
-
-std::string harm_of(const Finding& finding) {
-  static const std::map<std::string_view, const char*> by_kind = {{"optimizer-mismatch", "not stepped"},
-                                                                  {"unsynced-gradients", "not averaged"},
-                                                                  {"marked-ready-twice", "ready twice"},
-                                                                  {"inplace-modification", "overwritten"}};
-  if (is_about_lost_gradient(finding)) return "no gradient";
-  return by_kind.contains(finding.kind) ? by_kind.at(finding.kind) : "affected";
-}
 
 std::string tagged(std::string_view role, const Site& site) {
   return std::string(role) + (site.location() != nullptr ? " · " + short_place(site.location()) : "");
@@ -48,7 +39,7 @@ void tell_calls_apart(std::vector<Box>& boxes) {
 
 std::string role_of_cause(const Finding& finding, bool is_loss) {
   if (finding.focus.victim == 0) return is_about_lost_gradient(finding) ? "CUT" : "CAUSE";
-  if (finding.kind != "graph-freed") return "2 OVERWRITTEN";
+  if (finding.kind != FindingKind::GraphFreed) return "2 OVERWRITTEN";
   return is_loss ? "2 FREED" : "2 CARRIED OVER";
 }
 
@@ -76,7 +67,8 @@ struct FlowPainter::Sum {
 };
 
 bool is_about_lost_gradient(const Finding& finding) {
-  return finding.kind == "unused-parameter" || finding.kind == "idle-parameter" || finding.kind == "loss-without-grad";
+  return finding.kind == FindingKind::UnusedParameter || finding.kind == FindingKind::IdleParameter ||
+         finding.kind == FindingKind::LossWithoutGrad;
 }
 
 Box cause_box(const Finding& finding) {
@@ -176,7 +168,7 @@ void FlowPainter::describe_state(const Sum& sum, Box& box) const {
   if (box.tone == Box::Tone::Quiet) box.status = sum.trainable ? "no gradient" : "frozen";
   if (sum.harmed.empty()) return;
   box.tone = Box::Tone::Harmed;
-  box.status = "× " + harm_of(*finding_);
+  box.status = "× " + std::string(harm_of(finding_->kind));
   if (is_about_lost_gradient(*finding_) && flow_.round.first != flow_.round.last) {
     const Site backward = flow_.process.site(flow_.process.backwards[request_.backward].stack);
     const bool shares_line = flow_.turns.turns[flow_.turns.turn[request_.backward]].optimizer != 0;
@@ -251,15 +243,15 @@ size_t FlowPainter::add_bundle(const Bundle& bundle) {
 void FlowPainter::add_unread(const Part& part) {
   std::vector<std::string> names = folded_names(part.harmed, part.parent);
   if (names.size() > kMostUnreadBoxes) names = {listed(names, 2)};
-  const bool is_skipped = finding_->cause.kind == "branch";
+  const bool is_skipped = finding_->cause.kind == CauseKind::Branch;
   if (is_skipped) skipped_in_ = cluster_of(part.parent);
   for (const std::string& name : names) {
     picture_.boxes.push_back(
         {.shape = Box::Shape::Parameter,
          .tone = Box::Tone::Harmed,
          .title = name,
-         .detail = is_skipped || finding_->cause.kind == "never-called" ? "not read in this step" : "",
-         .status = "× " + harm_of(*finding_),
+         .detail = is_skipped || finding_->cause.kind == CauseKind::NeverCalled ? "not read in this step" : "",
+         .status = "× " + std::string(harm_of(finding_->kind)),
          .cluster = cluster_of(part.parent),
          .module = name.substr(0, std::min(name.find(".*"), name.find(".{")))});
   }

@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <utility>
 
-#include "analyzer/blame/alignment.h"
-#include "analyzer/model/value_graph.h"
+#include "analyzer/collectives/alignment.h"
+#include "analyzer/graph/value_graph.h"
+#include "analyzer/text/wording.h"
 #include "analyzer/views/labels.h"
 #include "analyzer/views/turns.h"
-#include "analyzer/wording.h"
 
 namespace gradblame {
 namespace {

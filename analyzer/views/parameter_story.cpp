@@ -6,11 +6,11 @@
 #include <numeric>
 #include <tuple>
 
-#include "analyzer/blame/lost_gradients.h"
-#include "analyzer/name_patterns.h"
+#include "analyzer/causes/lost_gradients.h"
+#include "analyzer/text/name_patterns.h"
+#include "analyzer/text/wording.h"
 #include "analyzer/views/activity.h"
 #include "analyzer/views/flow.h"
-#include "analyzer/wording.h"
 
 namespace gradblame {
 namespace {
@@ -104,7 +104,7 @@ class Teller {
     for (const Finding& finding : report.findings) {
       if (std::find(finding.parameters.begin(), finding.parameters.end(), names_[0]) == finding.parameters.end())
         continue;
-      add("finding", fmt::format("{}[{}]: {}", name_of(finding.severity), finding.kind, finding.message),
+      add("finding", fmt::format("{}[{}]: {}", name_of(finding.severity), name_of(finding.kind), finding.message),
           finding.cause.site);
     }
     return std::move(story_);

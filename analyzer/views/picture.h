@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "analyzer/finding.h"
+#include "analyzer/report/finding.h"
 
 namespace gradblame {
 

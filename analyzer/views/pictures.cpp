@@ -6,10 +6,10 @@
 #include <cctype>
 #include <deque>
 
-#include "analyzer/name_patterns.h"
+#include "analyzer/text/name_patterns.h"
+#include "analyzer/text/wording.h"
 #include "analyzer/views/flow_picture.h"
 #include "analyzer/views/labels.h"
-#include "analyzer/wording.h"
 
 namespace gradblame {
 namespace {
@@ -75,12 +75,13 @@ Flow::Request request_for(const Subject& subject, bool every_op) {
   request.cause = subject.finding->focus.cause;
   request.victim = subject.finding->focus.victim;
   // These two list all that lies near the fault, and no parameter is hurt more than another.
-  if (subject.finding->kind == "fsdp-state" || subject.finding->kind == "graph-freed") return request;
+  if (subject.finding->kind == FindingKind::FsdpState || subject.finding->kind == FindingKind::GraphFreed)
+    return request;
   for (const std::string& name : subject.finding->parameters) {
     if (const auto id = process.parameter_named(name)) request.harmed.insert(*id);
   }
   // A finding lists what any rank lost.
-  if (is_about_lost_gradient(*subject.finding) && subject.finding->cause.kind == "branch") {
+  if (is_about_lost_gradient(*subject.finding) && subject.finding->cause.kind == CauseKind::Branch) {
     for (const ParameterId id : process.list(process.backwards[request.backward].reached)) request.harmed.erase(id);
   }
   return request;
@@ -144,7 +145,7 @@ void add_titled_trails(const Finding& finding, Picture& picture) {
                                .title = trail.stations[index],
                                .cluster = picture.clusters.size()});
     }
-    picture.clusters.push_back({(finding.kind == "fsdp-state" ? "state " : "") + trail.title});
+    picture.clusters.push_back({(finding.kind == FindingKind::FsdpState ? "state " : "") + trail.title});
   }
 }
 
@@ -159,7 +160,7 @@ Picture titled(Picture picture, const Subject& subject) {
   }
   const Finding& finding = *subject.finding;
   add_titled_trails(finding, picture);
-  picture.title = fmt::format("{}[{}]: {}", name_of(finding.severity), finding.kind, finding.message);
+  picture.title = fmt::format("{}[{}]: {}", name_of(finding.severity), name_of(finding.kind), finding.message);
   picture.subtitle = subject.backward ? where : finding.context;
   return picture;
 }

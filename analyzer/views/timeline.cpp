@@ -6,9 +6,9 @@
 #include <set>
 #include <span>
 
-#include "analyzer/blame/alignment.h"
+#include "analyzer/collectives/alignment.h"
+#include "analyzer/text/wording.h"
 #include "analyzer/views/turns.h"
-#include "analyzer/wording.h"
 
 namespace gradblame {
 namespace {
@@ -123,7 +123,7 @@ class Windows {
 
 // Cheap, since it reads no events: only one rank of each signature is expanded.
 std::string signature_of(const Process& process, Window window, const RankSummary& summary) {
-  std::string signature = window.last >= process.trace.end() ? summary.state + summary.last_seen.brief() : "";
+  std::string signature = window.last >= process.trace.end() ? name_of(summary.state) + summary.last_seen.brief() : "";
   const auto add = [&](ListId id) {
     const ParameterList& list = process.list(id);
     signature += std::to_string(
@@ -151,13 +151,14 @@ class Narrator {
     divergence_ = own != windows.divergence.end() ? own->second : 0;
     process_.trace.visit(window.first, window.last, [&](Ordinal ordinal, const Event& event) { add(ordinal, event); });
     if (window.last < process_.trace.end()) return std::move(moments_);
-    static const std::map<std::string_view, const char*> endings = {{"finished", "finished"},
-                                                                    {"failed", "ended with an error"},
-                                                                    {"interrupted", "was interrupted at"},
-                                                                    {"running", "is still running, last seen at"},
-                                                                    {"killed", "was killed or crashed, last seen at"}};
+    static const std::map<RankState, const char*> endings = {
+        {RankState::Finished, "finished"},
+        {RankState::Failed, "ended with an error"},
+        {RankState::Interrupted, "was interrupted at"},
+        {RankState::Running, "is still running, last seen at"},
+        {RankState::Killed, "was killed or crashed, last seen at"}};
     push({"end", endings.contains(summary.state) ? endings.at(summary.state) : "its trace ends here", last_stack_});
-    if (summary.state == "finished" || summary.state == "failed") moments_.back().stack = 0;
+    if (summary.state == RankState::Finished || summary.state == RankState::Failed) moments_.back().stack = 0;
     const bool takes_part =
         finding_ == nullptr || std::count(finding_->ranks.begin(), finding_->ranks.end(), process_.rank) > 0;
     moments_.back().diverges = !windows.divergence.empty() && divergence_ == 0 && takes_part;

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <set>
 
+#include "analyzer/text/wording.h"
 #include "analyzer/views/labels.h"
-#include "analyzer/wording.h"
 
 namespace gradblame {
 namespace {

@@ -31,7 +31,7 @@ bool names_a_rank(Text content) { return is_among(content, trace::kRankVariables
 // What the lexer learns about one statement.
 struct Facts {
   size_t indent = 0;
-  bool is_function = false, steers = false;
+  bool is_function = false, steers = false, is_condition = false, names_rank = false;
   std::vector<std::string> assigned{}, read{};
 };
 
@@ -47,7 +47,7 @@ class Lexer {
     const bool is_variable = next != Text::npos && code[next] == '=';  // `case` and `match` may be.
     in_condition_ = !is_variable && is_among(word, kConditions);
     return {indent, word == "def" || code.starts_with("async def"),
-            in_condition_ || code.starts_with('@') || (!is_variable && is_among(word, kOtherSteering))};
+            in_condition_ || code.starts_with('@') || (!is_variable && is_among(word, kOtherSteering)), in_condition_};
   }
 
   std::string masked(Text line, Facts& facts) {
@@ -79,7 +79,7 @@ class Lexer {
     while (end < line.size() && !line.substr(end).starts_with(quote_)) end += line[end] == '\\' ? 2 : 1;
     const bool closes = end < line.size();
     const Text content = line.substr(first, end - first);
-    if (names_a_rank(content)) facts.steers = true;
+    if (names_a_rank(content)) facts.names_rank = true;
     const bool stays = in_condition_ || content.empty() || names_a_rank(content) ||
                        (opens && closes && is_key(line.substr(0, start), content, line.substr(end + quote_.size())));
     kept.append(opens ? quote_ : "").append(stays ? content : trace::kLeftOut);
@@ -90,7 +90,8 @@ class Lexer {
 
   size_t take_word(Text word, std::string& kept, Facts& facts) const {
     const bool is_number = std::isdigit(static_cast<unsigned char>(word[0])) != 0;
-    if (is_among(word, kExits) || is_among(word, trace::kRankAccessors)) facts.steers = true;
+    if (is_among(word, kExits) || word == "True" || word == "False") facts.steers = true;
+    if (is_among(word, trace::kRankAccessors)) facts.names_rank = true;
     if (!is_number && !kept.ends_with('.')) facts.read.emplace_back(word);
     kept += is_number && word.size() > kLongestPlainNumber && !in_condition_ ? trace::kLeftOut : word;
     return word.size();
@@ -102,7 +103,10 @@ class Lexer {
     if ((sign == ')' || sign == ']' || sign == '}') && depth_ > 0) --depth_;
     if (sign == ':' && depth_ == 0 && !rest.starts_with(":=")) in_condition_ = false;
     const bool compares = rest.starts_with("==") || (!kept.empty() && Text("=!<>").find(kept.back()) != Text::npos);
-    if (sign == '=' && !compares && facts.assigned.empty() && depth_ == 0) std::swap(facts.assigned, facts.read);
+    if (sign == '=' && !compares && facts.assigned.empty() && depth_ == 0) {
+      const bool updates = !kept.empty() && Text("+-*/|&").find(kept.back()) != Text::npos;
+      facts.assigned = updates ? facts.read : std::exchange(facts.read, {});
+    }
     continues_ = rest == "\\";
     kept += sign;
     return 1;
@@ -135,10 +139,24 @@ void find_constants(std::vector<PythonOutline::Statement>& statements, const std
   for (size_t index = 0; index < statements.size(); ++index) {
     if (statements[index].function != PythonOutline::kTopLevel) continue;
     const auto is_variable = [&](Text name) { return variables.contains(name); };
-    statements[index].is_constant = !facts[index].steers && std::ranges::none_of(facts[index].read, is_variable);
+    statements[index].is_constant =
+        !facts[index].steers && !facts[index].names_rank && std::ranges::none_of(facts[index].read, is_variable);
     variables.insert(facts[index].assigned.begin(), facts[index].assigned.end());
+    if (facts[index].is_function && facts[index].read.size() > 1) variables.insert(facts[index].read[1]);
     if (facts[index].steers && !facts[index].read.empty() && facts[index].read[0] == "for")
       variables.insert(facts[index].read.begin(), facts[index].read.end());
+  }
+}
+
+// A condition keeps its strings, so it is not among them.
+void find_sources_of_rank(std::vector<PythonOutline::Statement>& statements, const std::vector<Facts>& facts) {
+  std::set<size_t> functions;
+  for (size_t index = 0; index < statements.size(); ++index) {
+    const Facts& own = facts[index];
+    const bool returns = !own.read.empty() && own.read[0] == "return";
+    if (own.is_condition || (own.assigned.empty() && !returns)) continue;
+    if (own.names_rank) functions.insert(statements[index].function);
+    statements[index].may_give_rank = own.names_rank || (returns && functions.contains(statements[index].function));
   }
 }
 
@@ -158,6 +176,7 @@ PythonOutline::PythonOutline(std::string_view text) : statements{{.first = 1}} {
   }
   find_functions(statements, facts);
   find_constants(statements, facts);
+  find_sources_of_rank(statements, facts);
 }
 
 }  // namespace gradblame::runtime

@@ -16,6 +16,7 @@ struct PythonOutline {
     size_t function = kTopLevel;  // The `def` that it stands in.
     size_t body_end = 0;          // Of a `def`, the index after its last statement.
     bool is_constant = false;     // At top level, it does not steer the program, nor read a variable or the rank.
+    bool may_give_rank = false;   // It assigns or returns the rank, or returns after that was done.
   };
   struct Line {
     std::string text;

@@ -13,8 +13,8 @@ namespace gradblame::runtime {
 namespace {
 
 constexpr std::array kLauncherVariables = {"RANK",         "WORLD_SIZE",          "MASTER_ADDR",
-                                       "MASTER_PORT",  "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT",
-                                       "SLURM_JOB_ID", "SLURM_STEP_ID",       "SLURM_RESTART_COUNT"};
+                                           "MASTER_PORT",  "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT",
+                                           "SLURM_JOB_ID", "SLURM_STEP_ID",       "SLURM_RESTART_COUNT"};
 
 bool forked_from_session = false;
 pid_t exiting_process = 0;

@@ -61,11 +61,25 @@ void Sources::Version::embed(Session& session, const trace::Frame& frame) {
   }
 }
 
+// A helper such as `def is_main(): return get_rank() == 0` runs no op, yet tells the analyzer what a condition tests.
+void Sources::Version::embed_sources_of_rank(Session& session) {
+  const std::vector<PythonOutline::Statement>& statements = outline_->statements;
+  for (size_t index = 0, done = 0; index < statements.size(); ++index) {
+    if (!statements[index].may_give_rank) continue;
+    if (const size_t function = statements[index].function; function != PythonOutline::kTopLevel) {
+      embed_statement(session, function, Detail::Masked);
+      for (done = std::max(done, function); done < index; ++done) embed_statement(session, done, Detail::Indent);
+    }
+    embed_statement(session, index, Detail::Masked);
+  }
+}
+
 void Sources::Version::set_text(Session& session, std::shared_ptr<const PythonOutline> outline) {
   if (outline_) return;
   outline_ = std::move(outline);
   embedded_.resize(outline_->lines.size());
   if (!embedded_.empty()) session.writer().hide_like(path_);
+  if (path_.find("-packages/") == std::string::npos) embed_sources_of_rank(session);
   for (const trace::Frame& frame : std::exchange(waiting_, {})) embed(session, frame);
 }
 

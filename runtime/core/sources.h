@@ -31,6 +31,7 @@ class Sources {
     enum class Detail : uint8_t { Absent, Indent, Masked, Whole };
 
     void set_text(Session& session, std::shared_ptr<const PythonOutline> outline);
+    void embed_sources_of_rank(Session& session);
     void embed_statement(Session& session, size_t index, Detail detail);
     void embed_line(Session& session, size_t line, Detail detail);
 

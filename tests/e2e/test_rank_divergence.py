@@ -69,7 +69,7 @@ case("loader_of_other_length", "uneven-steps", [2], """
             optimizer.step()
         dist.barrier()
 """, ranks=3)  # fmt: skip
-case("uneven_validation", "uneven-steps", None, """
+case("uneven_validation", "uneven-steps", [0], """
     def validate(batches):
         with torch.no_grad():
             for inputs in batches:  # CAUSE
@@ -122,7 +122,7 @@ case("exception_swallowed", "backward-skipped", [1], """
             continue  # CAUSE
         optimizer.step()
 """)  # fmt: skip
-case("sizes_differ", "size-mismatch", None, """
+case("sizes_differ", "size-mismatch", [1], """
     train_step()
     found = torch.ones(2 + rank)
     dist.all_gather([torch.empty_like(found) for _ in range(world)], found)  # CAUSE
@@ -134,7 +134,7 @@ case("equal_sizes_pair_by_accident", "branch", [1], """
             dist.all_reduce(torch.ones(()))
         dist.all_reduce(loss)
 """)  # fmt: skip
-case("inside_a_subgroup", "branch", None, """
+case("inside_a_subgroup", "branch", [3], """
     pair, _ = dist.new_subgroups(2, timeout=PATIENCE)
     for step in range(3):
         loss = train_step()
@@ -142,7 +142,7 @@ case("inside_a_subgroup", "branch", None, """
         if rank == 3 and step == 1:  # CAUSE
             dist.broadcast(loss, 3, group=pair)
 """, ranks=4)  # fmt: skip
-case("receive_without_send", "branch", None, """
+case("receive_without_send", "branch", [1], """
     pair = dist.new_group(timeout=PATIENCE)
     for step in range(3):
         loss = train_step()
@@ -151,13 +151,13 @@ case("receive_without_send", "branch", None, """
         elif step != 1:  # CAUSE
             dist.send(loss, 0, pair)
 """)  # fmt: skip
-case("both_receive_first", "deadlock", None, """
+case("both_receive_first", "deadlock", [0], """
     pair = dist.new_group(timeout=PATIENCE)
     loss = train_step()
     dist.recv(torch.empty(()), 1 - rank, pair)  # CAUSE
     dist.send(loss, 1 - rank, pair)
 """)  # fmt: skip
-case("roots_differ", "root-mismatch", None, """
+case("roots_differ", "root-mismatch", [1], """
     loss = train_step()
     dist.broadcast(loss, src=1 - rank)  # CAUSE
 """)  # fmt: skip
@@ -174,7 +174,7 @@ case("evaluation_through_wrapper", "buffer-broadcast", [0], """
             evaluate()
         dist.barrier()
 """)  # fmt: skip
-case("accumulation_window_differs", "backward-skipped", None, """
+case("accumulation_window_differs", "backward-skipped", [0], """
     for step in range(4):
         if step % 2 == 0 and rank == 0:  # CAUSE
             with model.no_sync():
@@ -195,7 +195,7 @@ case("metric_logged_by_some", "branch", [1], """
             metrics["recall"] = torch.ones(1)
         average(metrics)
 """)  # fmt: skip
-case("generation_ends_sooner", "uneven-steps", None, """
+case("generation_ends_sooner", "uneven-steps", [0], """
     train_step()
     tokens = 0
     while True:
@@ -205,7 +205,7 @@ case("generation_ends_sooner", "uneven-steps", None, """
             break
     dist.barrier()
 """)  # fmt: skip
-case("layer_on_one_rank", "model-mismatch", None, """
+case("layer_on_one_rank", "model-mismatch", [1], """
     net = nn.ModuleDict({"body": nn.Linear(4, 4)})
     if rank == 1:
         net["probe"] = nn.Linear(4, 1)  # CAUSE
@@ -216,14 +216,14 @@ case("width_from_local_data", "model-mismatch", [2], """
     head = nn.Linear(4, 5 if rank == 2 else 3)  # CAUSE
     DDP(nn.Sequential(body, head))
 """, ranks=3)  # fmt: skip
-case("heads_in_another_order", "model-mismatch", None, """
+case("heads_in_another_order", "model-mismatch", [1], """
     net = nn.ModuleDict()
     for task in ["tags", "spans"][:: 1 - 2 * rank]:
         net[task] = nn.Linear(4, 4)  # CAUSE
     net.forward = lambda inputs: net["tags"](inputs) + 2 * net["spans"](inputs)
     DDP(net)(batch()).sum().backward()
 """)  # fmt: skip
-case("hand_written_reduction_skips_none", "branch", None, """
+case("hand_written_reduction_skips_none", "branch", [1], """
     heads = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])
     optimizer = sgd(heads)
     for step in range(3):
@@ -239,7 +239,7 @@ case("hand_written_reduction_skips_none", "branch", None, """
 @pytest.mark.parametrize(("cause", "culprits", "source", "ranks"), CASES.values())
 def test_blames_where_the_ranks_parted(tmp_path, cause, culprits, source, ranks):
     finding = replay_ranks(tmp_path, TRAINING, source, ranks=ranks).assert_blames("rank-divergence", cause)
-    assert finding["cause"]["ranks"] == (culprits or finding["cause"]["ranks"])
+    assert finding["cause"]["ranks"] == culprits
 
 
 FAULTS = {

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <string>
 
-#include "analyzer/analyze.h"
+#include "analyzer/rules/analyze.h"
 
 namespace gradblame {
 

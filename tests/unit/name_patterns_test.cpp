@@ -1,4 +1,4 @@
-#include "analyzer/name_patterns.h"
+#include "analyzer/text/name_patterns.h"
 
 #include <doctest/doctest.h>
 #include <fnmatch.h>
@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <random>
 
-#include "analyzer/wording.h"
+#include "analyzer/text/wording.h"
 
 namespace gradblame {
 namespace {

@@ -1,7 +1,6 @@
 #include <doctest/doctest.h>
 
-#include "analyzer/native/adapt.h"
-#include "analyzer/native/lines.h"
+#include "analyzer/stacks/lines.h"
 #include "resolver/excerpts.h"
 #include "resolver/names.h"
 #include "trace/codec.h"
@@ -63,15 +62,6 @@ TEST_CASE("a call's column is widened to the call") {
   CHECK(marked("x = y.item<double>();", 19) == "item<double>()");
   CHECK(marked("x = head(y,", 9).empty());
   CHECK(marked("x", 40).empty());
-}
-
-TEST_CASE("advice is given in LibTorch's terms, and parameters keep their names") {
-  Finding finding;
-  finding.message = "net.data got no gradient, and DDP waits";
-  finding.fixes = {"use torch.stack", "use ddp.join()", "read it without .data"};
-  reword_for_libtorch(finding);
-  CHECK(finding.message == "net.data got no gradient, and the reducer waits");
-  CHECK(finding.fixes == std::vector<std::string>{"use torch::stack", "read it without .data()"});
 }
 
 }  // namespace

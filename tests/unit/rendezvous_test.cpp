@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "analyzer/analyze.h"
 #include "analyzer/model/run_folders.h"
+#include "analyzer/rules/analyze.h"
 #include "tests/unit/trace_fixtures.h"
 #include "trace/writer.h"
 
@@ -34,7 +34,7 @@ class SharedFolder {
 
   bool is_called_ambiguous(int number) const {
     const auto gaps = gradblame::analyze(jobs(number).back()).not_judged;
-    return std::ranges::any_of(gaps, [](const auto& gap) { return gap.kind == "ambiguous-job"; });
+    return std::ranges::any_of(gaps, [](const auto& gap) { return gap.kind == gradblame::GapKind::AmbiguousJob; });
   }
 
   uint64_t world_size = 2;
@@ -132,7 +132,7 @@ TEST_CASE("a silent rank on another machine is dead only once its own run says s
   shared.add(2, 1, 10, "node0:29500", {{"process", "another-boot/pid:[1] 1 1"}});
   const auto states = [&] {
     const gradblame::Report report = gradblame::analyze(shared.jobs(1).back());
-    return report.ranks[0].state + " " + report.ranks[1].state;
+    return name_of(report.ranks[0].state) + " " + name_of(report.ranks[1].state);
   };
   CHECK(states() == "running unknown");
   std::ofstream(shared.run(2) / gradblame::CommandEnd::kFileName)

@@ -96,7 +96,7 @@ TEST_CASE("a job in format 1 opens whole, and gives its diagnosis") {
   CHECK(report.ranks.size() == 2);
   CHECK(report.not_judged.empty());
   REQUIRE(report.findings.size() == 1);
-  CHECK(report.findings[0].cause.kind == "detach");
+  CHECK(report.findings[0].cause.kind == gradblame::CauseKind::Detach);
   const gradblame::Frame* blamed = report.findings[0].cause.site.location();
   REQUIRE(blamed != nullptr);
   CHECK(Contains("fake.detach()").checkWith(blamed->source.at(blamed->line).c_str()));

@@ -1,4 +1,4 @@
-#include "analyzer/wording.h"
+#include "analyzer/text/wording.h"
 
 #include <doctest/doctest.h>
 
@@ -6,7 +6,7 @@
 #include <random>
 #include <set>
 
-#include "analyzer/name_patterns.h"
+#include "analyzer/text/name_patterns.h"
 
 TEST_CASE("folded names stand for exactly the names that were folded") {
   std::mt19937 chance(3);

@@ -1,7 +1,7 @@
 #include <fmt/core.h>
 
 #include "analyzer/expectations/judge.h"
-#include "analyzer/wording.h"
+#include "analyzer/text/wording.h"
 #include "viz/ci/formats.h"
 #include "viz/ci/phrases.h"
 #include "viz/ci/repository.h"
@@ -35,8 +35,8 @@ std::string row_of(const JudgedFinding& judged) {
       anchor == nullptr
           ? ""
           : fmt::format("{}:{}", repository_path(judged.working_folder, anchor->file).string(), anchor->line);
-  return fmt::format("| {} | {} | {} | {} |\n", name_of(finding.severity), escaped(finding.kind), escaped(place),
-                     escaped(finding.message));
+  return fmt::format("| {} | {} | {} | {} |\n", name_of(finding.severity), escaped(name_of(finding.kind)),
+                     escaped(place), escaped(finding.message));
 }
 
 const bool kMarkdownAdded = add_format("markdown", [](const Job& job, const Report& report, const RenderOptions&) {

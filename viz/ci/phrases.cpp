@@ -5,8 +5,7 @@
 #include <algorithm>
 #include <map>
 
-#include "analyzer/expectations/kinds.h"
-#include "analyzer/wording.h"
+#include "analyzer/text/wording.h"
 #include "viz/text.h"
 
 namespace gradblame {
@@ -42,7 +41,9 @@ std::string scope_of(const Verdict& verdict) {
   return is_clean ? scope_sentences(verdict.checked, verdict.not_checked) : "";
 }
 
-std::string title_of(const Finding& finding) { return fmt::format("{}[{}]", name_of(finding.severity), finding.kind); }
+std::string title_of(const Finding& finding) {
+  return fmt::format("{}[{}]", name_of(finding.severity), name_of(finding.kind));
+}
 
 std::string sentence_of(const JudgedGap& judged) {
   const NotJudged& gap = judged.gap;
@@ -78,18 +79,19 @@ std::vector<std::pair<std::string, std::string>> side_notes_of(const Verdict& ve
     const Finding& finding = judged.finding;
     const bool is_allowed = judged.standing == Standing::Allowed;
     notes.emplace_back(
-        is_allowed ? fmt::format("allowed[{}]", finding.kind) : title_of(finding),
+        is_allowed ? fmt::format("allowed[{}]", name_of(finding.kind)) : title_of(finding),
         fmt::format("{} ({})", finding.message, is_allowed ? excuse_of(judged) : finding.cause.site.brief()));
   }
   for (const UnusedAllowance& unused : verdict.unused)
     notes.emplace_back("unused allowance", unused.mention.brief() + ": " + unused.message);
   for (const JudgedGap& judged : verdict.gaps) {
-    const bool is_acceptable = std::count(kAcceptableGaps.begin(), kAcceptableGaps.end(), judged.gap.kind) > 0;
+    const bool is_acceptable = can_be_accepted(judged.gap.kind);
     const bool offers = is_acceptable && !judged.accepted && verdict.outcome == Outcome::CouldNotJudge;
     notes.emplace_back(
         judged.accepted ? "not judged, and accepted" : "not judged",
         sentence_of(judged) +
-            (offers ? fmt::format(". To pass without it, set accept-not-judged = [\"{}\"]", judged.gap.kind) : ""));
+            (offers ? fmt::format(". To pass without it, set accept-not-judged = [\"{}\"]", name_of(judged.gap.kind))
+                    : ""));
   }
   return notes;
 }

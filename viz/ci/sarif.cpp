@@ -6,7 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "analyzer/expectations/judge.h"
-#include "analyzer/wording.h"
+#include "analyzer/text/wording.h"
 #include "viz/ci/formats.h"
 #include "viz/ci/phrases.h"
 #include "viz/ci/repository.h"
@@ -60,7 +60,7 @@ Json location(const std::string& folder, const Frame& frame) {
 
 Json result(const JudgedFinding& judged) {
   const Finding& finding = judged.finding;
-  Json json = {{"ruleId", finding.kind},
+  Json json = {{"ruleId", name_of(finding.kind)},
                {"level", name_of(finding.severity)},
                {"message", message(join(paragraphs_of(finding), "\n"))}};
   if (const Frame* anchor = anchor_of(finding))
@@ -71,8 +71,10 @@ Json result(const JudgedFinding& judged) {
     related.update({{"id", json["relatedLocations"].size() + 1}, {"message", message(evidence.label)}});
     json["relatedLocations"].push_back(related);
   }
-  json["properties"] = {
-      {"cause", finding.cause.kind}, {"parameters", finding.parameters}, {"ranks", finding.ranks}, {"job", judged.job}};
+  json["properties"] = {{"cause", name_of(finding.cause.kind)},
+                        {"parameters", finding.parameters},
+                        {"ranks", finding.ranks},
+                        {"job", judged.job}};
   return json;
 }
 
@@ -109,7 +111,7 @@ std::string render_sarif(const Verdict& verdict) {
   for (const JudgedFinding& judged : verdict.findings) {
     if (judged.standing == Standing::Allowed) continue;
     results.push_back(result(judged));
-    if (kinds.insert(judged.finding.kind).second) rules.push_back(rule(judged.finding.kind));
+    if (kinds.insert(name_of(judged.finding.kind)).second) rules.push_back(rule(name_of(judged.finding.kind)));
   }
   const Json run = {{"tool", {{"driver", {{"name", "gradblame"}, {"version", GRADBLAME_VERSION}, {"rules", rules}}}}},
                     {"invocations", Json::array({invocation(verdict)})},

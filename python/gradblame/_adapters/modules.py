@@ -148,7 +148,9 @@ class Modules:
             self._child_set(module, name, child)
         for child in unnumbered:
             self._describe(child, stack)
-        present = {name for table in ("_parameters", "_buffers", "_modules") for name in fields.get(table, ())}
+        # A scripted module's tables cannot be iterated over.
+        tables = (fields.get(table, {}) for table in ("_parameters", "_buffers", "_modules"))
+        present = {name for table in tables for name, _ in table.items()}
         for name in known.members.keys() - present - known.sharded:
             del known.members[name]
             self._native.emit(Kind.PARAMETER, name, known.number, stack=stack)

@@ -1,0 +1,50 @@
+#include "analyzer/advice/settings.h"
+
+#include <fmt/core.h>
+
+#include "analyzer/model/terms.h"
+
+namespace gradblame {
+namespace {
+
+enum class Framework : uint8_t { None, Lightning, Fabric, Trainer, Accelerate };
+
+Framework framework_of(const Code& code, StackId stack) {
+  if (code.has_file(stack, "/transformers/trainer.py")) return Framework::Trainer;
+  if (code.has_file(stack, "/accelerate/accelerator.py")) return Framework::Accelerate;
+  if (code.has_file(stack, "lightning/trainer/") || code.has_file(stack, "lightning/pytorch/trainer/"))
+    return Framework::Lightning;
+  if (code.has_file(stack, "fabric/strategies/")) return Framework::Fabric;
+  return Framework::None;
+}
+
+std::string setting(const Process& process, StackId wrapped_at, std::string_view option, bool value) {
+  const std::string argument = std::string(option) + say(process, value ? "{on}" : "{off}");
+  switch (framework_of(process.code, wrapped_at)) {
+    case Framework::Trainer:
+      return fmt::format("TrainingArguments(ddp_{})", argument);
+    case Framework::Accelerate:
+      return fmt::format("Accelerator(kwargs_handlers=[DistributedDataParallelKwargs({})])", argument);
+    case Framework::Lightning:
+      if (option == "find_unused_parameters")
+        return value ? "Trainer(strategy=\"ddp_find_unused_parameters_true\")" : "Trainer(strategy=\"ddp\")";
+      return fmt::format("Trainer(strategy=DDPStrategy({}))", argument);
+    case Framework::Fabric:
+      return fmt::format("Fabric(strategy=DDPStrategy({}))", argument);
+    case Framework::None:
+      break;
+  }
+  return say(process, "{0} where the {wrapper} is built, {1}", {argument, process.site(wrapped_at).brief()});
+}
+
+}  // namespace
+
+std::string find_unused_setting(const Process& process, StackId wrapped_at, bool value) {
+  return setting(process, wrapped_at, "find_unused_parameters", value);
+}
+
+std::string broadcast_buffers_setting(const Process& process, StackId wrapped_at) {
+  return setting(process, wrapped_at, "broadcast_buffers", false);
+}
+
+}  // namespace gradblame

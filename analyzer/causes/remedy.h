@@ -1,0 +1,62 @@
+// What would mend a lost gradient. advice/remedies.cpp has the words.
+#pragma once
+
+#include <cstdint>
+
+namespace gradblame {
+
+enum class Remedy : uint8_t {
+  None,
+  // A value left torch.
+  StackTensors,
+  UseTorchOps,
+  UseTorchMath,
+  PassTensors,
+  KeepTensorInLoss,
+  KeepHistoryOfCopy,
+  // It was detached.
+  RemoveDetach,
+  LendWeights,
+  DropParameter,
+  KeepVariables,
+  DropData,
+  WriteWithoutData,
+  TrainOriginal,
+  // Grad mode was off.
+  SwitchGradOn,
+  Reparameterize,
+  RemoveDecorator,
+  UseBlock,
+  MakeConditionTrue,
+  LeaveBlockBeforeYield,
+  MoveOutOfBlock,
+  DisableAutocastCache,
+  // An autograd.Function stood in the way.
+  NonReentrant,
+  NonReentrantInTrainer,
+  NonReentrantInTransformers,
+  PassToFunction,
+  ReturnGradient,
+  // An op has no derivative.
+  WeighByTopk,
+  UseScores,
+  StayFloating,
+  RelaxSampling,
+  UseSmoothOp,
+  KeepLocalSlot,
+  UseDifferentiableCollective,
+  FindOpWithoutDerivative,
+  // Nothing was cut.
+  KeepOldParameter,
+  LeaveTrainable,
+  UseResult,
+  UseResultItself,
+  AddToInputs,
+  UseInForward,
+  KeepOnBothSides,
+  KeepModelInGraph,
+  ComputeLossFromModel,
+  RunEager,
+};
+
+}  // namespace gradblame

@@ -1,0 +1,248 @@
+#include "analyzer/causes/unread.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cctype>
+
+#include "analyzer/causes/copies.h"
+#include "analyzer/causes/other_cuts.h"
+#include "analyzer/control/branch.h"
+
+namespace gradblame {
+namespace {
+
+constexpr size_t kMostGraphs = 12;
+
+// Equal for the same parameter of numbered siblings, such as experts.
+std::string family_of(std::string name) {
+  std::erase_if(name, [](char letter) { return std::isdigit(static_cast<unsigned char>(letter)) != 0; });
+  return name;
+}
+
+// These are put around a layer long after the line that built it.
+bool is_added_by_a_policy(const Module& module) {
+  return module.type == "FullyShardedDataParallel" || module.type == "CheckpointWrapper";
+}
+
+class UnreadExplainer {
+ public:
+  UnreadExplainer(const Job& job, const Forward& forward, size_t backward, const ParameterList& unread)
+      : job_(job),
+        forward_(forward),
+        graph_(forward.graph()),
+        process_(graph_.process()),
+        backward_(backward),
+        coverage_(process_, graph_.node(forward.first_of_model()).ordinal, process_.backwards[backward].begin) {
+    const std::set<ParameterId> idle(unread.begin(), unread.end());
+    for (ParameterId id = 0; id < process_.parameters.size(); ++id) {
+      const Parameter& parameter = process_.parameters[id];
+      if (idle.contains(id) || (parameter.gradients == 0 && forward.reads(id).empty())) continue;
+      used_families_.insert(family_of(parameter.name));
+      for (ModuleId module = parameter.module; module != 0 && used_.insert(module).second;)
+        module = process_.module(module).parent;
+    }
+  }
+
+  std::vector<LostGradient> explain(const ParameterList& unread) {
+    ParameterList never_taken;
+    for (const ParameterId id : unread) {
+      if (!add_to_branch(id) && !add_to_copy(id)) never_taken.push_back(id);
+    }
+    for (const ParameterId id : never_taken) {
+      const auto sibling = family_groups_.find(family_of(process_.parameters[id].name));
+      groups_[sibling != family_groups_.end() ? sibling->second : never_called(id)].parameters.push_back(id);
+    }
+    return std::move(groups_);
+  }
+
+ private:
+  size_t group_for(LostGradient group) {
+    const auto [known, is_new] = groups_by_line_.try_emplace(key_of(group.cut.cause), groups_.size());
+    if (is_new) groups_.push_back(std::move(group));
+    return known->second;
+  }
+
+  bool add_to_branch(ParameterId id) {
+    const std::optional<Taker> taker = find_taker(job_, process_, backward_, id);
+    if (!taker) return false;
+    const std::string family = family_of(process_.parameters[id].name);
+    const std::pair key{taker->process, taker->backward};
+    if (!reads_.contains(key)) {
+      if (reads_.size() >= kMostGraphs && family_groups_.contains(family)) return false;
+      reads_[key] = first_reads(ValueGraph::leading_to(*taker->process, taker->backward), taker->backward);
+    }
+    const StackId read = reads_.at(key)[taker->parameter];
+    if (read == 0 && taker->process->backwards[taker->backward].failed()) return false;
+    const auto [known, is_new] = groups_by_read_.try_emplace({taker->process, taker->process->code.location(read)});
+    if (is_new) known->second = group_for(skipped(*taker, read));
+    groups_[known->second].parameters.push_back(id);
+    family_groups_[family] = known->second;
+    return true;
+  }
+
+  bool add_to_copy(ParameterId id) {
+    const Cut* cut = forward_.all_reads(id).empty() ? nullptr : copies_.cut_of(id);
+    if (cut != nullptr) groups_[group_for({.cut = *cut, .reaches_loss = true})].parameters.push_back(id);
+    return cut != nullptr;
+  }
+
+  LostGradient skipped(const Taker& taker, StackId read) const {
+    const Branch branch = find_branch(*taker.process, read, coverage_);
+    LostGradient group{.condition = branch.guard ? &branch.guard->header->condition : nullptr};
+    group.cut.cause = {CauseKind::Branch,
+                       branch.guard ? "This condition left them out" : "This call did not run for them", branch.site};
+    group.cut.remedy = Remedy::KeepOnBothSides;
+    const std::string where = taker.process == &process_ ? "" : fmt::format("rank {}, ", taker.process->rank);
+    const Site call = taker.process->site(read);
+    if (read != 0 && call.brief() != branch.site.brief()) {
+      group.cut.story.push_back({"taken",
+                                 fmt::format("At another time ({}step {}) they were read here", where,
+                                             taker.process->backwards[taker.backward].step),
+                                 call});
+    }
+    for (const Site& other : branch.other_guards)
+      group.cut.story.push_back({"guard", "This condition also guards the call", other});
+    return group;
+  }
+
+  bool is_idle(ModuleId module) const { return module != 0 && !used_.contains(module) && !coverage_.entered(module); }
+
+  // Where the idle module, `height` levels above the parameter, was built. A part of a deep copy was built where its
+  // original was.
+  StackId creation_of(ParameterId id, size_t height) {
+    const Parameter& parameter = process_.parameters[id];
+    ModuleId idle = 0, owner = parameter.module;
+    for (size_t level = 0; level < height; ++level) idle = std::exchange(owner, process_.module(owner).parent);
+    const ParameterId original = original_of(graph_, id);
+    if (original < id && process_.code.has_file(process_.module(owner).built_at, "/copy.py"))
+      return creation_of(original, height);
+    if (process_.module(idle).built_at != 0) return process_.module(idle).built_at;
+    const NodeId maker = graph_.maker_of(parameter.tensor);
+    const bool is_converted = maker != kNone && process_.code.is_inside(graph_.node(maker).stack, "/modules/module.py");
+    if (maker != kNone && !is_converted) return graph_.node(maker).stack;
+    if (made_trainable_at_.empty()) {
+      process_.trace.visit_landmarks_of({Kind::RequiresGrad}, [&](Ordinal, const Event& event) {
+        if (!event.inputs.empty() && process_.meaning(event.inputs[0].id) != nullptr)
+          made_trainable_at_.try_emplace(event.inputs[0].id, event.stack);
+      });
+    }
+    const StackId made = made_trainable_at_[parameter.tensor];
+    return process_.code.call(made).file.ends_with("/nn/parameter.py") && !is_converted ? made : parameter.declared_at;
+  }
+
+  // A line that names the attribute in a method of its owner which ran, behind a condition.
+  std::optional<Branch> guard_of(ModuleId owner, const std::string& name) {
+    if (methods_.empty()) {
+      std::set<StackId> seen;
+      for (NodeId id = forward_.first_of_model(); id < forward_.end(); ++id) {
+        for (StackId stack = graph_.node(id).stack; stack != 0 && seen.insert(stack).second;
+             stack = process_.code.caller(stack)) {
+          const Call call = process_.code.call(stack);
+          if (call.origin != Origin::Torch) methods_[call.module].try_emplace(call.function, call);
+        }
+      }
+    }
+    const std::string attribute = name.substr(name.find_last_of("./") + 1);
+    for (const auto& [function, call] : methods_[owner]) {
+      const ControlFlow flow(process_.code, call);
+      const std::set<uint32_t>* ran = coverage_.lines(Coverage::key_of(process_, call));
+      const std::optional<Guard> method = flow.function_around(call.line);
+      if (ran == nullptr || !method || method->header->targets.empty()) continue;
+      const auto names_it = [&](const syntax::Access& read) {
+        return read.variable == method->header->targets[0].variable && !read.attributes.empty() &&
+               read.attributes[0] == attribute;
+      };
+      for (const Statement& statement : flow.statements_in(*method)) {
+        if (std::ranges::none_of(statement.value.reads, names_it)) continue;
+        if (const std::vector<Guard> guards = flow.guards(statement.first, *ran); !guards.empty())
+          return branch_from(process_, call, {guards[0]});
+      }
+    }
+    return std::nullopt;
+  }
+
+  void tell_other_uses(ParameterId id, ModuleId idle, LostGradient& group) {
+    const Parameter& parameter = process_.parameters[id];
+    const std::optional<Branch> guard = idle != 0 ? guard_of(process_.module(idle).parent, process_.module(idle).path)
+                                                  : guard_of(parameter.module, parameter.name);
+    if (guard) group.cut.story.push_back({"guard", "This condition keeps the forward from using it", guard->site});
+    const bool depends_on_batch =
+        guard && guard->guard && !guard->guard->header->condition.reads_attribute({"training"});
+    group.may_be_used_later = depends_on_batch || used_families_.contains(family_of(parameter.name));
+    for (const Hop& hop : forward_.all_reads(id)) {
+      const ValueNode& node = graph_.node(hop.node);
+      if (node.barrier != Barrier::GradOff || !is_in_forward(process_.code, node.stack)) continue;
+      group.cut.story.push_back({"taken", "Only a pass without gradients reads it, here", process_.site(node.stack)});
+      break;
+    }
+  }
+
+  size_t never_called(ParameterId id) {
+    ModuleId idle = 0;
+    size_t height = 0, level = 0;
+    for (ModuleId module = process_.parameters[id].module; is_idle(module); module = process_.module(module).parent) {
+      ++level;
+      if (is_added_by_a_policy(process_.module(module))) continue;
+      idle = module;
+      height = level;
+    }
+    const auto [known, is_new] = groups_by_creation_.try_emplace(creation_of(id, height));
+    if (!is_new) return known->second;
+    LostGradient group;
+    group.cut.cause = {CauseKind::NeverCalled,
+                       idle != 0
+                           ? fmt::format("`{}` is built here, and training never calls it", process_.module_label(idle))
+                           : "It is created here, and training never reads it",
+                       process_.site(known->first)};
+    group.cut.remedy = Remedy::UseInForward;
+    tell_other_uses(id, idle, group);
+    if (process_.unobserved.contains("compiled")) {
+      group.cut.cause = {.label = "No op that was seen reads them, but a compiled region hides its ops"};
+      group.cut.remedy = Remedy::RunEager;
+    }
+    return known->second = group_for(std::move(group));
+  }
+
+  const Job& job_;
+  const Forward& forward_;
+  const ValueGraph& graph_;
+  const Process& process_;
+  size_t backward_;
+  Coverage coverage_;
+  RepeatedCopies copies_{process_};
+  std::map<TensorId, StackId> made_trainable_at_;
+  std::set<ModuleId> used_;
+  std::set<std::string> used_families_;
+  std::map<ModuleId, std::map<std::string_view, Call>> methods_;
+  std::map<StackId, size_t> groups_by_creation_;
+  std::map<std::pair<const Process*, size_t>, std::vector<StackId>> reads_;
+  std::vector<LostGradient> groups_;
+  std::map<std::string, size_t> groups_by_line_, family_groups_;
+  std::map<std::pair<const Process*, StackId>, size_t> groups_by_read_;
+};
+
+}  // namespace
+
+std::optional<Taker> find_taker(const Job& job, const Process& own, size_t backward, ParameterId id) {
+  const Parameter& parameter = own.parameters[id];
+  if (parameter.gradients > 0)
+    return Taker{&own, parameter.last_gradient < backward ? parameter.last_gradient : parameter.first_gradient, id};
+  for (const auto& process : job.processes) {
+    const std::optional<ParameterId> same = process->parameter_named(parameter.name);
+    if (same && process->parameters[*same].gradients > 0)
+      return Taker{process.get(), process->parameters[*same].first_gradient, *same};
+  }
+  // A later backward that failed may have stopped before it came to the parameter.
+  if (backward + 1 < own.backwards.size() && own.backwards.back().failed())
+    return Taker{&own, own.backwards.size() - 1, id};
+  return std::nullopt;
+}
+
+std::vector<LostGradient> explain_unread(const Job& job, const Forward& forward, size_t backward,
+                                         const ParameterList& unread) {
+  if (unread.empty() || forward.end() == 0) return {};
+  return UnreadExplainer(job, forward, backward, unread).explain(unread);
+}
+
+}  // namespace gradblame

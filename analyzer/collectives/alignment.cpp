@@ -1,0 +1,182 @@
+#include "analyzer/collectives/alignment.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <map>
+
+#include "analyzer/text/wording.h"
+
+namespace gradblame {
+namespace {
+
+std::string_view op_of(const Process& process, const Collective& call) {
+  return short_op_name(process.trace.text(call.op));
+}
+
+// The members of these may rightly pass different amounts.
+bool sizes_may_differ(std::string_view op) {
+  return contains(op, "alltoall") || op.starts_with("gather") || op.starts_with("scatter");
+}
+
+bool can_pair(const Process& one, const Collective& left, const Process& other, const Collective& right) {
+  const std::string_view op = op_of(one, left);
+  if (op == "send" || op == "recv_") return true;
+  return op == op_of(other, right) && left.peer == right.peer && (left.bytes == right.bytes || sizes_may_differ(op));
+}
+
+// One rank may hold its model in a further module, such as a moving average, which gives the names a prefix there.
+bool same_parameter(const Process& one, ParameterId our, const Process& other, ParameterId their) {
+  const auto is_prefixed = [](const Process& owner, const std::string& longer, const std::string& shorter) {
+    return (longer.ends_with("." + shorter) || longer.ends_with("/" + shorter)) && !owner.parameter_named(shorter);
+  };
+  const std::string &left = one.parameters[our].name, &right = other.parameters[their].name;
+  return left == right || is_prefixed(one, left, right) || is_prefixed(other, right, left);
+}
+
+// Compares what two calls carry by name, once for each pair of lists.
+class PayloadComparer {
+ public:
+  bool differ(const Process& one, const Collective& left, const Process& other, const Collective& right) {
+    if (left.payload == 0 || right.payload == 0) return false;
+    const auto [known, is_new] = known_.try_emplace({&one, left.payload, &other, right.payload});
+    if (is_new) {
+      const ParameterList &ours = one.list(left.payload), &theirs = other.list(right.payload);
+      known->second =
+          !std::equal(ours.begin(), ours.end(), theirs.begin(), theirs.end(),
+                      [&](ParameterId our, ParameterId their) { return same_parameter(one, our, other, their); });
+    }
+    return known->second;
+  }
+
+ private:
+  std::map<std::tuple<const Process*, ListId, const Process*, ListId>, bool> known_;
+};
+
+std::string_view common_name(std::string_view op) {
+  for (const auto& [stem, name] : {std::pair{"allreduce", "all_reduce"},
+                                   {"allgather", "all_gather"},
+                                   {"reduce_scatter", "reduce_scatter"},
+                                   {"alltoall", "all_to_all"}}) {
+    if (contains(op, stem)) return name;
+  }
+  return op.substr(0, op.find_last_not_of('_') + 1);
+}
+
+Lane& lane_of(Channel& channel, const Process& process) {
+  if (channel.lanes.empty() || channel.lanes.back().process != &process) channel.lanes.push_back({&process});
+  return channel.lanes.back();
+}
+
+std::optional<Mismatch> find_mismatch(const Channel& channel, bool compares_payloads) {
+  const Lane& longest =
+      *std::max_element(channel.lanes.begin(), channel.lanes.end(),
+                        [](const Lane& left, const Lane& right) { return left.count() < right.count(); });
+  PayloadComparer payloads;
+  for (size_t index = 0; index < longest.calls.size(); ++index) {
+    const uint64_t number = longest.numbers[index];
+    const Collective& reference = *longest.calls[index];
+    std::optional<Mismatch::Type> type;
+    for (const Lane& lane : channel.lanes) {
+      const Collective* call = lane.call_number(number);
+      if (call == nullptr) {
+        if (number >= lane.count() && !type && lane.process->trace.cut_short().empty())
+          type = Mismatch::Type::Unanswered;
+      } else if (!can_pair(*longest.process, reference, *lane.process, *call)) {
+        return Mismatch{Mismatch::Type::Different, &channel, number};
+      } else if (compares_payloads && payloads.differ(*longest.process, reference, *lane.process, *call)) {
+        type = Mismatch::Type::Crossed;
+      }
+    }
+    if (type) return Mismatch{*type, &channel, number};
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+const Collective* Lane::call_number(uint64_t number) const {
+  if (number < numbers.size() && numbers[number] == number) return calls[number];
+  const auto found = std::lower_bound(numbers.begin(), numbers.end(), number);
+  return found != numbers.end() && *found == number ? calls[static_cast<size_t>(found - numbers.begin())] : nullptr;
+}
+
+std::vector<Channel> channels_of(const Job& job) {
+  std::map<std::string, Channel> channels;
+  std::map<std::pair<std::string, int>, const Process*> members;
+  std::set<std::string> unordered_groups;
+  for (const auto& process : job.processes) {
+    std::map<uint32_t, uint64_t> direct_calls;
+    for (const auto& [id, group] : process->groups) members[{group.key, group.rank}] = process.get();
+    for (const Collective& call : process->collectives) {
+      const Group& group = process->groups.at(call.group);
+      const std::string_view op = op_of(*process, call);
+      const bool is_direct = op == "send" || op.starts_with("recv");
+      direct_calls[call.group] += is_direct ? 1 : 0;
+      if (op == "recv_any_source_" || (is_direct && process->has_gaps)) unordered_groups.insert(group.key);
+      const std::string key = !is_direct     ? group.key
+                              : op == "send" ? fmt::format("{}|{}>{}", group.key, group.rank, call.peer)
+                                             : fmt::format("{}|{}>{}", group.key, call.peer, group.rank);
+      Channel& channel = channels.try_emplace(key, Channel{key, is_direct ? 2 : group.size, is_direct}).first->second;
+      Lane& lane = lane_of(channel, *process);
+      lane.numbers.push_back(is_direct ? lane.calls.size() : call.number - direct_calls[call.group]);
+      lane.calls.push_back(&call);
+    }
+  }
+  std::vector<Channel> found;
+  for (auto& [key, channel] : channels) {
+    const std::string group = key.substr(0, key.find('|'));
+    if (unordered_groups.contains(group) && (channel.is_point_to_point || channel.lanes[0].process->has_gaps)) continue;
+    // A member that never called is known only where the group is the whole job, or from its other calls.
+    std::vector<const Process*> expected;
+    if (channel.is_point_to_point) {
+      const size_t arrow = key.rfind('>');
+      for (const int rank : {std::stoi(key.substr(key.rfind('|') + 1)), std::stoi(key.substr(arrow + 1))}) {
+        if (members.contains({group, rank})) expected.push_back(members.at({group, rank}));
+      }
+    } else if (channel.size == job.world_size()) {
+      for (const auto& process : job.processes) expected.push_back(process.get());
+    }
+    std::set<const Process*> present;
+    for (const Lane& lane : channel.lanes) present.insert(lane.process);
+    for (const Process* process : expected) {
+      if (present.insert(process).second) channel.lanes.push_back({process});
+    }
+    found.push_back(std::move(channel));
+  }
+  return found;
+}
+
+std::optional<Mismatch> first_mismatch(const Channel& channel) {
+  return find_mismatch(channel, !channel.is_point_to_point);
+}
+
+std::optional<Mismatch> first_stop(const Channel& channel) { return find_mismatch(channel, false); }
+
+std::string signature_of(const Process& process, const Collective& call) {
+  const std::string_view op = op_of(process, call);
+  return fmt::format("{} {} {} {}", op, sizes_may_differ(op) ? 0 : call.bytes, call.peer,
+                     join(process.names(process.list(call.payload)), " "));
+}
+
+bool is_buffer_broadcast(const Process& process, const Collective& call) {
+  return call.payload == 0 && common_name(op_of(process, call)) == "broadcast" &&
+         process.code.call(call.stack).function.ends_with("broadcast_coalesced");
+}
+
+std::string describe_call(const Process& process, const Collective& call) {
+  const std::string name(common_name(op_of(process, call)));
+  if (call.payload != 0) {
+    std::vector<std::string> all;
+    for (const Parameter& parameter : process.parameters) {
+      if (!parameter.is_buffer) all.push_back(parameter.name);
+    }
+    const std::string_view purpose = call.purpose != 0 ? process.trace.text(call.purpose) : "gradients";
+    return fmt::format("{} of the {} of {}", name, purpose,
+                       listed(fold_names(process.names(process.list(call.payload)), all), 3));
+  }
+  if (is_buffer_broadcast(process, call)) return "broadcast of DDP's buffers";
+  return call.bytes == 0 ? name : fmt::format("{} of {}", name, counted(call.bytes, "byte"));
+}
+
+}  // namespace gradblame

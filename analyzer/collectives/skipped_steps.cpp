@@ -1,0 +1,73 @@
+#include "analyzer/collectives/skipped_steps.h"
+
+#include <algorithm>
+
+#include "analyzer/control/parting.h"
+#include "analyzer/graph/value_graph.h"
+
+namespace gradblame {
+namespace {
+
+constexpr size_t kMostRoundsTried = 32;
+
+// The op that made the stand-in for the loss, before any scaling for accumulation or mixed precision.
+NodeId origin_of_loss(const ValueGraph& graph, NodeId backward) {
+  NodeId origin = kNone;
+  for (NodeId id = backward; !graph.inputs(id).empty() && graph.inputs(id)[0].from != kNone;) {
+    if (origin != kNone && !graph.carries(id, graph.inputs(id)[0])) break;
+    origin = id = graph.inputs(id)[0].from;
+  }
+  return origin;
+}
+
+}  // namespace
+
+Stretch stretch_to(const Lane& lane, uint64_t number, const Collective* call) {
+  const Collective* agreed = number > 0 ? lane.call_number(number - 1) : nullptr;
+  return {lane.process, agreed != nullptr ? agreed->ordinal : 1,
+          call != nullptr ? call->ordinal : lane.process->trace.end(), call != nullptr ? call->stack : 0};
+}
+
+// The skipper ran more than the taker between two calls back then.
+std::optional<Skip> find_earlier_skip(const Lane& taker, const Lane& skipper, uint64_t end) {
+  std::vector<std::pair<int64_t, uint64_t>> surpluses;
+  for (uint64_t number = 1; number < std::min({end, taker.count(), skipper.count()}); ++number) {
+    const Collective *ours = taker.call_number(number), *theirs = skipper.call_number(number);
+    if (ours == nullptr || theirs == nullptr || taker.call_number(number - 1) == nullptr ||
+        skipper.call_number(number - 1) == nullptr)
+      continue;
+    const auto surplus = static_cast<int64_t>(theirs->ordinal - skipper.call_number(number - 1)->ordinal) -
+                         static_cast<int64_t>(ours->ordinal - taker.call_number(number - 1)->ordinal);
+    if (surplus > 0) surpluses.emplace_back(-surplus, number);
+  }
+  std::sort(surpluses.begin(), surpluses.end());
+  surpluses.resize(std::min(surpluses.size(), kMostRoundsTried));
+  std::sort(surpluses.begin(), surpluses.end(),
+            [](const auto& left, const auto& right) { return left.second < right.second; });
+  for (const auto& [surplus, number] : surpluses) {
+    const auto branch = find_skipped_round(stretch_to(taker, number, taker.call_number(number)),
+                                           stretch_to(skipper, number, skipper.call_number(number)));
+    if (branch) return Skip{*branch, number};
+  }
+  return std::nullopt;
+}
+
+std::optional<Skip> find_empty_backward(const Lane& taker, const Lane& skipper) {
+  const Process& process = *skipper.process;
+  for (size_t index = 0; index < process.backwards.size() && index < taker.process->backwards.size(); ++index) {
+    const Backward &empty = process.backwards[index], &full = taker.process->backwards[index];
+    if (!empty.completed() || empty.reached != 0 || full.reached == 0) continue;
+    const ValueGraph graph = ValueGraph::leading_to(process, index);
+    const std::vector<NodeId> losses = graph.losses(empty);
+    const NodeId made = losses.empty() ? kNone : origin_of_loss(graph, losses[0]);
+    if (made == kNone) return std::nullopt;
+    const Coverage usual(*taker.process, index > 0 ? taker.process->backwards[index - 1].end : 1, full.begin);
+    const auto next = std::find_if(skipper.calls.begin(), skipper.calls.end(),
+                                   [&](const Collective* call) { return call->ordinal > empty.end; });
+    return Skip{find_branch(process, graph.node(made).stack, usual),
+                static_cast<uint64_t>(next - skipper.calls.begin())};
+  }
+  return std::nullopt;
+}
+
+}  // namespace gradblame

@@ -1,0 +1,63 @@
+#include "analyzer/control/branch.h"
+
+#include <unordered_set>
+
+namespace gradblame {
+
+Coverage::Coverage(const Process& process, Ordinal first, Ordinal last) {
+  std::unordered_set<StackId> seen;
+  process.trace.visit(first, last, [&](Ordinal, const Event& event) {
+    if (event.kind != Kind::Op && event.kind != Kind::Function && event.kind != Kind::Collective &&
+        event.kind != Kind::BackwardBegin)
+      return;
+    for (StackId stack = event.stack; stack != 0 && seen.insert(stack).second; stack = process.code.caller(stack)) {
+      const Call call = process.code.call(stack);
+      const bool is_set_up =
+          call.origin == Origin::Torch ? !call.function.ends_with("forward") : call.function.ends_with("__init__");
+      if (!is_set_up) modules_.insert(call.module);
+      if (call.origin != Origin::Torch) lines_[key_of(process, call)].insert(call.line);
+    }
+  });
+}
+
+std::string Coverage::key_of(const Process& process, const Call& call) {
+  return std::string(call.file.substr(call.file.rfind('/') + 1)).append("|").append(call.function).append("|") +
+         process.module(call.module).path;
+}
+
+const std::set<uint32_t>* Coverage::lines(const std::string& key) const {
+  const auto found = lines_.find(key);
+  return found == lines_.end() ? nullptr : &found->second;
+}
+
+Branch branch_from(const Process& taker, const Call& call, const std::vector<Guard>& guards) {
+  if (guards.empty()) return {.site = taker.site(call.stack)};
+  Branch branch{taker.site_at_line(call.stack, guards[0].line), guards[0]};
+  for (size_t index = 1; index < guards.size(); ++index)
+    branch.other_guards.push_back(taker.site_at_line(call.stack, guards[index].line));
+  return branch;
+}
+
+Branch find_branch(const Process& taker, StackId taken, const Coverage& skipper) {
+  const std::vector<Call> calls = taker.code.own_calls(taken);
+  if (calls.empty()) return {};
+  size_t shared = calls.size() - 1;
+  while (shared > 0 && skipper.lines(Coverage::key_of(taker, calls[shared])) == nullptr) --shared;
+  // A function that returns before its first op looks as if it was never called, so the inner ones are tried too.
+  for (size_t depth = shared; depth < calls.size(); ++depth) {
+    const ControlFlow flow(taker.code, calls[depth]);
+    std::set<uint32_t> ran;
+    if (const auto* lines = skipper.lines(Coverage::key_of(taker, calls[depth]))) {
+      for (const uint32_t line : *lines) ran.insert(flow.statement_line(line));
+    }
+    const bool call_ran = ran.contains(flow.statement_line(calls[depth].line));
+    const std::vector<Guard> guards = flow.guards(calls[depth].line, ran);
+    if (!guards.empty()) return branch_from(taker, calls[depth], guards);
+    if (call_ran && depth + 1 < calls.size() && calls[depth + 1].module != 0 &&
+        calls[depth + 1].module != calls[depth].module)
+      break;
+  }
+  return branch_from(taker, calls[shared], {});
+}
+
+}  // namespace gradblame

@@ -1,0 +1,38 @@
+// Finds the condition that made one execution leave out a call that another made.
+#pragma once
+
+#include <map>
+#include <set>
+#include <string>
+
+#include "analyzer/control/control_flow.h"
+#include "analyzer/model/process.h"
+
+namespace gradblame {
+
+// The lines that ran in a stretch of a process, by function and module. Its keys compare across processes.
+class Coverage {
+ public:
+  Coverage(const Process& process, Ordinal first, Ordinal last);
+
+  static std::string key_of(const Process& process, const Call& call);
+  const std::set<uint32_t>* lines(const std::string& key) const;
+  bool entered(ModuleId module) const { return modules_.contains(module); }
+
+ private:
+  std::map<std::string, std::set<uint32_t>> lines_;
+  std::set<ModuleId> modules_;
+};
+
+struct Branch {
+  Site site{};  // The guard, or the guarded call if none is found.
+  std::optional<Guard> guard{};
+  std::vector<Site> other_guards{};  // Conditions that the trace cannot rule out.
+};
+
+Branch branch_from(const Process& taker, const Call& call, const std::vector<Guard>& guards);
+
+// `taken` is a stack of `taker` that the execution covered by `skipper` did not reach.
+Branch find_branch(const Process& taker, StackId taken, const Coverage& skipper);
+
+}  // namespace gradblame

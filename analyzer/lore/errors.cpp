@@ -1,0 +1,55 @@
+#include "analyzer/lore/errors.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "analyzer/text/wording.h"
+
+namespace gradblame {
+namespace {
+
+std::vector<std::string_view> phrases_of(TorchError error) {
+  switch (error) {
+    case TorchError::AboutAPeer:
+      return {"gloo",
+              "Gloo",
+              "NCCL",
+              "DistNetworkError",
+              "DistBackendError",
+              "DistStoreError",
+              "by peer",
+              "Timed out waiting",
+              "timeout caused pair closure",
+              "monitoredBarrier"};
+    case TorchError::OutOfMemory:
+      return {"OutOfMemory", "MemoryError", "can't allocate memory"};
+    case TorchError::NoGradFn:
+      return {"does not require grad and does not have a grad_fn"};
+    case TorchError::GraphFreed:
+      return {"backward through the graph a second time"};
+    case TorchError::Overwritten:
+      return {"modified by an inplace"};
+    case TorchError::ReadyTwice:
+      return {"mark a variable ready only once"};
+    case TorchError::ReductionUnfinished:
+      return {"finished reduction"};
+    case TorchError::GraphChanged:
+      return {"graph has changed"};
+    case TorchError::MixedRequiresGrad:
+      return {"uniform `requires_grad`"};
+    case TorchError::RequiresGradChanged:
+      return {"_post_backward_hook_state", "requires_grad"};
+    case TorchError::SecondRoot:
+      return {"`_is_root` should not", "already been lazily initialized"};
+  }
+  return {};
+}
+
+}  // namespace
+
+bool tells_of(std::string_view message, TorchError error) {
+  return !message.empty() &&
+         std::ranges::any_of(phrases_of(error), [&](std::string_view phrase) { return contains(message, phrase); });
+}
+
+}  // namespace gradblame

@@ -1,0 +1,75 @@
+#include "analyzer/lore/ops.h"
+
+#include <set>
+
+namespace gradblame::ops {
+
+using Names = std::set<std::string_view>;
+
+bool ignores_values(std::string_view op, bool of_first_operand) {
+  static const Names of_first = {
+      "zeros_like",   "ones_like", "empty_like", "full_like", "rand_like", "randn_like",
+      "randint_like", "new_zeros", "new_ones",   "new_empty", "new_full",  "new_empty_strided",
+      "zero_",        "fill_",     "normal_",    "uniform_",  kSetData};
+  static const Names of_others = {"type_as", "view_as", "expand_as", "reshape_as", "to", "resize_as_"};
+  return op == kShallowCopyCheck || op == "is_same_size" || (of_first_operand ? of_first : of_others).contains(op);
+}
+
+// numpy() and tolist() dispatch nothing of their own, but both end in resolve_neg.
+bool leaves_torch(std::string_view op) { return op == "item" || op == "_local_scalar_dense" || op == "resolve_neg"; }
+
+bool is_statistic(std::string_view op) {
+  static const Names names = {"max",  "amax", "min", "amin",     "abs",
+                              "norm", "std",  "var", "quantile", "linalg_vector_norm"};
+  return names.contains(op);
+}
+
+bool is_loss(std::string_view op) {
+  return op.ends_with("_loss") || op == "kl_div" || op.starts_with("binary_cross_entropy");
+}
+
+bool only_reshapes(std::string_view op) {
+  static const Names names = {"alias",     "contiguous", "expand",  "flatten", "permute", "reshape",
+                              "select",    "slice",      "squeeze", "t",       "to",      "transpose",
+                              "unflatten", "unsqueeze",  "view",    "view_as"};
+  return names.contains(op);
+}
+
+bool only_moves_values(std::string_view op) {
+  static const Names names = {"cat",
+                              "stack",
+                              "flatten_dense_tensors",
+                              "clone",
+                              "detach",
+                              "data",
+                              "copy_",
+                              "narrow",
+                              "div",
+                              "div_",
+                              "mul",
+                              "mul_",
+                              "sub",
+                              "sub_",
+                              "add",
+                              "add_",
+                              "neg",
+                              "half",
+                              "float",
+                              "_foreach_copy_",
+                              "_foreach_div_",
+                              "pad",
+                              "constant_pad_nd",
+                              "sign",
+                              "coalesce"};
+  return only_reshapes(op) || names.contains(op);
+}
+
+bool passes_gradient_through(std::string_view function) {
+  return function == "_DDPSink" || function == "RegisterPostBackwardFunction" || function == "BackwardHookFunction";
+}
+
+bool is_reentrant_checkpoint(std::string_view function) {
+  return function == "CheckpointFunction" || function == "_CheckpointFunction";
+}
+
+}  // namespace gradblame::ops

@@ -1,0 +1,114 @@
+// What the analyzer concludes, as plain values that need no trace to be shown.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "analyzer/report/kinds.h"
+
+namespace gradblame {
+
+enum class Origin : uint8_t { User, Library, Torch };  // Torch includes gradblame and Python's own library.
+
+struct Frame {
+  std::string file;  // Relative to the program's working folder where it lies below it.
+  std::string function;
+  std::string module;  // The path of the module that this is a method of.
+  uint32_t line = 0, end_line = 0;
+  uint32_t column = 0, end_column = 0;  // In bytes, from 1; 0 if unknown.
+  Origin origin = Origin::User;
+  std::map<uint32_t, std::string> source{};  // Its own lines, by number.
+  bool source_changed = false;               // There are none, because the file was saved after it was loaded.
+};
+
+struct Site {
+  std::vector<Frame> stack{};  // Innermost first.
+
+  const Frame* location() const;    // The innermost frame outside torch; null if there is none.
+  const Frame* user_frame() const;  // The innermost frame outside libraries too.
+  std::string brief() const;        // "train.py:32", preferring the user's own line.
+};
+
+// One more place in a finding's story.
+struct Evidence {
+  std::string role;   // A fixed word for programs: made, saved, written, needed, cut, backward, failed, waits...
+  std::string label;  // A sentence for people.
+  Site site{};
+};
+
+struct Cause {
+  CauseKind kind = CauseKind::Unknown;
+  std::string label{};
+  Site site{};
+  std::vector<int> ranks{};
+};
+
+// Where in the job to look for a picture of the finding.
+struct Focus {
+  size_t process = 0;                    // Index into Job::processes.
+  std::optional<size_t> backward{};      // Index into Process::backwards.
+  uint64_t cause = 0, victim = 0;        // Ordinals of the blamed op and of the op that saved the tensor; 0 if none.
+  std::map<int, uint64_t> divergence{};  // By rank, the ordinal of the first collective that does not pair up.
+};
+
+// A row of stations, such as the path of a value or the states of an FSDP unit.
+struct Trail {
+  std::string title{};
+  std::vector<std::string> stations{};
+  std::optional<size_t> cut_after{};
+};
+
+// Something that the trace does not show, so that silence about it proves nothing.
+struct NotJudged {
+  GapKind kind;
+  std::string message;
+  std::string remedy{};
+};
+
+struct Finding {
+  FindingKind kind;
+  Severity severity = Severity::Error;
+  std::string message{};
+  std::string context{};  // Ranks, step and what followed.
+  std::vector<int> ranks{};
+  std::vector<std::string> parameters{};
+  uint64_t step = 0;
+  Cause cause{};
+  std::optional<Site> victim{};
+  std::vector<Trail> trails{};
+  std::vector<Evidence> story{};
+  std::vector<std::string> remarks{};
+  std::vector<std::string> fixes{};
+  Focus focus{};
+  std::optional<NotJudged> open_question{};  // Of a note that is a fault if the values are what they may be.
+  bool blocks_ranks = false;                 // Some rank waits for a partner that will not come.
+  bool only_changes_values = false;          // Nothing is raised or left out, so it explains no other finding.
+};
+
+struct RankSummary {
+  int rank = 0;
+  uint64_t backwards = 0, steps = 0, collectives = 0;
+  size_t parameters = 0;
+  std::string host{};
+  RankState state = RankState::Unknown;
+  Site last_seen{};
+};
+
+struct Report {
+  std::string job{};
+  std::string torch_version{};
+  std::vector<RankSummary> ranks{};
+  std::vector<Finding> findings{};  // Root cause first.
+  std::vector<NotJudged> not_judged{};
+  std::vector<NotJudged> unfinished{};  // Also in `not_judged`, unless an error explains how the run ended.
+  bool has_trained = false;
+  std::vector<std::string> checked{}, not_checked{};
+
+  bool has_problem() const { return !findings.empty() && findings[0].severity != Severity::Note; }
+  bool is_healthy() const { return has_trained && !has_problem() && not_judged.empty(); }
+};
+
+}  // namespace gradblame

@@ -1,0 +1,141 @@
+// The released words for findings, causes and missing evidence. JSON, SARIF, the configuration and `explain` all read
+// these tables.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace gradblame {
+
+// The enumerator, its word, and what a picture says of the parameters that it lists.
+#define GRADBLAME_FINDING_KINDS(ROW)                              \
+  ROW(UnusedParameter, "unused-parameter", "no gradient")         \
+  ROW(LossWithoutGrad, "loss-without-grad", "no gradient")        \
+  ROW(NothingToTrain, "nothing-to-train", "affected")             \
+  ROW(OptimizerMismatch, "optimizer-mismatch", "not stepped")     \
+  ROW(InplaceModification, "inplace-modification", "overwritten") \
+  ROW(GraphFreed, "graph-freed", "affected")                      \
+  ROW(MarkedReadyTwice, "marked-ready-twice", "ready twice")      \
+  ROW(UnsyncedGradients, "unsynced-gradients", "not averaged")    \
+  ROW(RankDivergence, "rank-divergence", "affected")              \
+  ROW(RankLost, "rank-lost", "affected")                          \
+  ROW(FsdpState, "fsdp-state", "affected")                        \
+  ROW(IdleParameter, "idle-parameter", "no gradient")             \
+  ROW(NeedlessFindUnused, "needless-find-unused", "affected")     \
+  ROW(MustTrain, "must-train", "affected")                        \
+  ROW(MustStayFrozen, "must-stay-frozen", "affected")
+
+#define GRADBLAME_CAUSE_KINDS(ROW)                      \
+  ROW(Unknown, "unknown")                               \
+  ROW(BackwardInputs, "backward-inputs")                \
+  ROW(BackwardInsideForward, "backward-inside-forward") \
+  ROW(BackwardSkipped, "backward-skipped")              \
+  ROW(Branch, "branch")                                 \
+  ROW(BufferBroadcast, "buffer-broadcast")              \
+  ROW(CustomFunction, "custom-function")                \
+  ROW(Data, "data")                                     \
+  ROW(Deadlock, "deadlock")                             \
+  ROW(Detach, "detach")                                 \
+  ROW(EarlierBackward, "earlier-backward")              \
+  ROW(Exception, "exception")                           \
+  ROW(GradientCleared, "gradient-cleared")              \
+  ROW(InplaceOp, "inplace-op")                          \
+  ROW(Killed, "killed")                                 \
+  ROW(LeftAutograd, "left-autograd")                    \
+  ROW(ModelMismatch, "model-mismatch")                  \
+  ROW(NeverCalled, "never-called")                      \
+  ROW(NeverFrozen, "never-frozen")                      \
+  ROW(NoGrad, "no-grad")                                \
+  ROW(NoSync, "no-sync")                                \
+  ROW(NoTrace, "no-trace")                              \
+  ROW(NonDifferentiableOp, "non-differentiable-op")     \
+  ROW(NotInOptimizer, "not-in-optimizer")               \
+  ROW(OptimizerStep, "optimizer-step")                  \
+  ROW(OutOfMemory, "out-of-memory")                     \
+  ROW(OutputDropped, "output-dropped")                  \
+  ROW(OutputHidden, "output-hidden")                    \
+  ROW(ParameterReplaced, "parameter-replaced")          \
+  ROW(ReentrantCheckpoint, "reentrant-checkpoint")      \
+  ROW(RequiresGradOff, "requires-grad-off")             \
+  ROW(RootMismatch, "root-mismatch")                    \
+  ROW(Setting, "setting")                               \
+  ROW(SizeMismatch, "size-mismatch")                    \
+  ROW(StepSkipped, "step-skipped")                      \
+  ROW(UnevenSteps, "uneven-steps")                      \
+  ROW(Unfrozen, "unfrozen")                             \
+  ROW(UnfrozenAfterWrap, "unfrozen-after-wrap")         \
+  ROW(UsedOutsideForward, "used-outside-forward")       \
+  ROW(WrapperBypassed, "wrapper-bypassed")
+
+// The third column says whether accept-not-judged may let it pass.
+#define GRADBLAME_GAP_KINDS(ROW)            \
+  ROW(Compiled, "compiled", true)           \
+  ROW(Engine, "engine", true)               \
+  ROW(Unobserved, "unobserved", true)       \
+  ROW(CutShort, "cut-short", true)          \
+  ROW(Unreadable, "unreadable", true)       \
+  ROW(Unfinished, "unfinished", true)       \
+  ROW(Dropped, "dropped", true)             \
+  ROW(Undecided, "undecided", true)         \
+  ROW(NoTrace, "no-trace", false)           \
+  ROW(NoBackward, "no-backward", false)     \
+  ROW(MissingRank, "missing-rank", false)   \
+  ROW(AmbiguousJob, "ambiguous-job", false) \
+  ROW(Unmatched, "unmatched", false)
+
+#define GRADBLAME_ENUMERATOR(name, ...) name,
+#define GRADBLAME_WORD(name, word, ...) std::string_view(word),
+#define GRADBLAME_THIRD(name, word, third) third,
+
+enum class FindingKind : uint8_t { GRADBLAME_FINDING_KINDS(GRADBLAME_ENUMERATOR) };
+enum class CauseKind : uint8_t { GRADBLAME_CAUSE_KINDS(GRADBLAME_ENUMERATOR) };
+enum class GapKind : uint8_t { GRADBLAME_GAP_KINDS(GRADBLAME_ENUMERATOR) };
+enum class Severity : uint8_t { Error, Warning, Note };
+enum class RankState : uint8_t { Finished, Failed, Interrupted, Killed, Running, Unknown };
+
+constexpr auto words_for(FindingKind) { return std::array{GRADBLAME_FINDING_KINDS(GRADBLAME_WORD)}; }
+constexpr auto words_for(CauseKind) { return std::array{GRADBLAME_CAUSE_KINDS(GRADBLAME_WORD)}; }
+constexpr auto words_for(GapKind) { return std::array{GRADBLAME_GAP_KINDS(GRADBLAME_WORD)}; }
+constexpr auto words_for(Severity) { return std::to_array<std::string_view>({"error", "warning", "note"}); }
+constexpr auto words_for(RankState) {
+  return std::to_array<std::string_view>({"finished", "failed", "interrupted", "killed", "running", "unknown"});
+}
+
+inline std::string_view harm_of(FindingKind kind) {
+  return std::array{GRADBLAME_FINDING_KINDS(GRADBLAME_THIRD)}.at(static_cast<size_t>(kind));
+}
+
+inline bool can_be_accepted(GapKind kind) {
+  return std::array{GRADBLAME_GAP_KINDS(GRADBLAME_THIRD)}.at(static_cast<size_t>(kind));
+}
+
+template <class Kind>
+concept Worded = requires(Kind kind) {
+  words_for(kind);
+};
+
+template <Worded Kind>
+std::string name_of(Kind kind) {
+  return std::string(words_for(kind).at(static_cast<size_t>(kind)));
+}
+
+template <Worded Kind>
+std::vector<std::string> all_names() {
+  const auto words = words_for(Kind{});
+  return {words.begin(), words.end()};
+}
+
+template <Worded Kind>
+std::optional<Kind> named(std::string_view word) {
+  const auto words = words_for(Kind{});
+  for (size_t index = 0; index < words.size(); ++index) {
+    if (words[index] == word) return static_cast<Kind>(index);
+  }
+  return std::nullopt;
+}
+
+}  // namespace gradblame

@@ -1,0 +1,130 @@
+#include "analyzer/rules/analyze.h"
+
+#include <algorithm>
+
+#include "analyzer/model/ending.h"
+#include "analyzer/model/terms.h"
+#include "analyzer/rules/gaps.h"
+#include "analyzer/rules/rules.h"
+
+namespace gradblame {
+namespace {
+
+struct Rule {
+  void (*find)(const Job&, Findings&);
+  std::vector<FindingKind> possible_causes;  // Errors of these kinds can bring about what it looks for.
+  bool sees_through_engine = false;          // An engine that shards and steps by itself hides who trains what.
+};
+
+// A rule stands after those that find its possible causes.
+std::vector<Rule> all_rules() {
+  using enum FindingKind;
+  const std::vector stop_a_rank = {NothingToTrain,   FsdpState,       InplaceModification, GraphFreed,
+                                   MarkedReadyTwice, LossWithoutGrad, UnusedParameter};
+  std::vector stop_the_job = stop_a_rank;
+  stop_the_job.insert(stop_the_job.end(), {RankDivergence, RankLost, UnsyncedGradients});
+  return {
+      {find_nothing_to_train, {}},
+      {find_fsdp_state, {}},
+      {find_inplace_modification, {}},
+      {find_graph_freed, {}, true},
+      {find_marked_ready_twice, {}},
+      {find_loss_without_grad, {}, true},
+      {find_unused_by_reducer, {NothingToTrain, FsdpState}},
+      {find_rank_divergence, stop_a_rank, true},
+      {find_rank_lost, stop_the_job, true},
+      {find_unsynced_gradients, stop_the_job},
+      {find_never_stepped, stop_the_job},
+      {find_optimizer_mismatch, stop_the_job},
+      {find_unused_by_optimizer, stop_the_job},
+      {find_idle_parameters, stop_the_job},
+  };
+}
+
+RankState state_for(Ending ending) {
+  switch (ending) {
+    case Ending::Finished:
+      return RankState::Finished;
+    case Ending::Raised:
+    case Ending::ThreadRaised:
+    case Ending::BadStatus:
+      return RankState::Failed;
+    case Ending::Interrupted:
+      return RankState::Interrupted;
+    case Ending::Killed:
+      return RankState::Killed;
+    case Ending::Running:
+      return RankState::Running;
+    case Ending::Unknown:
+      break;
+  }
+  return RankState::Unknown;
+}
+
+RankSummary summary_of(const Process& process) {
+  RankSummary summary{.rank = process.rank,
+                      .backwards = process.backward_count,
+                      .steps = process.step_count,
+                      .collectives = process.collectives.size(),
+                      .host = std::string(process.trace.property("host"))};
+  summary.parameters =
+      static_cast<size_t>(std::count_if(process.parameters.begin(), process.parameters.end(),
+                                        [](const Parameter& each) { return !each.is_buffer && !each.replaced; }));
+  summary.state = state_for(process.trace.cut_short().empty() ? ending_of(process) : Ending::Unknown);
+  if (!process.exited) summary.last_seen = process.site_of(process.last_event_with_stack());
+  return summary;
+}
+
+void state_scope(const Job& job, Report& report) {
+  const auto any = [&](const auto& test) {
+    return std::ranges::any_of(job.processes, [&](const auto& process) { return test(*process); });
+  };
+  const bool has_steps = any([](const Process& process) { return process.step_count > 0; });
+  report.has_trained = has_steps || any([](const Process& process) {
+                         return std::ranges::any_of(process.parameters, &Parameter::updated);
+                       });
+  report.not_checked = {"values (NaN, Inf, zero)"};
+  if (job.processes[0]->unobserved.contains("deepspeed")) {
+    report.checked = {"failed backwards"};
+  } else if (has_steps) {
+    report.checked = {"missing or unapplied gradients", "in-place writes"};
+  } else {
+    report.checked = {"in-place writes"};
+    if (any([](const Process& process) { return !process.reducers.empty(); }))
+      report.checked.emplace_back(say(*job.processes[0], "the gradients that {ddp} waits for"));
+    report.not_checked.emplace_back("which parameters learn, as no optimizer stepped");
+  }
+  if (job.processes.size() > 1) report.checked.emplace_back("collectives");
+}
+
+void add_gaps(const Job& job, Report& report) {
+  report.not_judged = gaps_in_evidence(job);
+  report.unfinished = unfinished_work(job);
+  if (std::ranges::none_of(report.findings, [](const Finding& each) {
+        return each.severity == Severity::Error && !each.only_changes_values;
+      })) {
+    report.not_judged.insert(report.not_judged.end(), report.unfinished.begin(), report.unfinished.end());
+    if (std::optional<NotJudged> gap = failing_backwards(job)) report.not_judged.push_back(std::move(*gap));
+  }
+  for (const Finding& finding : report.findings) {
+    if (finding.open_question) report.not_judged.push_back(*finding.open_question);
+  }
+}
+
+}  // namespace
+
+Report analyze(const Job& job) {
+  Report report{.job = job.name, .torch_version = std::string(job.processes.at(0)->trace.property("torch"))};
+  for (const auto& process : job.processes) report.ranks.push_back(summary_of(*process));
+  Findings findings(job);
+  for (Rule& rule : all_rules()) {
+    if (rule.sees_through_engine || !job.processes[0]->unobserved.contains("deepspeed"))
+      findings.apply(rule.find, std::move(rule.possible_causes));
+  }
+  report.findings = std::move(findings).finish();
+  add_gaps(job, report);
+  state_scope(job, report);
+  return report;
+}
+
+}  // namespace gradblame

@@ -1,0 +1,110 @@
+// A parameter gets gradients, but no optimizer holds that object and nothing else updates it.
+#include <algorithm>
+#include <set>
+
+#include "analyzer/rules/optimizers/unapplied.h"
+#include "analyzer/rules/rules.h"
+
+namespace gradblame {
+namespace {
+
+// Parameters whose every gradient was gone again when their optimizer stepped.
+void check_cleared(const Process& process, Findings& findings) {
+  std::set<ListId> fed_lists;
+  std::map<uint32_t, const Step*> last_steps;
+  for (const Step& step : process.steps) {
+    fed_lists.insert(step.with_gradient);
+    last_steps[step.optimizer] = &step;
+  }
+  std::set<ParameterId> fed;
+  for (const ListId list : fed_lists) fed.insert(process.list(list).begin(), process.list(list).end());
+  for (const auto& [optimizer, step] : last_steps) {
+    ParameterList cleared = process.list(step->trainable);
+    std::erase_if(cleared, [&, before = step->ordinal](ParameterId id) {
+      const Parameter& parameter = process.parameters[id];
+      // FSDP1 gives no .grad to a parameter that lies wholly in another rank's shard.
+      const bool may_lack_grad = parameter.is_sharded && !parameter.is_under_fsdp2;
+      return fed.contains(id) || parameter.updated || may_lack_grad || parameter.gradients < 2 ||
+             process.backwards[parameter.first_gradient].begin > before;
+    });
+    // Dropping some gradients is a way to freeze a layer for a while. Dropping all is a slip.
+    if (cleared.empty() || step->with_gradient != 0 || step->step < 2 || findings.is_explained(step->step)) continue;
+    Finding finding = unapplied_warning(
+        process, cleared[0],
+        {CauseKind::GradientCleared, "Their .grad is None again at this step", process.site(step->stack)},
+        {"call zero_grad() before backward() or after step(), not between them"});
+    finding.parameters = process.names(cleared);
+    findings.add_about_parameters(process, std::move(finding));
+  }
+}
+
+std::vector<bool> held_parameters(const Process& process) {
+  std::set<ListId> lists;
+  for (const auto& [number, optimizer] : process.optimizers) lists.insert(optimizer.held);
+  for (const Step& step : process.steps) lists.insert(step.trainable);
+  std::vector<bool> held(process.parameters.size());
+  for (const ListId list : lists) {
+    for (const ParameterId id : process.list(list)) held[id] = true;
+  }
+  return held;
+}
+
+// Reached by a backward that is part of training: a step follows it, or it also reaches what an optimizer holds.
+// A saliency map of some other network is neither.
+std::vector<bool> reached_in_training(const Process& process, const std::vector<bool>& held) {
+  std::map<ListId, bool> is_stepped;
+  auto step = process.steps.begin();
+  for (size_t index = 0; index < process.backwards.size(); ++index) {
+    while (step != process.steps.end() && step->ordinal < process.backwards[index].begin) ++step;
+    if (step == process.steps.end()) break;
+    is_stepped[process.backwards[index].reached] |=
+        index + 1 == process.backwards.size() || step->ordinal < process.backwards[index + 1].begin;
+  }
+  std::vector<bool> reached(held.size());
+  for (const auto& [list, stepped] : is_stepped) {
+    const ParameterList& parameters = process.list(list);
+    if (!stepped && std::none_of(parameters.begin(), parameters.end(), [&](ParameterId id) { return held[id]; }))
+      continue;
+    for (const ParameterId id : parameters) reached[id] = true;
+  }
+  return reached;
+}
+
+// Those that one line created share their story.
+std::map<std::string, ParameterList> unapplied_by_origin(const Process& process, const Findings& findings) {
+  const std::vector<bool> held = held_parameters(process), reached = reached_in_training(process, held);
+  std::map<std::string, ParameterList> groups;
+  for (ParameterId id = 0; id < held.size(); ++id) {
+    const Parameter& parameter = process.parameters[id];
+    if (held[id] || !reached[id] || parameter.gradients == 0 || parameter.is_buffer || parameter.replaced ||
+        (parameter.updated && !parameter.is_sharded) || findings.blames_parameter(parameter.name))
+      continue;
+    const std::string origin = process.code.line_key(parameter.declared_at);
+    groups[origin.empty() ? parameter.name : origin].push_back(id);
+  }
+  return groups;
+}
+
+}  // namespace
+
+void find_optimizer_mismatch(const Job& job, Findings& findings) {
+  OncePerLikeness explanations;
+  std::vector<std::pair<const Process*, Finding>> found;
+  for (const auto& process : job.processes) {
+    check_cleared(*process, findings);
+    const auto groups = unapplied_by_origin(*process, findings);
+    std::optional<UnappliedExplainer> explainer;
+    const auto explain = [&](ParameterId id) {
+      return (explainer ? *explainer : explainer.emplace(*process)).explain(id);
+    };
+    for (const auto& [origin, parameters] : groups) {
+      for (Finding& finding : explanations.get(origin, [&, id = parameters[0]] { return explain(id); })) {
+        finding.parameters = process->names(parameters);
+        found.emplace_back(process.get(), std::move(finding));
+      }
+    }
+  }
+  for (auto& [process, finding] : found) findings.add_about_parameters(*process, std::move(finding));
+}
+
+}  // namespace gradblame

@@ -1,0 +1,28 @@
+// Explains why no optimizer holds a parameter that gets gradients.
+#pragma once
+
+#include "analyzer/causes/copies.h"
+#include "analyzer/graph/value_graph.h"
+
+namespace gradblame {
+
+Finding unapplied_warning(const Process& process, ParameterId id, Cause cause, std::vector<std::string> fixes);
+
+class UnappliedExplainer {
+ public:
+  explicit UnappliedExplainer(const Process& process)
+      : process_(process), switches_(process.switches_before(process.trace.end())) {}
+
+  // Nothing if another kind of finding tells the story better.
+  std::vector<Finding> explain(ParameterId id);
+
+ private:
+  const Process& process_;
+  std::map<ParameterId, Switch> switches_;
+  uint32_t backward_ = kNone;  // The one that the graph and the reads are of.
+  std::optional<ValueGraph> graph_;
+  std::vector<StackId> reads_;
+  RepeatedCopies copies_{process_};
+};
+
+}  // namespace gradblame

@@ -1,0 +1,339 @@
+#include "analyzer/rules/ranks/mismatched_calls.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "analyzer/causes/lost_gradients.h"
+#include "analyzer/collectives/rank_groups.h"
+#include "analyzer/collectives/skipped_steps.h"
+#include "analyzer/control/parting.h"
+#include "analyzer/control/uneven_entries.h"
+#include "analyzer/model/terms.h"
+#include "analyzer/text/wording.h"
+
+namespace gradblame {
+namespace {
+
+// Whether the call is part of a training step, and not of an evaluation or of logging.
+bool trains(const Collective& call) {
+  return (call.flags & flag::kInBackward) != 0 || call.payload != 0 ||
+         ((call.flags & flag::kGradOff) == 0 && call.peer >= 0);
+}
+
+// A forward at a line that training has not used so far, such as a callback's, is no extra step.
+bool is_new_forward(const RankGroup& group) {
+  return group.call->step > 1 && is_buffer_broadcast(group.process(), *group.call) && !made_call_before(group, group);
+}
+
+void blame_branch(Finding& finding, const Branch& branch, CauseKind kind, std::string label, std::vector<int> ranks) {
+  finding.cause = {kind, std::move(label), branch.site, std::move(ranks)};
+  for (const Site& other : branch.other_guards)
+    finding.story.insert(finding.story.begin(), {"guard", "This condition could also be the reason", other});
+}
+
+// Why one of the two had no gradient for what the other reduced.
+std::optional<Cause> cause_of_idleness(const Job& job, const std::vector<std::string>& disputed, const RankGroup& one,
+                                       const RankGroup& other) {
+  for (const RankGroup* idler : {&other, &one}) {
+    const Process& process = idler->process();
+    const auto backward = std::find_if(process.backwards.rbegin(), process.backwards.rend(),
+                                       [&](const Backward& each) { return each.begin < idler->call->ordinal; });
+    ParameterList idle;
+    for (const std::string& name : disputed) {
+      const auto id = process.parameter_named(name);
+      const ParameterList& carried = process.list(idler->call->payload);
+      if (id && !has_parameter(carried, *id)) idle.push_back(*id);
+    }
+    if (backward == process.backwards.rend() || idle.empty()) continue;
+    const auto lost =
+        explain_lost_gradients(job, process, static_cast<size_t>(process.backwards.rend() - backward - 1), idle);
+    if (lost.empty() || lost[0].cut.cause.site.location() == nullptr) continue;
+    Cause cause = lost[0].cut.cause;
+    cause.ranks = idler->ranks;
+    return cause;
+  }
+  return std::nullopt;
+}
+
+// Both made the call at the same line, but for different parameters: the forwards used different modules.
+void blame_different_use(const Job& job, Finding& finding, const RankGroup& one, const RankGroup& other) {
+  finding.message = "the ranks' gradients were paired with those of other parameters";
+  finding.cause = {.label = "The ranks reduce different parameters in this call",
+                   .site = one.process().site(one.call->stack),
+                   .ranks = other.ranks};
+  finding.fixes = {
+      "use every parameter on every rank, for example by adding 0 * the idle modules' outputs to the loss"};
+  const std::optional<Cause> idleness = cause_of_idleness(job, finding.parameters, one, other);
+  const std::vector<Call> calls = one.process().code.own_calls(one.call->stack);
+  if (one.call->purpose == 0 && !calls.empty()) {
+    const std::vector<Guard> guards = ControlFlow(one.process().code, calls.back()).guards(calls.back().line, {});
+    if (!guards.empty() && guards[0].dependence().on_gradient) {
+      if (idleness)
+        finding.story.push_back({"cut", "Some of those gradients are missing because of this", idleness->site});
+      finding.fixes = {say(one.process(),
+                           "reduce every trainable parameter on every rank, with zeros where its gradient is {None}")};
+      return blame_branch(finding, branch_from(one.process(), calls.back(), guards), CauseKind::Branch,
+                          "The ranks have gradients for different parameters, so they take different sides here",
+                          other.ranks);
+    }
+  }
+  if (idleness) finding.cause = *idleness;
+}
+
+class Divergence {
+ public:
+  Divergence(const Job& job, const Mismatch& mismatch, const Waits& waits)
+      : job_(job),
+        mismatch_(mismatch),
+        number_(mismatch.number),
+        groups_(rank_groups_at(*mismatch.channel, number_, waits)) {
+    if (groups_.size() < 2 || mismatch.channel->is_point_to_point) return;
+    number_ = first_of_different_lines(*groups_[0].lane, *groups_[1].lane, number_);
+    groups_ = rank_groups_at(*mismatch.channel, number_, waits);
+  }
+
+  std::optional<Finding> explain() const {
+    if (groups_.size() < 2) return std::nullopt;
+    Finding finding = symptoms();
+    const RankGroup &one = groups_[0], &other = groups_[1];
+    if (one.call != nullptr && other.call != nullptr &&
+        one.process().code.line_key(one.call->stack) == other.process().code.line_key(other.call->stack) &&
+        is_same_module_call()) {
+      explain_same_line(finding);
+      return finding;
+    }
+    if (mismatch_.channel->is_point_to_point && explain_missing_partner(finding)) return finding;
+    if (explain_empty_backward(finding, one, other) || explain_empty_backward(finding, other, one)) return finding;
+    const Parting parting = find_parting(side_of(one), side_of(other));
+    const RankGroup &taker = parting.first_is_taker ? one : other, &skipper = parting.first_is_taker ? other : one;
+    if (taker.call == nullptr) return std::nullopt;
+    finding.step = taker.call->step;
+    if (parting.type == Parting::Type::Branch || is_new_forward(taker)) {
+      explain_branch(finding, parting.branch, taker, skipper);
+    } else if (!explain_entries(finding, parting.branch, taker, skipper)) {
+      explain_uneven(finding, parting, taker, skipper);
+    }
+    return finding;
+  }
+
+ private:
+  Side side_of(const RankGroup& group) const {
+    return {stretch_to(*group.lane, number_, group.call), made_call_before(group, group)};
+  }
+
+  // FSDP gathers a unit's weights from the line that calls it; `layers[index](x)` is one line for many units.
+  bool is_same_module_call() const {
+    return (groups_[0].call->flags & flag::kInBackward) != 0 || groups_[0].call->payload == 0 ||
+           groups_[0].process().trace.text(groups_[0].call->purpose) != "weights";
+  }
+
+  Finding symptoms() const {
+    Finding finding{.kind = FindingKind::RankDivergence,
+                    .context = outcome(),
+                    .blocks_ranks = mismatch_.type != Mismatch::Type::Crossed};
+    for (const RankGroup& group : groups_) {
+      const Process& process = group.process();
+      finding.ranks.insert(finding.ranks.end(), group.ranks.begin(), group.ranks.end());
+      if (group.call != nullptr) finding.step = group.call->step;
+      std::string who = rank_phrase(group.ranks);
+      who[0] = 'R';
+      finding.story.push_back(
+          group.call != nullptr
+              ? Evidence{"waits", fmt::format("{} called {}", who, describe_call(process, *group.call)),
+                         process.site(group.call->stack)}
+              : Evidence{"ended", fmt::format("{} made no further call, and was last seen here", who),
+                         process.site_of(process.last_event_with_stack())});
+    }
+    for (const Lane& lane : mismatch_.channel->lanes) {
+      if (const Collective* call = lane.call_number(number_))
+        finding.focus.divergence[lane.process->rank] = call->ordinal;
+    }
+    return finding;
+  }
+
+  std::string outcome() const {
+    for (const auto& process : job_.processes) {
+      if (process->life == Life::Running && mismatch_.type != Mismatch::Type::Crossed)
+        return "These calls cannot pair up, so the job will hang or fail.";
+    }
+    for (const auto& process : job_.processes) {
+      if (process->fatal_failure() != nullptr)
+        return fmt::format("The error at {} on rank {} is only the consequence.",
+                           process->site(process->fatal_failure()->stack).brief(), process->rank);
+    }
+    return mismatch_.type == Mismatch::Type::Crossed
+               ? "The sizes happen to match, so nothing is raised, and the values are mixed."
+               : "These calls cannot pair up, so the job hung or was aborted.";
+  }
+
+  void explain_same_line(Finding& finding) const {
+    const RankGroup &one = groups_[0], &other = groups_[1];
+    finding.parameters = parameters_in_dispute(one, other, true);
+    if (!finding.parameters.empty()) return blame_different_use(job_, finding, one, other);
+    finding.cause = {.site = other.process().site(other.call->stack), .ranks = other.ranks};
+    const auto tell = [&](CauseKind kind, const char* message, const char* label, const char* fix) {
+      std::tie(finding.cause.kind, finding.message, finding.cause.label) = std::tuple(kind, message, label);
+      finding.fixes = {fix};
+    };
+    if (mismatch_.type == Mismatch::Type::Unanswered) {
+      tell(CauseKind::Deadlock, "the ranks wait for each other",
+           "Each waits in this call for one that the other makes only later",
+           mismatch_.channel->is_point_to_point
+               ? "let one side send first, or post both calls together with batch_isend_irecv"
+               : "use the process groups in the same order on every rank");
+    } else if (one.call->peer != other.call->peer) {
+      tell(CauseKind::RootMismatch, "the ranks named different roots in one collective",
+           "The root differs in this call",
+           "pass the same src or dst on every rank: it names the root, not the caller or its partner");
+    } else if (one.process().trace.text(one.call->op) != other.process().trace.text(other.call->op)) {
+      tell(CauseKind::Branch, "the ranks made different calls from one line", "The ranks take different sides here",
+           "make the same call on every rank");
+    } else {
+      tell(CauseKind::SizeMismatch, "the ranks passed tensors of different sizes to one collective",
+           "The sizes differ in this call", "pad the tensors to one size on every rank, or exchange the sizes first");
+    }
+  }
+
+  // A send and its receive lie on different sides of a condition anyway. What counts is why the usual partner failed.
+  bool explain_missing_partner(Finding& finding) const {
+    const bool first_called = groups_[0].lane->count() > number_;
+    const RankGroup &caller = groups_[first_called ? 0 : 1], &silent = groups_[first_called ? 1 : 0];
+    const Collective* usual = number_ > 0 ? silent.lane->call_number(number_ - 1) : nullptr;
+    if (usual == nullptr) return false;
+    const Process& process = silent.process();
+    const Ordinal end = silent.call != nullptr ? silent.call->ordinal : process.trace.end();
+    const Branch branch = find_branch(process, usual->stack, Coverage(process, usual->ordinal + 1, end));
+    if (!branch.guard || (branch.guard->dependence().on_rank && silent.call == nullptr)) return false;
+    finding.message = fmt::format("{} left out the {} that {} waits for", rank_phrase(silent.ranks),
+                                  describe_call(process, *usual), rank_phrase(caller.ranks));
+    blame_branch(finding, branch, CauseKind::Branch, "This time it took the other side here", silent.ranks);
+    finding.fixes = {
+        "put the send and the receive under the same condition, or always send, with a flag in the message"};
+    return true;
+  }
+
+  // The skipper did call backward, but on a loss that reached no parameter, and went on to its next call.
+  bool explain_empty_backward(Finding& finding, const RankGroup& taker, const RankGroup& skipper) const {
+    if (taker.call == nullptr || skipper.call == nullptr || (taker.call->flags & flag::kInBackward) == 0) return false;
+    const std::optional<Skip> skip = find_empty_backward(*taker.lane, *skipper.lane);
+    if (!skip || skip->number != number_) return false;
+    finding.step = taker.call->step;
+    blame_skip(finding, skip->branch, skipper.ranks);
+    return true;
+  }
+
+  static bool explain_entries(Finding& finding, const Branch& loop, const RankGroup& taker, const RankGroup& skipper) {
+    if (!loop.guard || loop.guard->type != Guard::Type::Loop || trains(*taker.call)) return false;
+    const std::optional<Branch> entry =
+        find_uneven_entries(taker.process(), *taker.call, *loop.guard, skipper.process(),
+                            skipper.call != nullptr ? skipper.call->ordinal : skipper.process().trace.end());
+    if (!entry) return false;
+    finding.message =
+        fmt::format("{} had fewer entries to exchange than {}", rank_phrase(skipper.ranks), rank_phrase(taker.ranks));
+    finding.story.insert(finding.story.begin(), {"guard", "This loop makes one call for each entry", loop.site});
+    blame_branch(
+        finding, *entry, CauseKind::Branch,
+        entry->guard ? "Only some ranks add an entry here" : "The ranks make this call a different number of times",
+        taker.ranks.size() < skipper.ranks.size() ? taker.ranks : skipper.ranks);
+    finding.fixes = {"give every rank the same keys in the same order, with a zero where it has no value",
+                     "or exchange the whole dictionary at once, with all_gather_object"};
+    return true;
+  }
+
+  void explain_uneven(Finding& finding, const Parting& parting, const RankGroup& taker,
+                      const RankGroup& skipper) const {
+    std::optional<Skip> skip = find_empty_backward(*taker.lane, *skipper.lane);
+    if (!skip) skip = find_earlier_skip(*taker.lane, *skipper.lane, number_);
+    if (!skip && parting.type == Parting::Type::DroppedRound) skip = Skip{parting.branch, number_};
+    if (skip && trains(*taker.call)) {
+      if (const Collective* call = taker.lane->call_number(skip->number)) finding.step = call->step;
+      finding.remarks = {
+          "From then on its gradients were averaged with those of another step, and the job stopped only when it ran "
+          "out of steps."};
+      return blame_skip(finding, skip->branch, skipper.ranks);
+    }
+    finding.message = fmt::format("{} ran fewer steps than {}", rank_phrase(skipper.ranks), rank_phrase(taker.ranks));
+    const Branch& branch = skip ? skip->branch : parting.branch;
+    const bool is_header = branch.guard && branch.guard->type == Guard::Type::Loop;
+    blame_branch(finding, branch, CauseKind::UnevenSteps,
+                 is_header ? "The number of steps differs here" : "Each rank decides this by itself",
+                 taker.ranks.size() < skipper.ranks.size() ? taker.ranks : skipper.ranks);
+    finding.fixes = {
+        is_header ? "give every rank the same number of batches: drop or pad the remainder, as DistributedSampler does"
+                  : "let the ranks decide together: all_reduce or broadcast the condition"};
+    if (!is_header) return;
+    const bool is_in_model = branch.site.stack[0].function.ends_with("forward");
+    if (is_in_model || !trains(*taker.call)) {
+      finding.message =
+          fmt::format("{} went round a loop less often than {}", rank_phrase(skipper.ranks), rank_phrase(taker.ranks));
+      finding.cause.label = "The number of rounds differs here";
+      finding.fixes = {
+          "give every rank the same number of rounds; a loader needs its remainder dropped or padded, as "
+          "DistributedSampler does",
+          "or collect the results locally, and exchange them once after the loop"};
+      if (is_in_model)
+        finding.fixes = {"go round as often as the rank that needs most: all_reduce the count, with MAX"};
+    } else if (!taker.process().reducers.empty() && taker.process().code.native() == nullptr) {
+      finding.fixes.emplace_back("or run the loop inside `with ddp.join():`");
+    }
+  }
+
+  void explain_branch(Finding& finding, const Branch& branch, const RankGroup& taker, const RankGroup& skipper) const {
+    const Process& process = taker.process();
+    const bool skipper_is_odd = skipper.ranks.size() != taker.ranks.size() ? skipper.ranks.size() < taker.ranks.size()
+                                                                           : made_call_before(skipper, taker);
+    const bool is_jump = branch.guard && branch.guard->type == Guard::Type::Jump;
+    const bool in_backward = (taker.call->flags & flag::kInBackward) != 0;
+    const bool skips_unit = !in_backward && taker.call->payload != 0 && skipper.call != nullptr &&
+                            skipper.call->payload != 0 &&
+                            (!is_jump || branch.site.stack[0].function.ends_with("forward"));
+    if (!skips_unit && skipper_is_odd && (in_backward || (is_jump && taker.call->payload != 0)))
+      return blame_skip(finding, branch, skipper.ranks);
+    const std::string call = describe_call(process, *taker.call);
+    const std::vector<int>& odd = skipper_is_odd ? skipper.ranks : taker.ranks;
+    finding.message = skipper_is_odd ? fmt::format("{} left out the {}", rank_phrase(odd), call)
+                                     : fmt::format("only {} called the {}", rank_phrase(odd), call);
+    blame_branch(
+        finding, branch, CauseKind::Branch,
+        branch.guard ? "The ranks take different sides here" : "The ranks make this call a different number of times",
+        odd);
+    finding.fixes = {
+        "make this call on every rank: move it out of the condition, or give it a neutral value (zeros) where a rank "
+        "has nothing"};
+    if (skips_unit) {
+      finding.parameters = parameters_in_dispute(taker, skipper, false);
+      finding.fixes = {
+          "call the module on every rank, with a dummy input and its output times 0 where it is not needed",
+          "or do not make it an FSDP unit of its own"};
+    } else if (is_buffer_broadcast(process, *taker.call) && !skipper_is_odd) {
+      finding.story.insert(finding.story.begin(), {"guard", "It runs under this condition", branch.site});
+      finding.cause = {CauseKind::BufferBroadcast,
+                       "DDP's forward broadcasts the buffers, even under eval() and no_grad",
+                       process.site(taker.call->stack), odd};
+      finding.fixes = {"call the bare module here (ddp.module), not the wrapper", "or run this on every rank"};
+    }
+  }
+
+  const Job& job_;
+  const Mismatch& mismatch_;
+  uint64_t number_;
+  std::vector<RankGroup> groups_;
+};
+
+}  // namespace
+
+void blame_skip(Finding& finding, const Branch& branch, const std::vector<int>& ranks) {
+  finding.message = fmt::format("{} left out a step that the other ranks took", rank_phrase(ranks));
+  blame_branch(finding, branch, CauseKind::BackwardSkipped, fmt::format("Here {} went another way", rank_phrase(ranks)),
+               ranks);
+  finding.fixes = {"let the ranks decide together: all_reduce the condition, so that all skip or none does",
+                   "or run forward and backward on every rank, with the loss replaced by 0 * the model's output where "
+                   "it must not count"};
+}
+
+std::optional<Finding> explain_mismatch(const Job& job, const Mismatch& mismatch, const Waits& waits) {
+  return Divergence(job, mismatch, waits).explain();
+}
+
+}  // namespace gradblame

@@ -1,0 +1,23 @@
+// One function, in one file, for each kind of finding. analyze.cpp has the table of them.
+#pragma once
+
+#include "analyzer/rules/findings.h"
+
+namespace gradblame {
+
+void find_nothing_to_train(const Job& job, Findings& findings);
+void find_fsdp_state(const Job& job, Findings& findings);
+void find_inplace_modification(const Job& job, Findings& findings);
+void find_graph_freed(const Job& job, Findings& findings);
+void find_marked_ready_twice(const Job& job, Findings& findings);
+void find_loss_without_grad(const Job& job, Findings& findings);
+void find_unused_by_reducer(const Job& job, Findings& findings);
+void find_rank_divergence(const Job& job, Findings& findings);
+void find_rank_lost(const Job& job, Findings& findings);
+void find_unsynced_gradients(const Job& job, Findings& findings);
+void find_never_stepped(const Job& job, Findings& findings);
+void find_optimizer_mismatch(const Job& job, Findings& findings);
+void find_unused_by_optimizer(const Job& job, Findings& findings);
+void find_idle_parameters(const Job& job, Findings& findings);
+
+}  // namespace gradblame

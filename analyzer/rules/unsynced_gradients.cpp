@@ -1,0 +1,206 @@
+// An optimizer stepped a replicated parameter on a gradient that was not wholly averaged over the ranks.
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <set>
+
+#include "analyzer/causes/wrappers.h"
+#include "analyzer/lore/ops.h"
+#include "analyzer/model/names.h"
+#include "analyzer/model/terms.h"
+#include "analyzer/rules/ranks/unreduced_shards.h"
+#include "analyzer/rules/rules.h"
+
+namespace gradblame {
+namespace {
+
+constexpr size_t kMostCallSites = 16;
+
+// The parameters whose values or gradients the program exchanges by itself: hand-written all_reduce, local SGD.
+std::vector<bool> exchanged_by_hand(const Process& process, Ordinal from) {
+  std::vector<bool> exchanged(process.parameters.size());
+  std::set<StackId> sites;
+  for (const Collective& collective : process.collectives) {
+    if (collective.ordinal < from || collective.purpose != 0 ||
+        process.code.is_inside(collective.stack, "/nn/parallel/distributed.py"))
+      continue;
+    for (const ParameterId id : process.list(collective.payload)) exchanged[id] = true;
+    if (sites.size() == kMostCallSites || !sites.insert(collective.stack).second) continue;
+    const auto next = std::find_if(process.backwards.begin(), process.backwards.end(),
+                                   [&](const Backward& each) { return each.begin > collective.ordinal; });
+    const ValueGraph graph(process, next == process.backwards.begin() ? 1 : std::prev(next)->begin,
+                           next == process.backwards.end() ? process.trace.end() : next->begin);
+    std::vector<bool> sent(graph.nodes().size());
+    for (auto id = static_cast<NodeId>(sent.size()); id-- > 0;) {
+      if (graph.node(id).stack != collective.stack && !(sent[id] && ops::only_moves_values(graph.node(id).name)))
+        continue;
+      for (const ValueEdge& edge : graph.inputs(id)) {
+        if (edge.parameter != kNone) exchanged[edge.parameter] = true;
+        if (edge.from != kNone) sent[edge.from] = true;
+      }
+    }
+  }
+  return exchanged;
+}
+
+// A hook that reduces a gradient on its way cannot be tied to a parameter, so nothing can be said.
+bool reduces_in_hooks(const Process& process, const Backward& backward) {
+  return std::any_of(process.collectives.begin(), process.collectives.end(), [&](const Collective& each) {
+    return each.ordinal > backward.begin && each.ordinal < backward.end && each.purpose == 0 && each.payload == 0 &&
+           process.code.call(each.stack).function != "_engine_run_backward" &&
+           !process.code.is_inside(each.stack, "/nn/modules/_functions.py") &&
+           process.code.location(each.stack) != process.code.location(backward.stack);
+  });
+}
+
+// What autograd.grad returns cannot be tied to a parameter either.
+bool may_reduce_returned_gradients(const Process& process, const Backward& backward, const Step& step) {
+  return !backward.accumulates() &&
+         std::any_of(process.collectives.begin(), process.collectives.end(), [&](const Collective& each) {
+           return each.ordinal > backward.begin && each.ordinal < step.ordinal;
+         });
+}
+
+// A parameter that is unused leaves its whole bucket unreduced, which is that finding's consequence.
+bool left_reduction_unfinished(const Process& process, uint32_t backward) {
+  return std::any_of(process.reductions.begin(), process.reductions.end(), [&](const Reduction& each) {
+    return !each.finished && each.first_backward <= backward && backward <= each.last_backward;
+  });
+}
+
+// The wrapper that the parameter belongs under, also if it was put into the module later.
+const Wrap* wrap_around(const Process& process, ParameterId id, Ordinal before) {
+  for (auto wrap = process.wraps.rbegin(); wrap != process.wraps.rend(); ++wrap) {
+    if (wrap->reducer == 0 || wrap->parameters.empty() || wrap->ordinal > before || !process.owns(wrap->module, id))
+      continue;
+    const bool was_there = process.parameters[id].tensor < process.parameters[wrap->parameters.back()].tensor;
+    const bool is_ignored = was_there && !has_parameter(wrap->parameters, id);
+    return is_ignored || process.groups.at(process.reducers.at(wrap->reducer).group).size < 2 ? nullptr : &*wrap;
+  }
+  return nullptr;
+}
+
+struct Reason {
+  Cause cause;
+  std::vector<std::string> fixes;
+};
+
+Reason reason_for(const Process& process, const ValueGraph& graph, const Step& step, const Wrap& wrap, ParameterId id) {
+  if (has_parameter(wrap.frozen, id)) {
+    return {{CauseKind::UnfrozenAfterWrap,
+             say(process, "They become trainable here, after {ddp} chose which parameters to average"),
+             process.site(process.switches_before(step.ordinal)[id].stack)},
+            {"keep them trainable from the start, and hold them still with a learning rate of 0",
+             python_or_cpp(process, "or wrap the model in a new DDP after thawing them",
+                           "or build a new reducer after thawing them")}};
+  }
+  if (!has_parameter(wrap.parameters, id)) {
+    return {{CauseKind::ParameterReplaced,
+             say(process, "They are put into the model here, after {ddp} took its parameters"),
+             process.site(process.parameters[id].declared_at)},
+            {say(process, "do this before {wrapping}")}};
+  }
+  const Backward& backward = process.backwards[step.unreduced_backward];
+  if (!backward.accumulates()) {
+    return {{CauseKind::WrapperBypassed,
+             say(process,
+                 "autograd.grad returns the gradients past {ddp}, which sees only those that backward() accumulates"),
+             process.site(backward.stack)},
+            {"call backward(inputs=...) in its place",
+             "or all_reduce the returned gradients, and divide by the world size"}};
+  }
+  const StackId read = first_read(graph, step.unreduced_backward, id);
+  const bool has_wrapper = process.code.native() == nullptr;
+  if (read == 0 && has_wrapper)
+    return {{.label = "The forward that used them was not seen"},
+            {"call the DDP wrapper for the forward, outside no_sync() for the last micro-batch"}};
+  if (has_wrapper && !process.code.has_module(read, wrap.wrapper)) {
+    const StackId entry = call_into(process, read, wrap.module);
+    return {{CauseKind::WrapperBypassed,
+             "This calls into the model without its DDP wrapper, whose forward is what arms the averaging",
+             process.site(entry != 0 ? entry : read)},
+            {"call the wrapper itself; if this is another method of the model, reach it from forward"}};
+  }
+  const auto spent = std::find_if(process.reductions.begin(), process.reductions.end(), [&](const Reduction& each) {
+    return each.reducer == wrap.reducer && each.finished && each.last_backward < step.unreduced_backward &&
+           each.armed > graph.forward_start(step.unreduced_backward) && each.armed < backward.begin;
+  });
+  if (spent != process.reductions.end()) {
+    return {{CauseKind::EarlierBackward,
+             say(process, "{Ddp} averages once for each {forward}, and this earlier backward used that up"),
+             process.site(process.backwards[spent->last_backward].stack)},
+            {"add the losses and call backward once", say(process, "or {arm} for each backward")}};
+  }
+  if (!has_wrapper) {
+    return {{CauseKind::NoSync, "The reducer was not told of this backward, the last before the optimizer's step",
+             process.site(backward.stack)},
+            {"call prepare_for_backward on the reducer before the last backward of each step"}};
+  }
+  StackId call = read;
+  for (const Call& each : process.code.calls(read)) {
+    if (each.module == wrap.wrapper) call = each.stack;
+  }
+  return {
+      {CauseKind::NoSync,
+       "The last forward before the optimizer's step ran here, under no_sync (or with require_backward_grad_sync off)",
+       process.site(call)},
+      {"leave no_sync() for the last micro-batch of each window, the one just before the step"}};
+}
+
+std::vector<Finding> explain(const Process& process, const Step& step, const ParameterList& unreduced) {
+  const Backward& backward = process.backwards[step.unreduced_backward];
+  if (reduces_in_hooks(process, backward) || may_reduce_returned_gradients(process, backward, step) ||
+      left_reduction_unfinished(process, step.unreduced_backward))
+    return {};
+  const std::vector<bool> exchanged = exchanged_by_hand(process, backward.begin);
+  const ValueGraph graph = ValueGraph::leading_to(process, step.unreduced_backward);
+  std::vector<Finding> found;
+  std::map<ModuleId, size_t> by_module;
+  for (const ParameterId id : unreduced) {
+    if (exchanged[id]) continue;
+    const auto [known, is_new] = by_module.try_emplace(process.parameters[id].module, found.size());
+    if (is_new) {
+      Reason reason = reason_for(process, graph, step, *wrap_around(process, id, step.ordinal), id);
+      found.push_back({.kind = FindingKind::UnsyncedGradients,
+                       .message = fmt::format("took the step at {} on gradients that were not averaged over the ranks",
+                                              process.site(step.stack).brief()),
+                       .context = "Nothing is raised, and from here on each rank trains a model of its own.",
+                       .step = step.step,
+                       .cause = std::move(reason.cause),
+                       .fixes = std::move(reason.fixes),
+                       .focus = {.backward = step.unreduced_backward},
+                       .only_changes_values = true});
+    }
+    found[known->second].parameters.push_back(process.parameters[id].name);
+  }
+  return found;
+}
+
+}  // namespace
+
+void find_unsynced_gradients(const Job& job, Findings& findings) {
+  constexpr size_t kMostExplainedSteps = 8;
+  // What follows an error is its consequence.
+  uint64_t last_step = 0;
+  while (last_step < job.processes[0]->step_count + 1 && !findings.is_explained(last_step + 1)) ++last_step;
+  OncePerLikeness explanations;
+  for (const auto& process : job.processes) {
+    if (std::optional<Finding> finding = find_unreduced_shards(*process, last_step))
+      findings.add_about_parameters(*process, std::move(*finding));
+    std::set<ListId> seen{0};
+    for (const Step& step : process->steps) {
+      if (step.step > last_step || seen.size() > kMostExplainedSteps || !seen.insert(step.unreduced).second) continue;
+      ParameterList unreduced = process->list(step.unreduced);
+      std::erase_if(unreduced, [&](ParameterId id) {
+        return process->parameters[id].is_sharded || wrap_around(*process, id, step.ordinal) == nullptr;
+      });
+      if (unreduced.empty()) continue;
+      const std::string likeness = likeness_of(*process, process->backwards[step.unreduced_backward], unreduced);
+      for (Finding& finding : explanations.get(likeness, [&] { return explain(*process, step, unreduced); })) {
+        findings.add_about_parameters(*process, std::move(finding));
+      }
+    }
+  }
+}
+
+}  // namespace gradblame

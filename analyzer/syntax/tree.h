@@ -1,0 +1,55 @@
+// tree-sitter's syntax trees, for Python and C++ alike.
+#pragma once
+
+#include <tree_sitter/api.h>
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "analyzer/syntax/outline.h"
+
+namespace gradblame::syntax {
+
+inline constexpr int kDeepestNesting = 100;  // What lies deeper is not read.
+
+class Node {
+ public:
+  Node(TSNode node, const std::string& text) : node_(node), text_(&text) {}
+
+  explicit operator bool() const { return !ts_node_is_null(node_); }
+  bool operator==(const Node& other) const { return ts_node_eq(node_, other.node_); }
+
+  std::string_view type() const { return *this ? ts_node_type(node_) : ""; }
+  bool is(Words types) const;
+  bool is_named() const { return ts_node_is_named(node_); }
+  std::string text() const;
+  uint32_t first_row() const { return ts_node_start_point(node_).row; }
+  uint32_t last_row() const;
+
+  Node field(std::string_view name) const;
+  std::vector<Node> children() const;  // Without comments.
+  std::vector<Node> named_children() const;
+
+ private:
+  TSNode node_;
+  const std::string* text_;
+};
+
+class Tree {
+ public:
+  // If the text breaks off inside brackets or a string, they are closed.
+  Tree(Language language, std::string text);
+
+  Node root() const { return {ts_tree_root_node(tree_.get()), text_}; }
+
+ private:
+  void parse(Language language);
+  std::string missing_closers() const;
+
+  std::string text_;
+  std::unique_ptr<TSTree, void (*)(TSTree*)> tree_{nullptr, ts_tree_delete};
+};
+
+}  // namespace gradblame::syntax

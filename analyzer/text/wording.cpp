@@ -1,0 +1,145 @@
+#include "analyzer/text/wording.h"
+
+#include <algorithm>
+#include <cctype>
+#include <map>
+#include <set>
+
+namespace gradblame {
+namespace {
+
+std::string number_ranges(std::vector<int> numbers, std::string_view separator) {
+  std::sort(numbers.begin(), numbers.end());
+  numbers.erase(std::unique(numbers.begin(), numbers.end()), numbers.end());
+  std::vector<std::string> ranges;
+  for (size_t first = 0, last = 0; first < numbers.size(); first = ++last) {
+    while (last + 1 < numbers.size() && numbers[last + 1] == numbers[last] + 1) ++last;
+    ranges.push_back(std::to_string(numbers[first]) + (last > first ? "-" + std::to_string(numbers[last]) : ""));
+  }
+  return join(ranges, separator);
+}
+
+size_t shared_length(std::string_view one, std::string_view other) {
+  return static_cast<size_t>(std::ranges::mismatch(one, other).in1 - one.begin());
+}
+
+// The shortest module path that has several parameters, all of them among the chosen. A name shares the most with
+// its neighbours in sorted order, so only the nearest that are not chosen, around each run of chosen ones, matter.
+std::map<std::string_view, std::string> fold_by_module(const std::set<std::string_view>& chosen,
+                                                       const std::vector<std::string>& sorted) {
+  std::map<std::string_view, std::string> folded;
+  auto below = sorted.end(), above = sorted.begin();
+  for (auto name = chosen.begin(); name != chosen.end(); ++name) {
+    const auto place = std::lower_bound(sorted.begin(), sorted.end(), *name);
+    if (place != sorted.begin() && !chosen.contains(place[-1])) below = place - 1;
+    for (above = std::max(above, place); above != sorted.end() && chosen.contains(*above);) ++above;
+    const auto shared_with = [&](auto other, auto none) { return other == none ? 0 : shared_length(*name, *other); };
+    const size_t with_others = std::max(shared_with(below, sorted.end()), shared_with(above, sorted.end()));
+    const size_t with_chosen =
+        std::max(shared_with(name == chosen.begin() ? chosen.end() : std::prev(name), chosen.end()),
+                 shared_with(std::next(name), chosen.end()));
+    const size_t end = name->find_first_of("./", with_others);
+    folded[*name] = end < with_chosen ? std::string(name->substr(0, end + 1)) + "*" : std::string(*name);
+  }
+  return folded;
+}
+
+// The first component that is a number, as [begin, end).
+std::pair<size_t, size_t> first_index(const std::string& name) {
+  for (size_t begin = 0; begin < name.size();) {
+    const size_t end = std::min(name.find('.', begin), name.size());
+    if (end > begin && end - begin < 7 && name.find_first_not_of("0123456789", begin) >= end) return {begin, end};
+    begin = end + 1;
+  }
+  return {0, 0};
+}
+
+bool is_identifier_letter(char letter) {
+  return std::isalnum(static_cast<unsigned char>(letter)) != 0 || letter == '_';
+}
+
+}  // namespace
+
+std::string counted(uint64_t count, std::string_view noun) {
+  return std::to_string(count).append(" ").append(noun).append(count == 1 ? "" : "s");
+}
+
+std::string join(const std::vector<std::string>& parts, std::string_view separator) {
+  std::string joined;
+  for (const std::string& part : parts) joined.append(&part == parts.data() ? "" : separator).append(part);
+  return joined;
+}
+
+std::string listed(std::vector<std::string> parts, size_t most) {
+  if (parts.size() > most) {
+    const size_t hidden = parts.size() - most + 1;
+    parts.resize(most - 1);
+    parts.push_back(std::to_string(hidden) + " more");
+  }
+  if (parts.size() < 2) return join(parts, "");
+  const std::string last = parts.back();
+  parts.pop_back();
+  return join(parts, ", ") + " and " + last;
+}
+
+std::string rank_phrase(std::vector<int> ranks) {
+  const bool single = std::set(ranks.begin(), ranks.end()).size() == 1;
+  return (single ? "rank " : "ranks ") + number_ranges(std::move(ranks), ", ");
+}
+
+NameFolder::NameFolder(std::vector<std::string> all_names) : sorted_(std::move(all_names)) {
+  std::ranges::sort(sorted_);
+}
+
+std::vector<std::string> NameFolder::fold(const std::vector<std::string>& names) const {
+  const auto by_module = fold_by_module({names.begin(), names.end()}, sorted_);
+  std::vector<std::pair<std::string, std::string>> shapes;
+  std::map<std::pair<std::string, std::string>, std::set<int>> indices;
+  for (const std::string& name : names) {
+    const std::string& folded = by_module.at(name);
+    const auto [begin, end] = first_index(folded);
+    const auto [entry, is_new] = indices.try_emplace({folded.substr(0, begin), folded.substr(end)});
+    if (is_new) shapes.push_back(entry->first);
+    if (end > begin) entry->second.insert(std::stoi(folded.substr(begin, end - begin)));
+  }
+  std::vector<std::string> folded;
+  for (const auto& shape : shapes) {
+    const std::set<int>& numbers = indices[shape];
+    const std::string ranges = number_ranges({numbers.begin(), numbers.end()}, ",");
+    folded.push_back(shape.first + (numbers.size() > 1 ? "{" + ranges + "}" : ranges) + shape.second);
+  }
+  return folded;
+}
+
+std::string short_path(std::string_view path) {
+  constexpr size_t kLongest = 160, kKeptAtEachEnd = 24;
+  if (path.size() <= kLongest) return std::string(path);
+  const size_t head = path.find('.', kKeptAtEachEnd), tail = path.rfind('.', path.size() - kKeptAtEachEnd);
+  if (tail == std::string_view::npos || head >= tail) return std::string(path);
+  return std::string(path.substr(0, head + 1)).append("\u2026").append(path.substr(tail));
+}
+
+std::string_view short_op_name(std::string_view name) {
+  const size_t colons = name.rfind("::");
+  return colons == std::string_view::npos ? name : name.substr(colons + 2);
+}
+
+std::string first_sentence(std::string_view message) {
+  constexpr size_t kLongest = 160;
+  const size_t end = std::min({message.find('\n'), message.find(". "), message.size()});
+  if (end > kLongest) return std::string(message.substr(0, std::min(message.rfind(' ', kLongest), kLongest))) + "...";
+  return std::string(message.substr(0, end > 0 && message[end - 1] == '.' ? end - 1 : end));
+}
+
+bool contains(std::string_view text, std::string_view part) { return text.find(part) != std::string_view::npos; }
+
+bool mentions(std::string_view text, std::string_view word) {
+  for (size_t at = text.find(word); at != std::string_view::npos; at = text.find(word, at + 1)) {
+    const size_t end = at + word.size();
+    if ((at == 0 || !is_identifier_letter(text[at - 1])) && (end == text.size() || !is_identifier_letter(text[end])))
+      return true;
+  }
+  return false;
+}
+
+}  // namespace gradblame
