@@ -20,7 +20,7 @@ std::string render_as(const std::string& format, const Verdict& verdict) {
   if (format == "json") return render_json(verdict);
   if (format == "markdown") return render_markdown(verdict);
   if (format == "sarif") return render_sarif(verdict);
-  return format == "github" ? render_annotations(verdict) : render_text(verdict, false);
+  return format == "github" ? render_annotations(verdict) : render_text(verdict, Screen{});
 }
 
 void write_baseline(const std::string& file, const Verdict& verdict) {
@@ -50,7 +50,7 @@ class CheckCommand : public Command {
     if (format_ == "text") {
       announce(verdict, stdout);
     } else {
-      print(stdout, output_.empty() ? render_as(format_, verdict) : render_text(verdict, wants_colour(stdout)));
+      print(stdout, output_.empty() ? render_as(format_, verdict) : render_text(verdict, screen_of(stdout)));
     }
     return static_cast<int>(verdict.outcome.value());
   }

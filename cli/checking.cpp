@@ -62,7 +62,7 @@ void announce(const Verdict& verdict, std::FILE* stream) {
                                                 << render_markdown(verdict) << std::flush))
       say(std::string("cannot add to the job summary ") + summary);
   }
-  print(stream, render_text(verdict, wants_colour(stream)));
+  print(stream, render_text(verdict, screen_of(stream)));
 }
 
 }  // namespace gradblame::cli

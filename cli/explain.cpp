@@ -27,9 +27,9 @@ class ExplainCommand : public Command {
                                                                             ? "`gradblame explain` lists them"
                                                                             : "Did you mean " + nearest + "?"));
     }
-    const bool colour = wants_colour(stdout);
+    const Screen screen = screen_of(stdout);
     if (kinds.size() > 1 && !topic.empty()) print(stdout, "That can be any of these; `gradblame run` tells which:\n\n");
-    print(stdout, kinds.size() == 1 ? render_manual_page(kinds[0], colour) : render_manual_index(kinds, colour));
+    print(stdout, kinds.size() == 1 ? render_manual_page(kinds[0], screen) : render_manual_index(kinds, screen));
     return 0;
   }
 

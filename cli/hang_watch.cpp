@@ -112,14 +112,14 @@ bool HangWatch::explain(bool after_long_silence) const {
                                   [](const Finding& finding) { return finding.blocks_ranks; });
   if (found != report.findings.end()) {
     print(stderr,
-          "\ngradblame: the job hangs, and this is why.\n\n" + render_finding(*found, wants_colour(stderr)) + "\n");
+          "\ngradblame: the job hangs, and this is why.\n\n" + render_finding(*found, screen_of(stderr)) + "\n");
     write_page(folder_, job, report);
     return true;
   }
   if (after_long_silence) {
     say(fmt::format("nothing has happened for {} s. No mismatch is proven, so a rank may only be slow.",
                     long_silence_.count()));
-    print(stderr, render_whereabouts(report, wants_colour(stderr)));
+    print(stderr, render_whereabouts(report, screen_of(stderr)));
   }
   return false;
 }

@@ -2,8 +2,10 @@
 
 #include <fcntl.h>
 #include <fmt/core.h>
+#include <sys/ioctl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdlib>
 #include <cstring>
@@ -13,10 +15,12 @@
 
 namespace gradblame::cli {
 
-bool wants_colour(std::FILE* stream) {
+Screen screen_of(std::FILE* stream) {
+  winsize size{};
+  if (ioctl(fileno(stream), TIOCGWINSZ, &size) != 0) return {};
   const char *refusal = std::getenv("NO_COLOR"), *terminal = std::getenv("TERM");
-  return isatty(fileno(stream)) != 0 && (refusal == nullptr || *refusal == '\0') &&
-         (terminal == nullptr || std::string_view(terminal) != "dumb");
+  return {(refusal == nullptr || *refusal == '\0') && (terminal == nullptr || std::string_view(terminal) != "dumb"),
+          size.ws_col == 0 ? Screen::kWidest : std::clamp<size_t>(size.ws_col, Screen::kNarrowest, Screen::kWidest)};
 }
 
 void print(std::FILE* stream, std::string_view text) {

@@ -7,9 +7,11 @@
 #include <filesystem>
 #include <string_view>
 
+#include "viz/screen.h"
+
 namespace gradblame::cli {
 
-bool wants_colour(std::FILE* stream);
+Screen screen_of(std::FILE* stream);
 
 // Throws if standard output does not take it. Nothing depends on standard error.
 void print(std::FILE* stream, std::string_view text);

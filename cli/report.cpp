@@ -29,7 +29,7 @@ class ReportCommand : public Command {
     if (chooses_picture && format != "dot" && format != "svg")
       throw std::invalid_argument("--graph, --finding, --step, --rank and --unfold need --format dot or svg");
     const Job job = load_selected_job(selection_);
-    const RenderOptions options{.colour = output_.empty() && wants_colour(stdout), .picture = chosen_picture()};
+    const RenderOptions options{.screen = output_.empty() ? screen_of(stdout) : Screen{}, .picture = chosen_picture()};
     const std::string text = render(format, job, analyze(job), options);
     if (output_.empty()) {
       print(stdout, text);

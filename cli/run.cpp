@@ -133,7 +133,7 @@ void print_diagnosis(Analysis& analysis) {
   drop_idle_jobs(analysis);
   for (const Report& report : analysis.reports) {
     const std::string heading = analysis.jobs.size() > 1 ? fmt::format("gradblame: job {}\n\n", report.job) : "";
-    print(stderr, "\n" + heading + render_text(report, wants_colour(stderr)));
+    print(stderr, "\n" + heading + render_text(report, screen_of(stderr)));
   }
 }
 

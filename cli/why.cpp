@@ -17,7 +17,7 @@ class WhyCommand : public Command {
 
   int execute() override {
     const Job job = load_selected_job(selection_);
-    print(stdout, render_stories(stories_of(job, analyze(job), glob_), wants_colour(stdout)));
+    print(stdout, render_stories(stories_of(job, analyze(job), glob_), screen_of(stdout)));
     return 0;
   }
 

@@ -7,11 +7,12 @@
 #include "analyzer/model/job.h"
 #include "analyzer/report/finding.h"
 #include "analyzer/views/pictures.h"
+#include "viz/screen.h"
 
 namespace gradblame {
 
 struct RenderOptions {
-  bool colour = false;
+  Screen screen{};
   PictureChoice picture{};  // For DOT and SVG.
 };
 

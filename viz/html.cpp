@@ -39,7 +39,7 @@ std::string render_html(const Job& job, const Report& report) {
   return filled(embedded_files().at("viz/page/page.html"), {{"signature", std::string(kPageSignature)},
                                                             {"title", markup_escaped(printable(job.name))},
                                                             {"data", data},
-                                                            {"text", markup_escaped(render_text(report, false))}});
+                                                            {"text", markup_escaped(render_text(report, Screen{}))}});
 }
 
 }  // namespace gradblame

@@ -72,8 +72,8 @@ std::vector<std::string> kinds_about(std::string_view text) {
   return kinds;
 }
 
-std::string render_manual_page(std::string_view kind, bool colour) {
-  Terminal out(colour);
+std::string render_manual_page(std::string_view kind, const Screen& screen) {
+  Terminal out(screen);
   bool in_code = false;
   for (const std::string_view line : lines_of(manual_page(kind))) {
     if (line.starts_with("```")) {
@@ -91,8 +91,8 @@ std::string render_manual_page(std::string_view kind, bool colour) {
   return out.take();
 }
 
-std::string render_manual_index(const std::vector<std::string>& kinds, bool colour) {
-  Terminal out(colour);
+std::string render_manual_index(const std::vector<std::string>& kinds, const Screen& screen) {
+  Terminal out(screen);
   for (const std::string& kind : kinds) {
     const std::string summary = manual_summary(kind);
     out.paragraph(fmt::format("{:<{}}", kind, kKindWidth), style::kBold, first_sentence(summary) + ".", kKindWidth);

@@ -1,44 +1,30 @@
 #include "viz/plain_text.h"
 
 #include <fmt/core.h>
+#include <utf8proc.h>
 
 #include <algorithm>
-#include <array>
 #include <cstdint>
 
 namespace gradblame {
 namespace {
 
 struct Letter {
-  uint32_t code = 0;
+  int32_t code = 0;
   size_t bytes = 0;  // 0 if this is no UTF-8.
 };
 
 Letter first_letter(std::string_view text) {
-  constexpr std::array<uint32_t, 5> kSmallest = {0, 0, 0x80, 0x800, 0x10000};
-  const auto lead = static_cast<uint8_t>(text[0]);
-  if (lead < 0x80) return {lead, 1};
-  const size_t bytes = lead >= 0xF8 ? 0 : lead >= 0xF0 ? 4 : lead >= 0xE0 ? 3 : lead >= 0xC0 ? 2 : 0;
-  if (bytes == 0 || bytes > text.size()) return {};
-  uint32_t code = lead & (0x7FU >> bytes);
-  for (size_t index = 1; index < bytes; ++index) {
-    if ((static_cast<uint8_t>(text[index]) & 0xC0) != 0x80) return {};
-    code = (code << 6) | (static_cast<uint8_t>(text[index]) & 0x3F);
-  }
-  const bool valid = code >= kSmallest[bytes] && code <= 0x10FFFF && (code < 0xD800 || code > 0xDFFF);
-  return valid ? Letter{code, bytes} : Letter{};
+  utf8proc_int32_t code = 0;
+  const utf8proc_ssize_t bytes =
+      utf8proc_iterate(reinterpret_cast<const utf8proc_uint8_t*>(text.data()), std::ssize(text), &code);
+  return bytes > 0 ? Letter{code, static_cast<size_t>(bytes)} : Letter{};
 }
 
 // The two ranges above 0x2000 reorder the text around them, and XML forbids the last two codes.
-bool is_control(uint32_t code) {
+bool is_control(int32_t code) {
   return code < 0x20 || (code >= 0x7F && code < 0xA0) || (code >= 0x202A && code <= 0x202E) ||
          (code >= 0x2066 && code <= 0x2069) || code == 0xFFFE || code == 0xFFFF;
-}
-
-bool is_wide(uint32_t code) {
-  return (code >= 0x1100 && code <= 0x115F) || (code >= 0x2E80 && code <= 0xA4CF) ||
-         (code >= 0xAC00 && code <= 0xD7A3) || (code >= 0xF900 && code <= 0xFAFF) ||
-         (code >= 0xFF00 && code <= 0xFF60) || (code >= 0x1F300 && code <= 0x3FFFD);
 }
 
 // The bytes of the longest start of `text` that fits.
@@ -76,7 +62,7 @@ size_t display_width(std::string_view text) {
   size_t width = 0;
   while (!text.empty()) {
     const Letter letter = first_letter(text);
-    width += is_wide(letter.code) ? 2 : letter.code >= 0x300 && letter.code < 0x370 ? 0 : 1;
+    width += letter.bytes == 0 ? 1 : static_cast<size_t>(utf8proc_charwidth(letter.code));
     text.remove_prefix(letter.bytes == 0 ? 1 : letter.bytes);
   }
   return width;

@@ -23,8 +23,8 @@ void quote(Terminal& out, const Frame& frame) {
 
 }  // namespace
 
-std::string render_stories(const ParameterStories& stories, bool colour) {
-  Terminal out(colour);
+std::string render_stories(const ParameterStories& stories, const Screen& screen) {
+  Terminal out(screen);
   for (const ParameterStory& story : stories.stories) {
     if (&story != stories.stories.data()) out.blank();
     out.paragraph("", nullptr, story.subject, 2, style::kBold);

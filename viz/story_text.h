@@ -2,9 +2,10 @@
 #pragma once
 
 #include "analyzer/views/parameter_story.h"
+#include "viz/screen.h"
 
 namespace gradblame {
 
-std::string render_stories(const ParameterStories& stories, bool colour);
+std::string render_stories(const ParameterStories& stories, const Screen& screen);
 
 }  // namespace gradblame

@@ -9,7 +9,7 @@
 namespace gradblame {
 namespace {
 
-constexpr size_t kLineWidth = 110, kLongestPiece = 160, kTitleWidth = 11;
+constexpr size_t kLongestPiece = 160, kTitleWidth = 11;
 constexpr uint32_t kLongestExcerpt = 4;
 
 }  // namespace
@@ -38,7 +38,7 @@ void Terminal::paragraph(const std::string& lead, const char* lead_style, std::s
                          const char* style) {
   const std::string shown = printable(lead);
   const std::vector<std::string> lines =
-      wrapped(printable(body), kLineWidth - hanging, std::max(display_width(shown), hanging) - hanging);
+      wrapped(printable(body), screen_.width - hanging, std::max(display_width(shown), hanging) - hanging);
   for (const std::string& each : lines)
     text_ += (&each == lines.data() ? paint(shown, lead_style) : std::string(hanging, ' ')) + paint(each, style) + "\n";
 }
@@ -71,7 +71,7 @@ void Terminal::trail(const Trail& trail, const char* style) {
   const size_t indent = 5 + display_width(title);
   for (size_t index = 0, width = indent; index < trail.stations.size(); ++index) {
     const std::string station = printable(trail.stations[index]);
-    if (index > 0 && width + 5 + display_width(station) > kLineWidth) {
+    if (index > 0 && width + 5 + display_width(station) > screen_.width) {
       text_ += "\n" + std::string(indent - 1, ' ');
       width = indent;
     }
@@ -83,7 +83,7 @@ void Terminal::trail(const Trail& trail, const char* style) {
 }
 
 std::string Terminal::paint(const std::string& text, const char* style) const {
-  return colour_ && style != nullptr && !text.empty() ? fmt::format("\x1b[{}m{}\x1b[0m", style, text) : text;
+  return screen_.colour && style != nullptr && !text.empty() ? fmt::format("\x1b[{}m{}\x1b[0m", style, text) : text;
 }
 
 }  // namespace gradblame

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "analyzer/report/finding.h"
+#include "viz/screen.h"
 
 namespace gradblame {
 
@@ -21,7 +22,7 @@ MarkedLine marked_line(const Frame& frame, uint32_t number);
 
 class Terminal {
  public:
-  explicit Terminal(bool colour) : colour_(colour) {}
+  explicit Terminal(const Screen& screen) : screen_(screen) {}
 
   std::string take() { return std::move(text_); }
   void blank() { text_ += '\n'; }
@@ -37,7 +38,7 @@ class Terminal {
  private:
   std::string paint(const std::string& text, const char* style) const;
 
-  bool colour_;
+  Screen screen_;
   std::string text_;
 };
 

@@ -79,7 +79,7 @@ void write_finding(Terminal& out, const Finding& finding) {
 }
 
 const bool kTextAdded = add_format("text", [](const Job&, const Report& report, const RenderOptions& options) {
-  return render_text(report, options.colour);
+  return render_text(report, options.screen);
 });
 
 }  // namespace
@@ -111,8 +111,8 @@ std::string scope_of(const Report& report) {
   return report.has_problem() || !report.not_judged.empty() ? "" : scope_sentences(report.checked, report.not_checked);
 }
 
-std::string render_text(const Report& report, bool colour) {
-  Terminal out(colour);
+std::string render_text(const Report& report, const Screen& screen) {
+  Terminal out(screen);
   for (const Finding& finding : report.findings) {
     write_finding(out, finding);
     out.blank();
@@ -126,17 +126,17 @@ std::string render_text(const Report& report, bool colour) {
   return out.take();
 }
 
-std::string render_finding(const Finding& finding, bool colour) {
-  Terminal out(colour);
+std::string render_finding(const Finding& finding, const Screen& screen) {
+  Terminal out(screen);
   write_finding(out, finding);
   return out.take();
 }
 
-std::string render_whereabouts(const Report& report, bool colour) {
+std::string render_whereabouts(const Report& report, const Screen& screen) {
   std::map<std::string, std::vector<const RankSummary*>> groups;
   for (const RankSummary& rank : report.ranks)
     groups[fmt::format("{} {} {}", name_of(rank.state), rank.collectives, rank.last_seen.brief())].push_back(&rank);
-  Terminal out(colour);
+  Terminal out(screen);
   for (const auto& [key, members] : groups) {
     std::vector<int> ranks;
     for (const RankSummary* member : members) ranks.push_back(member->rank);

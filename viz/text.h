@@ -4,11 +4,12 @@
 #include <string>
 
 #include "analyzer/report/finding.h"
+#include "viz/screen.h"
 
 namespace gradblame {
 
-std::string render_text(const Report& report, bool colour);
-std::string render_finding(const Finding& finding, bool colour);
+std::string render_text(const Report& report, const Screen& screen);
+std::string render_finding(const Finding& finding, const Screen& screen);
 
 std::string severity_tally(const std::map<Severity, uint64_t>& counts);  // "1 error, 2 notes", or empty.
 std::string summary_line(const Report& report);                          // "1 error in 3 backwards on 2 ranks"
@@ -18,6 +19,6 @@ std::string scope_sentences(const std::vector<std::string>& checked, const std::
 std::string scope_of(const Report& report);
 
 // Where each rank was last seen, with equal ranks grouped.
-std::string render_whereabouts(const Report& report, bool colour);
+std::string render_whereabouts(const Report& report, const Screen& screen);
 
 }  // namespace gradblame

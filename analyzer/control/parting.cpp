@@ -132,7 +132,7 @@ bool may_differ_by_rank(const Guard& guard) { return guard.dependence().may_diff
 
 // A test of a counter or a setting comes out the same on every rank.
 std::vector<Guard> differing_first(std::vector<Guard> guards) {
-  std::ranges::stable_partition(guards, may_differ_by_rank);
+  std::stable_partition(guards.begin(), guards.end(), may_differ_by_rank);
   return guards;
 }
 
@@ -235,11 +235,14 @@ bool is_plainly_extra(const Side& side, const Parting& guarded) {
 }
 
 // One rank seems to be still in a loop that the other has left for a guarded call. It may as well have left the loop
-// too, passed that call by and come round again. That is likelier if the loop's length has been seen to agree.
+// too, passed that call by and come round again. A call under a test of each rank's own data is a fault in itself, so
+// that is likelier, unless the loop's length too is the rank's own and has never been seen to agree.
 bool passed_by(const Parting& left, const Side& other, const Parting& guarded) {
-  return left.branch.guard->type == Guard::Type::Loop && guarded.type == Parting::Type::Branch &&
-         guarded.branch.guard && guarded.branch.guard->dependence().on_data &&
-         (other.call_paired_before || unevenness(*left.branch.guard, true) <= kInnerCount);
+  const Guard& loop = *left.branch.guard;
+  if (loop.type != Guard::Type::Loop || guarded.type != Parting::Type::Branch || !guarded.branch.guard ||
+      !guarded.branch.guard->dependence().on_data)
+    return false;
+  return other.call_paired_before || (unevenness(loop, true) <= kIterable && !loop.dependence().on_data);
 }
 
 Parting taken_by(bool first, Parting parting) {

@@ -1,10 +1,12 @@
 #include "analyzer/expectations/baseline.h"
 
 #include <fmt/core.h>
+#include <toml++/toml.h>
 
 #include <algorithm>
 #include <map>
 #include <set>
+#include <sstream>
 
 #include "analyzer/expectations/allowances.h"
 #include "analyzer/expectations/config.h"
@@ -15,13 +17,9 @@ namespace gradblame {
 namespace {
 
 std::string toml_text(std::string_view text) {
-  std::string written = "\"";
-  for (const char letter : text) {
-    const auto code = static_cast<unsigned char>(letter);
-    if (letter == '"' || letter == '\\') written += '\\';
-    written += code < 0x20 || code == 0x7F ? fmt::format("\\u{:04X}", code) : std::string(1, letter);
-  }
-  return written + "\"";
+  std::ostringstream written;
+  written << toml::toml_formatter(toml::value(std::string(text)), toml::format_flags::allow_unicode_strings);
+  return written.str();
 }
 
 // A name such as Linear@train.py:32/weight must outlive an edit above line 32.

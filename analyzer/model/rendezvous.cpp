@@ -11,7 +11,7 @@ namespace {
 
 using Milliseconds = int64_t;
 using Ranks = std::set<int>;
-using Links = std::vector<bool>;  // For each part in order, whether it is joined to the one before it.
+using Joins = std::vector<bool>;  // For each part in order, whether it is joined to the one before it.
 
 constexpr Milliseconds kLongestWait = 30 * 60'000;  // For the other ranks: torch's default time-out.
 constexpr Milliseconds kAtOnce = 60'000;            // With room for clocks that differ.
@@ -86,7 +86,7 @@ class Arrivals {
   }
 
   void move_jobs_to(std::vector<Job>& jobs) && {
-    const Links links = chosen_links();
+    const Joins links = chosen_links();
     for (size_t index = 0; index < parts_.size(); ++index) {
       links[index] ? absorb(jobs.back(), parts_[index]) : jobs.push_back(std::move(parts_[index]));
     }
@@ -96,20 +96,20 @@ class Arrivals {
   Milliseconds pause_before(size_t index) const { return times_[index] - times_[index - 1]; }
 
   // The first part of the job that `index` is in, and the one after its last.
-  static std::pair<size_t, size_t> job_around(const Links& links, size_t index) {
+  static std::pair<size_t, size_t> job_around(const Joins& links, size_t index) {
     size_t first = index, end = index + 1;
     while (links[first]) --first;
     while (end < links.size() && links[end]) ++end;
     return {first, end};
   }
 
-  Ranks ranks_around(const Links& links, size_t index) const {
+  Ranks ranks_around(const Joins& links, size_t index) const {
     const auto [first, end] = job_around(links, index);
     return ranks_of(std::span(parts_).subspan(first, end - first));
   }
 
-  Links links_in_order() const {
-    Links links(parts_.size());
+  Joins links_in_order() const {
+    Joins links(parts_.size());
     Ranks present;
     for (size_t index = 0; index < parts_.size(); ++index) {
       Ranks arriving = ranks_of({&parts_[index], 1});
@@ -121,8 +121,8 @@ class Arrivals {
   }
 
   // Shortest pauses first. Parts stay apart where another pairing is nearly as good, and that is reported.
-  std::pair<Links, bool> links_by_nearness() const {
-    Links links(parts_.size());
+  std::pair<Joins, bool> links_by_nearness() const {
+    Joins links(parts_.size());
     bool had_close_call = false;
     std::vector<size_t> seams(parts_.size() - 1);
     std::iota(seams.begin(), seams.end(), 1);
@@ -143,8 +143,8 @@ class Arrivals {
     return {links, had_close_call};
   }
 
-  Links chosen_links() const {
-    Links in_order = links_in_order();
+  Joins chosen_links() const {
+    Joins in_order = links_in_order();
     if (!knows_when_it_met(parts_[0]) || std::ranges::count(in_order, false) == 1) return in_order;
     const auto [by_nearness, had_close_call] = links_by_nearness();
     const auto jobs = static_cast<size_t>(std::ranges::count(in_order, false));

@@ -261,7 +261,7 @@ class BackwardExaminer {
   std::map<uint32_t, UnitHistory> history_;
 };
 
-bool is_another_diagnosis(const Backward& backward) {
+bool is_for_another_rule(const Backward& backward) {
   return tells_of(backward.error, TorchError::Overwritten) || tells_of(backward.error, TorchError::NoGradFn) ||
          tells_of(backward.error, TorchError::AboutAPeer);
 }
@@ -270,7 +270,7 @@ std::vector<Finding> examine(const Process& process) {
   std::optional<Finding> finding = mixed_requires_grad(process);
   if (!finding && !process.units.empty()) {
     const std::optional<size_t> suspect = first_unsettled_backward(process);
-    if (suspect && !is_another_diagnosis(process.backwards[*suspect]))
+    if (suspect && !is_for_another_rule(process.backwards[*suspect]))
       finding = BackwardExaminer(process, *suspect).examine();
     if (!finding) finding = read_while_sharded(process);
     if (!finding) finding = inner_unit_ran_first(process);

@@ -1,4 +1,4 @@
-// A trace's stacks and source text, in the terms that diagnoses ask about.
+// A trace's stacks and source text, in the terms that rules ask about.
 #pragma once
 
 #include <memory>

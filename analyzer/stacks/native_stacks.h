@@ -1,4 +1,4 @@
-// A C++ program's stacks with lines in place of addresses, so that the diagnoses read them as they do Python's.
+// A C++ program's stacks with lines in place of addresses, so that the rules read them as they do Python's.
 #pragma once
 
 #include <map>

@@ -65,7 +65,8 @@ Access ExpressionReader::access(const Node& node, Expression& to, int depth) {
 }
 
 void ExpressionReader::add_call(const Node& node, Expression& to, int depth) {
-  Invocation call{.receiver = access(node.field("function"), to, depth + 1)};
+  Invocation call;
+  call.receiver = access(node.field("function"), to, depth + 1);
   to.reads.push_back(call.receiver);
   call.function = call.receiver.last_name();
   call.receiver.attributes.empty() ? call.receiver.variable.clear() : call.receiver.attributes.pop_back();

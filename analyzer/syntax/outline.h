@@ -29,7 +29,7 @@ struct Expression;
 struct Invocation {
   std::string function{};
   Access receiver{};  // What stands before the function's name.
-  std::vector<Expression> arguments{};
+  std::vector<Expression> arguments;
 };
 
 // What an expression reads and calls, at any depth. Comments, and the inside of strings, are no part of it.

@@ -1,8 +1,9 @@
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
+target_link_libraries(gradblame_viz PUBLIC PkgConfig::UTF8PROC)
+
 # Graphviz's layout is linked in as a built-in, so that the program needs no plugin folder and no `dot`.
-find_package(PkgConfig)
-if(PKG_CONFIG_FOUND)
-  pkg_check_modules(GRAPHVIZ IMPORTED_TARGET libgvc libcgraph)
-endif()
+pkg_check_modules(GRAPHVIZ IMPORTED_TARGET libgvc libcgraph)
 find_library(GRAPHVIZ_DOT_LAYOUT gvplugin_dot_layout HINTS ${GRAPHVIZ_libgvc_LIBDIR} PATH_SUFFIXES graphviz)
 if(GRAPHVIZ_FOUND AND GRAPHVIZ_DOT_LAYOUT)
   target_link_libraries(gradblame_viz PUBLIC PkgConfig::GRAPHVIZ ${GRAPHVIZ_DOT_LAYOUT})

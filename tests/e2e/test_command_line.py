@@ -1,11 +1,14 @@
 """Help, version, mistyped words, and the completion scripts in real shells."""
 
+import fcntl
 import os
 import pty
 import re
 import shutil
+import struct
 import subprocess
 import sys
+import termios
 from pathlib import Path
 
 import pytest
@@ -54,6 +57,16 @@ def test_a_python_without_torch(tmp_path, command):
     result = gradblame(command, "--python", "bare/bin/python", folder=tmp_path)
     assert result.returncode == 1
     assert "cannot import torch (No module named 'torch'): activate" in result.stdout + result.stderr
+
+
+def test_text_is_wrapped_to_a_narrow_terminal():
+    keyboard, terminal = pty.openpty()
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 60, 0, 0))
+    subprocess.run([GRADBLAME, "explain"], stdout=terminal, env=environment(NO_COLOR="1"), check=True)
+    lines = os.read(keyboard, 4096).decode().splitlines()
+    os.close(terminal)
+    os.close(keyboard)
+    assert 50 < max(len(line) for line in lines if line.startswith(" ")) <= 60
 
 
 def complete(shell, typed, folder):

@@ -50,7 +50,7 @@ std::string render_markdown(const Verdict& verdict) {
   for (const JudgedFinding& judged : verdict.findings) {
     if (!is_in_front(verdict, judged)) continue;
     rows += row_of(judged);
-    stories += "\n" + fenced(render_finding(judged.finding, false));
+    stories += "\n" + fenced(render_finding(judged.finding, Screen{}));
   }
   for (const auto& [label, sentence] : side_notes_of(verdict))
     notes += fmt::format("- **{}**: {}\n", escaped(label), escaped(sentence));

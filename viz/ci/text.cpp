@@ -10,27 +10,24 @@
 namespace gradblame {
 namespace {
 
-std::string labelled(const std::string& label, const std::string& sentence, const char* style) {
-  constexpr size_t kWidth = 108;
-  const std::string lead = style != nullptr ? fmt::format("\x1b[{}m{}:\x1b[0m ", style, label) : label + ": ";
-  return lead + join(wrapped(printable(sentence), kWidth, label.size()), "\n  ") + "\n";
+std::string labelled(const std::string& label, const std::string& sentence, const char* style, const Screen& screen) {
+  const std::string lead = screen.colour ? fmt::format("\x1b[{}m{}:\x1b[0m ", style, label) : label + ": ";
+  return lead + join(wrapped(printable(sentence), screen.width - 2, label.size()), "\n  ") + "\n";
 }
 
 }  // namespace
 
-std::string render_text(const Verdict& verdict, bool colour) {
+std::string render_text(const Verdict& verdict, const Screen& screen) {
   std::string text;
   for (const JudgedFinding& judged : verdict.findings) {
     if (!is_in_front(verdict, judged)) continue;
     if (verdict.jobs.size() > 1) text += fmt::format("In job {}:\n", printable(judged.job));
-    text += render_finding(judged.finding, colour) + "\n";
+    text += render_finding(judged.finding, screen) + "\n";
   }
-  for (const auto& [label, sentence] : side_notes_of(verdict))
-    text += labelled(label, sentence, colour ? "1" : nullptr);
+  for (const auto& [label, sentence] : side_notes_of(verdict)) text += labelled(label, sentence, "1", screen);
   const char* style = verdict.outcome == Outcome::Passed ? "1;32" : "1;31";
   const std::string scope = scope_of(verdict);
-  return text +
-         labelled("gradblame", headline_of(verdict) + (scope.empty() ? "" : ". " + scope), colour ? style : nullptr);
+  return text + labelled("gradblame", headline_of(verdict) + (scope.empty() ? "" : ". " + scope), style, screen);
 }
 
 }  // namespace gradblame

@@ -37,12 +37,13 @@ class DataParallel:
     def _tell_world(self, group: Any) -> None:
         """With where the ranks met, which tells this job from others that share its folder. The store is not asked."""
         self._native.emit(Kind.WORLD, value=group.rank(), other=group.size())
-        store: Any = dist.distributed_c10d._world.pg_map.get(group, (None, None))[1]
-        while isinstance(store, dist.PrefixStore):
+        c10d: Any = dist
+        store = c10d.distributed_c10d._world.pg_map.get(group, (None, None))[1]
+        while isinstance(store, c10d.PrefixStore):
             store = store.underlying_store
-        if isinstance(store, dist.TCPStore):
+        if isinstance(store, c10d.TCPStore):
             self._native.set_property("store", f"{store.host}:{store.port}")
-        elif isinstance(store, dist.FileStore):
+        elif isinstance(store, c10d.FileStore):
             self._native.set_property("store", f"{os.path.abspath(store.path)}:")
 
     def _wrapping(self, wrapper: nn.Module, module: nn.Module, *args: object, **kwargs: object) -> None:

@@ -30,12 +30,18 @@ def _flush_files() -> None:
     for each in gc.get_objects():
         if issubclass(type(each), io.IOBase):
             with contextlib.suppress(Exception):
-                each.flush() if each.writable() else None
+                if each.writable():
+                    each.flush()
 
 
 def _ready_thread(work: Callable[[], None], start: threading.Event) -> threading.Thread:
     """Started ahead of time, since a Python that is shutting down starts no thread."""
-    thread = threading.Thread(target=lambda: start.wait() and work(), daemon=True)
+
+    def wait_and_work() -> None:
+        start.wait()
+        work()
+
+    thread = threading.Thread(target=wait_and_work, daemon=True)
     thread.start()
     return thread
 

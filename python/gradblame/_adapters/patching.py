@@ -8,8 +8,8 @@ import itertools
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
-from types import CodeType, ModuleType
-from typing import Any
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, cast
 
 import torch
 from torch.compiler import is_compiling
@@ -105,7 +105,7 @@ class Patches:
                 call_after(*args, **kwargs)
             return result
 
-        hide_from_dynamo(watched.__code__, with_callees=False)
+        hide_from_dynamo(cast(FunctionType, watched).__code__, with_callees=False)
         self.replace(owner, name, watched)
 
     def watch_attribute(self, owner: type, name: str, observer: Observer) -> None:
