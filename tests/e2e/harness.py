@@ -28,7 +28,8 @@ def free_port():
 
 
 def environment(**changes):
-    inherited = {name: value for name, value in os.environ.items() if name not in ("GITHUB_ACTIONS", "NO_COLOR")}
+    left_out = ("GITHUB_ACTIONS", "NO_COLOR", "PYTHONUNBUFFERED")
+    inherited = {name: value for name, value in os.environ.items() if name not in left_out}
     return inherited | SETTINGS | {name: str(value) for name, value in changes.items()}
 
 

@@ -27,6 +27,7 @@ def _main_thread_waits() -> bool:
 
 
 def _flush_files() -> None:
+    gc.unfreeze()  # Frozen objects are not listed.
     for each in gc.get_objects():
         if issubclass(type(each), io.IOBase):
             with contextlib.suppress(Exception):
