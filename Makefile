@@ -65,7 +65,7 @@ analyzer-test:
 # Of the programs that analyzer-test has as stored runs, this also runs a sample on torch.
 e2e-test:
 	$(VENV)/bin/gradblame build
-	$(PYTEST) --live=8
+	$(PYTEST) --live=16
 
 slow-test: setup
 	$(PYTEST) -m 'slow or recorded' --live=1
