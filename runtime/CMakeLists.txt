@@ -34,7 +34,7 @@ endfunction()
 
 gradblame_unit(observers observers/*.cpp values/*.cpp)
 gradblame_unit(distributed distributed/*.cpp)
-set(writer codec life own_file run_folder segments sink writer)
+set(writer codec life own_file run_folder segments sink torch_errors writer)
 list(TRANSFORM writer REPLACE ".+" "${root}/trace/\\0.cpp")
 gradblame_unit(core core/session.cpp core/stacks.cpp core/symbol_patch.cpp ${writer})
 gradblame_unit(hooks native/hooks/*.cpp)
@@ -53,6 +53,12 @@ target_link_options(gradblame_runtime PRIVATE
 target_link_options(gradblame_runtime INTERFACE LINKER:--build-id
                     "SHELL:-Wl,--push-state,--no-as-needed \"$<TARGET_FILE:gradblame_runtime>\" -Wl,--pop-state")
 target_compile_options(gradblame_runtime INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-fno-optimize-sibling-calls>)
+
+# A CUDA wheel of torch brings NVIDIA's libraries. The linker would otherwise check it against the toolkit's older ones.
+file(GLOB wheel_libraries "${TORCH_INSTALL_PREFIX}/../nvidia/*/lib")
+foreach(folder IN LISTS wheel_libraries)
+  target_link_options(gradblame_runtime INTERFACE "LINKER:-rpath-link,${folder}")
+endforeach()
 
 if(GRADBLAME_NCCL)
   find_package(CUDAToolkit QUIET)

@@ -94,6 +94,7 @@ inline constexpr uint32_t kCompiled = 1U << 20;     // Op, Function: taken from 
 inline constexpr uint32_t kByEngine = 1U << 21;     // Step: it was made on copies, so the inputs have no .grad
 inline constexpr uint32_t kLight =
     1U << 22;  // BackwardBegin: the ops before it are not recorded. BackwardEnd: after it
+inline constexpr uint32_t kOneType = 1U << 23;  // Op that writes: all its tensors have the type of the first
 }  // namespace flag
 
 inline constexpr int kExponentBias = 1100;

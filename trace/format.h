@@ -20,10 +20,18 @@ inline constexpr std::array<char, 8> kMagic = {'g', 'r', 'a', 'd', 'b', 'l', 'm'
 
 // Stands in embedded source for a literal or a statement that is not kept.
 inline constexpr std::string_view kLeftOut = "\u2026";
+// These stand for each byte of a literal, on a line whose columns a frame refers to.
+inline constexpr char kTextMask = '*', kDigitMask = '_';
 
 // The property that is set if a file's text is missing because it was saved after its code was loaded.
 inline std::string changed_file_key(StringId file) { return "changed:" + std::to_string(file); }
 inline std::string checksum_key(uint32_t file) { return "checksum " + std::to_string(file); }  // Of its bytes.
+// Set for source that is a file on disk, as a notebook's cell is not.
+inline std::string access_key(StringId file) { return "access " + std::to_string(file); }
+inline constexpr const char* kReadOnly = "read";
+
+// Begins the name of an Unobserved event for a wrapper that was built before recording began.
+inline constexpr std::string_view kEarlier = "earlier ";
 
 // What a recorder may or may not be able to see. The property "observed" lists the words of those that it did.
 enum class Observation : uint8_t { SavedReads, Switches, Reducer, Branches, GradientHistory, Values };

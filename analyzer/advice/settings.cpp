@@ -34,6 +34,7 @@ std::string setting(const Process& process, StackId wrapped_at, std::string_view
     case Framework::None:
       break;
   }
+  if (wrapped_at == 0) return say(process, "{0} where the {wrapper} is built", {argument});
   return say(process, "{0} where the {wrapper} is built, {1}", {argument, process.site(wrapped_at).brief()});
 }
 

@@ -1,5 +1,6 @@
 // Process groups, collectives and DDP's reducer.
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "analyzer/model/process_builder.h"
@@ -71,7 +72,17 @@ void ProcessBuilder::add_collective(const Event& event) {
 void ProcessBuilder::add_reducer(const Event& event) {
   process_.reducers[event.subject] = {event.stack, static_cast<uint32_t>(event.value), declare_all(event.inputs)};
   process_.groups.try_emplace(static_cast<uint32_t>(event.value));  // A damaged trace may never declare it.
-  if (!process_.wraps.empty() && process_.wraps.back().reducer == 0) process_.wraps.back().reducer = event.subject;
+  const ParameterList& awaited = process_.reducers[event.subject].parameters;
+  const auto wrap = std::find_if(process_.wraps.rbegin(), process_.wraps.rend(), [&](const Wrap& each) {
+    return each.reducer == 0 && (awaited.empty() || has_parameter(each.parameters, awaited[0]));
+  });
+  if (wrap == process_.wraps.rend()) return;
+  wrap->reducer = event.subject;
+  if (!wrap->is_earlier()) return;
+  // What was frozen when it was built, and not what is frozen now.
+  const std::set<ParameterId> is_awaited(awaited.begin(), awaited.end());
+  wrap->frozen = wrap->parameters;
+  std::erase_if(wrap->frozen, [&](ParameterId id) { return is_awaited.contains(id); });
 }
 
 void ProcessBuilder::close_reduction(uint32_t reducer) {

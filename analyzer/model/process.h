@@ -99,7 +99,7 @@ struct OldGraphs {
 
 struct Optimizer {
   std::string_view type{};
-  StackId built_at = 0;
+  StackId built_at = 0;      // 0 if that was before recording began.
   StackId scheduled_at = 0;  // Where its last schedule of rates was built.
   size_t order = 0;          // From 1.
   uint64_t steps = 0;
@@ -125,6 +125,8 @@ struct Wrap {
   ModuleId wrapper = 0, module = 0;
   ParameterList parameters{}, frozen{}, buffers{};
   uint32_t reducer = 0;
+
+  bool is_earlier() const { return stack == 0; }  // It was built before recording began.
 };
 
 struct Reducer {

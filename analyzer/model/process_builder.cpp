@@ -86,7 +86,8 @@ void ProcessBuilder::resume_after_gap(const trace::Tallies& tallies) {
 void ProcessBuilder::finish() {
   finish_groups();
   process_.hides_training = std::ranges::any_of(process_.unobserved, [](const auto& each) {
-    return each.first == "deepspeed" || each.first.starts_with("DeepSpeed (");  // Its adapter failed.
+    const bool adapter_failed = each.first.starts_with("DeepSpeed (");
+    return each.first == "deepspeed" || adapter_failed || each.first.starts_with(trace::kEarlier);
   });
   close_non_finite();
   // It never came back from destroying its groups, so nothing caught the exception.

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <set>
 
 #include "analyzer/model/ending.h"
 #include "analyzer/text/wording.h"
@@ -29,6 +30,12 @@ NotJudged describe_unobserved(const Process& process, std::string_view what, Sta
   if (what == "deepspeed")
     return {GapKind::Engine, "which parameters are trained and averaged: DeepSpeed shards and steps by itself",
             "run a few steps without DeepSpeed"};
+  if (what.starts_with(trace::kEarlier)) {
+    return {GapKind::Engine,
+            fmt::format("which parameters are trained and averaged: {} took the model before recording began",
+                        what.substr(trace::kEarlier.size())),
+            "begin to record before the model is wrapped"};
+  }
   return {GapKind::Unobserved, fmt::format("{}: this version of torch could not be observed there", what),
           "upgrade gradblame"};
 }
@@ -98,6 +105,25 @@ std::optional<NotJudged> awaited_optimizer(const Process& process) {
   return std::nullopt;
 }
 
+// Its turn may come after the block.
+std::optional<NotJudged> earlier_optimizer(const Process& process) {
+  if (process.step_count == 0 || process.hides_training) return std::nullopt;
+  std::set<ParameterId> stepped;
+  for (const auto& [number, optimizer] : process.optimizers) {
+    if (optimizer.steps > 0) stepped.insert(process.list(optimizer.held).begin(), process.list(optimizer.held).end());
+  }
+  const auto waits = [&](ParameterId id) { return process.parameters[id].gradients > 0 && !stepped.contains(id); };
+  for (const auto& [number, optimizer] : process.optimizers) {
+    if (optimizer.built_at != 0 || std::ranges::none_of(process.list(optimizer.held), waits)) continue;
+    return NotJudged{GapKind::Unfinished,
+                     fmt::format("whether a {} from before recording began applies the gradients that it holds: it "
+                                 "did not step meanwhile",
+                                 optimizer.type),
+                     "record more steps"};
+  }
+  return std::nullopt;
+}
+
 std::optional<NotJudged> on_any_rank(const Job& job, std::optional<NotJudged> (*find)(const Process&)) {
   for (const auto& process : job.processes) {
     if (std::optional<NotJudged> gap = find(*process)) return gap;
@@ -146,7 +172,9 @@ std::vector<NotJudged> gaps_in_evidence(const Job& job) {
 
 std::vector<NotJudged> unfinished_work(const Job& job) {
   std::vector<NotJudged> gaps = bad_endings(job);
-  if (std::optional<NotJudged> gap = on_any_rank(job, awaited_optimizer)) gaps.push_back(std::move(*gap));
+  for (const auto find : {awaited_optimizer, earlier_optimizer}) {
+    if (std::optional<NotJudged> gap = on_any_rank(job, find)) gaps.push_back(std::move(*gap));
+  }
   return gaps;
 }
 

@@ -72,6 +72,7 @@ void find_never_stepped(const Job& job, Findings& findings) {
                                (process->scaler_updates > 0 && process->scaler_updates <= kUsualSkippedSteps);
     const std::vector<uint64_t> wasted = wasted_gradients(*process);
     for (const auto& [number, optimizer] : process->optimizers) {
+      if (optimizer.built_at == 0) continue;  // It may step before and after what was recorded.
       ParameterList unmoved = process->list(optimizer.held);
       std::erase_if(unmoved, [&](ParameterId id) {
         const Parameter& parameter = process->parameters[id];

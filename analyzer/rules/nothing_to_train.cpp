@@ -33,6 +33,7 @@ Finding describe(const Process& process, const Wrap& wrap) {
 void find_nothing_to_train(const Job& job, Findings& findings) {
   for (const auto& process : job.processes) {
     for (const Wrap& wrap : process->wraps) {
+      if (wrap.is_earlier()) continue;
       const bool refused = wrap.kind == "DDP" && wrap.reducer == 0 && wrap.frozen.size() == wrap.parameters.size();
       const bool survived = process->fatal_failure() == nullptr && process->exited;
       if (refused && !survived && &wrap == &process->wraps.back()) findings.add(*process, describe(*process, wrap));

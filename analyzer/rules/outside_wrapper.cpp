@@ -110,7 +110,12 @@ void explain_place(const Process& process, const Step& step, ParameterId id, boo
   const StackId made =
       parameter.module != 0 ? process.module(process.root_of(parameter.module)).built_at : parameter.declared_at;
   const std::string by_hand = "all_reduce their gradients before the step, and divide by the world size";
-  if (const Wrap* wrap = wrapper_of(process, id)) {
+  const Wrap* wrap = wrapper_of(process, id);
+  if (wrap != nullptr && wrap->is_earlier() && wrap->reducer == 0) {
+    finding.cause = {CauseKind::WrapperBypassed, "No forward of their DDP wrapper armed the averaging before this step",
+                     process.site(step.stack)};
+    finding.fixes = {"call the DDP wrapper for the forward, outside no_sync() for the last micro-batch"};
+  } else if (wrap != nullptr) {
     finding.cause = {CauseKind::OutsideWrapper, "This wrapper averages over a group that holds only its own rank",
                      process.site(wrap->stack)};
     finding.fixes = {wrap->kind == "FSDP1" ? "with shards of one rank, use NO_SHARD on a mesh or a group of all ranks"

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from . import _native
 from ._build import BuildError
+from ._interrupts import ignoring
 from ._recording import Recording, record_again
 from ._results import GradblameError
 
@@ -83,7 +84,7 @@ def _instead_of_outer_recording(folder: Path) -> Iterator[None]:
     finally:
         target = outer.folder if outer is not None else os.environ.get("GRADBLAME_RUN")
         if target and os.path.isdir(target):
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 _copy_traces(folder, Path(target))
         if outer is not None:
             record_again(outer.folder)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.util
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
 from types import CodeType
 from typing import Protocol, cast
@@ -98,15 +98,21 @@ class Native(Protocol):
         stack: int = ...,
         inputs: Sequence[object] = ...,
         outputs: Sequence[object] = ...,
+        message: str = ...,
     ) -> None:
-        """`inputs` and `outputs` are lists of tensors or of the ids that declare() gave."""
+        """`inputs` and `outputs` are lists of tensors or of the ids that declare() gave.
+
+        `message` is an exception's. It is added to `name`, as far as the trace may keep it.
+        """
 
     def declare(self, tensor: object, /) -> int: ...
     def shape(self, tensor: object, /) -> int: ...
     def stack_outside(self, built: object, /) -> int: ...
     def traceback_stack(self, frames: list[tuple[CodeType, int]], /) -> int: ...
     def add_module(self, module: object, /) -> int: ...
-    def forget_module(self, address: int, /) -> None: ...
+    def forget_module(self, table: Mapping[int, object], address: int, reference: object, /) -> None:
+        """A weak reference's callback, which also takes the module out of `table`."""
+
     def optimizer(
         self, kind: Kind, number: int, name: str, held: list[object], at_zero_rate: list[object], is_by_engine: bool, /
     ) -> None: ...

@@ -5,12 +5,15 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import gc
 import os
 import sys
 import sysconfig
 from collections.abc import Callable
 
 import torch
+from torch import nn
+from torch.optim.optimizer import Optimizer
 
 from . import _native
 from ._adapters.branches import can_watch_branches, watch_branches
@@ -25,6 +28,7 @@ from ._adapters.patching import AdapterPatches
 from ._adapters.sources import supply_sources
 from ._adapters.steps import step_limit
 from ._build import BuildError
+from ._interrupts import is_interrupt
 from ._native import FailureScope
 
 # A look at every module is made for the first few optimizers, and then ever more rarely, as it is for backwards.
@@ -58,14 +62,16 @@ class Recording:
         data_parallel = DataParallel(ranks, self._modules, before_joining=self._resume)
         self._tell_members = ranks.guarded(data_parallel.tell_members)
         Fsdp1(self._adapter("FSDP1"), self._modules)
-        Fsdp2(self._adapter("FSDP2"), self._modules)
+        fsdp2 = Fsdp2(self._adapter("FSDP2"), self._modules)
         DeepSpeed(self._adapter("DeepSpeed"), self._modules, optimizers)
         Compiled(self._adapter("compiled regions"), optimizers.stepped)
         watch_endings(self._adapter("threads and exits"), before_exit=self._before_immediate_exit)
         watch_branches(self._adapter("branches"))
         if find_existing:
             data_parallel.tell_rank()
-            self._modules.find_existing()
+            existing = [each for each in gc.get_objects() if issubclass(type(each), (nn.Module, Optimizer))]
+            for adapter in (self._modules, data_parallel, fsdp2, optimizers):
+                adapter.adopt(existing)
         if limit := step_limit():
             limit.install(functools.partial(native.set_property, "ended_by"))
 
@@ -173,6 +179,8 @@ def record_process(folder: str) -> None:
     except Exception as error:
         if Recording.current is not None:
             Recording.current.stop()
+        if is_interrupt(error):
+            raise
         _tell_run(folder, str(error) if isinstance(error, BuildError) else f"the recorder did not start ({error!r})")
         if limit := step_limit():
             limit.install()

@@ -14,13 +14,19 @@ namespace {
 
 using Text = std::string_view;
 
-constexpr size_t kLongestPlainNumber = 3;
+using Literal = PythonOutline::Literal;
+
+constexpr size_t kLongestPlainNumber = 3, kLongestSize = 5;
+constexpr size_t kLongestKey = 24, kMostDigitsInKey = 3;  // A longer or more random one may be a credential.
+constexpr std::array<Text, 3> kSpecialNumbers = {"inf", "-inf", "nan"};
 constexpr std::array<Text, 6> kConditions = {"if", "elif", "while", "for", "case", "except"};
 constexpr std::array<Text, 14> kOtherSteering = {"else",  "try",      "finally", "with",  "def",    "class", "match",
                                                  "break", "continue", "raise",   "async", "import", "from",  "pass"};
 constexpr std::array<Text, 3> kExits = {"exit", "_exit", "quit"};
 
 bool is_word_letter(char letter) { return std::isalnum(static_cast<unsigned char>(letter)) != 0 || letter == '_'; }
+
+bool is_digit(char letter) { return std::isdigit(static_cast<unsigned char>(letter)) != 0; }
 
 Text word_at(Text text) { return {text.begin(), std::ranges::find_if_not(text, is_word_letter)}; }
 
@@ -40,35 +46,28 @@ class Lexer {
  public:
   bool in_statement() const { return depth_ > 0 || !quote_.empty() || continues_; }
 
-  Facts begin_statement(Text line) {
+  static Facts begin_statement(Text line) {
     const size_t indent = line.find_first_not_of(" \t\f");
     const Text code = line.substr(indent), word = word_at(code);
     const size_t next = code.find_first_not_of(" \t", word.size());
     const bool is_variable = next != Text::npos && code[next] == '=';  // `case` and `match` may be.
-    in_condition_ = !is_variable && is_among(word, kConditions);
+    const bool is_condition = !is_variable && is_among(word, kConditions);
     return {indent, word == "def" || code.starts_with("async def"),
-            in_condition_ || code.starts_with('@') || (!is_variable && is_among(word, kOtherSteering)), in_condition_};
+            is_condition || code.starts_with('@') || (!is_variable && is_among(word, kOtherSteering)), is_condition};
   }
 
-  std::string masked(Text line, Facts& facts) {
-    std::string kept;
-    kept_literals_.clear();
+  void read(PythonOutline::Line& line, Facts& facts) {
+    const Text text = line.text;
     continues_ = false;
-    for (size_t at = 0; at < line.size() && (!quote_.empty() || line[at] != '#');) {
-      const bool is_string = !quote_.empty() || line[at] == '"' || line[at] == '\'';
-      at += is_string                  ? take_string(line, at, kept, facts)
-            : is_word_letter(line[at]) ? take_word(word_at(line.substr(at)), kept, facts)
-                                       : take_sign(line.substr(at), kept, facts);
+    size_t at = 0;
+    while (at < text.size() && (!quote_.empty() || text[at] != '#')) {
+      const bool is_string = !quote_.empty() || text[at] == '"' || text[at] == '\'';
+      at += is_string                  ? take_string(line, at, facts)
+            : is_word_letter(text[at]) ? take_word(line, at, facts)
+                                       : take_sign(text.substr(0, at), text.substr(at), facts);
     }
-    if (quote_.size() == 1 && !line.ends_with('\\')) quote_.clear();
-    return kept.erase(kept.find_last_not_of(" \t") + 1);
-  }
-
-  // The line that was just masked, less the literals that masking keeps.
-  std::string bare(std::string masked) const {
-    for (auto literal = kept_literals_.rbegin(); literal != kept_literals_.rend(); ++literal)
-      masked.replace(std::min(literal->first, masked.size()), literal->second, trace::kLeftOut);
-    return masked;
+    line.code_end = quote_.empty() ? text.substr(0, at).find_last_not_of(" \t") + 1 : at;
+    if (quote_.size() == 1 && !text.ends_with('\\')) quote_.clear();
   }
 
  private:
@@ -76,58 +75,55 @@ class Lexer {
   bool is_key(Text before, Text content, Text after) const {
     const bool is_subscript = before.size() > 1 && before.ends_with('[') && after.starts_with(']') &&
                               (is_word_letter(before.end()[-2]) || before.end()[-2] == ']' || before.end()[-2] == ')');
-    return word_at(content) == content && (is_subscript || (depth_ > 0 && after.starts_with(':')));
+    const bool is_word = word_at(content) == content && content.size() <= kLongestKey &&
+                         static_cast<size_t>(std::ranges::count_if(content, is_digit)) <= kMostDigitsInKey;
+    return is_word && (is_subscript || (depth_ > 0 && after.starts_with(':')));
   }
 
-  size_t take_string(Text line, size_t start, std::string& kept, Facts& facts) {
+  size_t take_string(PythonOutline::Line& line, size_t start, Facts& facts) {
+    const Text text = line.text;
     const bool opens = quote_.empty();
-    if (opens) quote_.assign(line.substr(start).starts_with(std::string(3, line[start])) ? 3 : 1, line[start]);
+    if (opens) quote_.assign(text.substr(start).starts_with(std::string(3, text[start])) ? 3 : 1, text[start]);
     const size_t first = start + (opens ? quote_.size() : 0);
     size_t end = first;
-    while (end < line.size() && !line.substr(end).starts_with(quote_)) end += line[end] == '\\' ? 2 : 1;
-    const bool closes = end < line.size();
-    const Text content = line.substr(first, end - first);
-    if (names_a_rank(content)) facts.names_rank = true;
-    const bool stays = in_condition_ || content.empty() || names_a_rank(content) ||
-                       (opens && closes && is_key(line.substr(0, start), content, line.substr(end + quote_.size())));
-    kept.append(opens ? quote_ : "");
-    if (stays && !content.empty() && !names_a_rank(content)) kept_literals_.emplace_back(kept.size(), content.size());
-    kept.append(stays ? content : trace::kLeftOut);
-    if (!closes) return line.size() - start;
-    kept += quote_;
-    return end + std::exchange(quote_, {}).size() - start;
+    while (end < text.size() && !text.substr(end).starts_with(quote_)) end += text[end] == '\\' ? 2 : 1;
+    const bool closes = end < text.size();
+    const Text content = text.substr(first, end - first);
+    if (names_a_rank(content)) {
+      facts.names_rank = true;
+    } else if (!content.empty() && !is_among(content, kSpecialNumbers)) {
+      const bool as_key = opens && closes && is_key(text.substr(0, start), content, text.substr(end + quote_.size()));
+      line.literals.push_back({first, content.size(), as_key ? Literal::Type::Key : Literal::Type::Text});
+    }
+    return closes ? end + std::exchange(quote_, {}).size() - start : text.size() - start;
   }
 
-  size_t take_word(Text word, std::string& kept, Facts& facts) {
-    const bool is_number = std::isdigit(static_cast<unsigned char>(word[0])) != 0;
+  static size_t take_word(PythonOutline::Line& line, size_t start, Facts& facts) {
+    const Text word = word_at(Text(line.text).substr(start));
+    const bool follows_dot = start > 0 && line.text[start - 1] == '.';
     if (is_among(word, kExits) || word == "True" || word == "False") facts.steers = true;
     if (is_among(word, trace::kRankAccessors)) facts.names_rank = true;
-    if (!is_number && !kept.ends_with('.')) facts.read.emplace_back(word);
-    const bool is_long = is_number && word.size() > kLongestPlainNumber;
-    if (is_long && in_condition_) kept_literals_.emplace_back(kept.size(), word.size());
-    kept += is_long && !in_condition_ ? trace::kLeftOut : word;
+    if (!is_digit(word[0]) && !follows_dot) facts.read.emplace_back(word);
+    if (is_digit(word[0]) && word.size() > kLongestPlainNumber)
+      line.literals.push_back({start, word.size(), follows_dot ? Literal::Type::Decimals : Literal::Type::Digits});
     return word.size();
   }
 
-  size_t take_sign(Text rest, std::string& kept, Facts& facts) {
+  size_t take_sign(Text before, Text rest, Facts& facts) {
     const char sign = rest[0];
+    const auto follows = [&](Text signs) { return !before.empty() && signs.find(before.back()) != Text::npos; };
     if (sign == '(' || sign == '[' || sign == '{') ++depth_;
     if ((sign == ')' || sign == ']' || sign == '}') && depth_ > 0) --depth_;
-    if (sign == ':' && depth_ == 0 && !rest.starts_with(":=")) in_condition_ = false;
-    const bool compares = rest.starts_with("==") || (!kept.empty() && Text("=!<>").find(kept.back()) != Text::npos);
-    if (sign == '=' && !compares && facts.assigned.empty() && depth_ == 0) {
-      const bool updates = !kept.empty() && Text("+-*/|&").find(kept.back()) != Text::npos;
-      facts.assigned = updates ? facts.read : std::exchange(facts.read, {});
-    }
+    const bool compares = rest.starts_with("==") || follows("=!<>");
+    if (sign == '=' && !compares && facts.assigned.empty() && depth_ == 0)
+      facts.assigned = follows("+-*/|&") ? facts.read : std::exchange(facts.read, {});
     continues_ = rest == "\\";
-    kept += sign;
     return 1;
   }
 
   int depth_ = 0;
   std::string quote_;
-  std::vector<std::pair<size_t, size_t>> kept_literals_;  // Position and length.
-  bool continues_ = false, in_condition_ = false;
+  bool continues_ = false;
 };
 
 Text take_line(Text& text) {
@@ -161,7 +157,6 @@ void find_constants(std::vector<PythonOutline::Statement>& statements, const std
   }
 }
 
-// A condition keeps its strings, so it is not among them.
 void find_sources_of_rank(std::vector<PythonOutline::Statement>& statements, const std::vector<Facts>& facts) {
   std::set<size_t> functions;
   for (size_t index = 0; index < statements.size(); ++index) {
@@ -175,6 +170,23 @@ void find_sources_of_rank(std::vector<PythonOutline::Statement>& statements, con
 
 }  // namespace
 
+std::string PythonOutline::Line::shortened(bool keeps_keys) const {
+  std::string code = text.substr(0, code_end);
+  for (auto literal = literals.rbegin(); literal != literals.rend(); ++literal) {
+    if (!keeps_keys || literal->type != Literal::Type::Key) code.replace(literal->first, literal->size, trace::kLeftOut);
+  }
+  return code;
+}
+
+std::string PythonOutline::Line::masked() const {
+  std::string code = text.substr(0, code_end);
+  for (const auto& [first, size, type] : literals) {
+    if (type == Literal::Type::Text) code.replace(first, size, size, trace::kTextMask);
+    if (type == Literal::Type::Digits && size > kLongestSize) code.replace(first, size, size, trace::kDigitMask);
+  }
+  return code;
+}
+
 PythonOutline::PythonOutline(std::string_view text) : statements{{.first = 1}} {
   std::vector<Facts> facts(1);  // For the comments above the first statement.
   for (Lexer lexer; !text.empty();) {
@@ -182,10 +194,9 @@ PythonOutline::PythonOutline(std::string_view text) : statements{{.first = 1}} {
     const size_t code = line.find_first_not_of(" \t\f");
     if (!lexer.in_statement() && code != Text::npos && line[code] != '#') {
       statements.push_back({.first = lines.size() + 1});
-      facts.push_back(lexer.begin_statement(line));
+      facts.push_back(Lexer::begin_statement(line));
     }
-    const std::string masked = lexer.masked(line, facts.back());
-    lines.push_back({std::string(line), masked, lexer.bare(masked), statements.size() - 1});
+    lexer.read(lines.emplace_back(Line{std::string(line), statements.size() - 1}), facts.back());
     statements.back().last = lines.size();
   }
   find_functions(statements, facts);

@@ -1,4 +1,4 @@
-// A Python file's statements, and each line with its literals left out: enough to choose what a trace may keep.
+// A Python file's statements and literals: enough to choose what a trace may keep.
 #pragma once
 
 #include <cstdint>
@@ -18,11 +18,20 @@ struct PythonOutline {
     bool is_constant = false;     // At top level, it does not steer the program, nor read a variable or the rank.
     bool may_give_rank = false;   // It assigns or returns the rank, or returns after that was done.
   };
+  struct Literal {
+    enum class Type : uint8_t { Text, Key, Digits, Decimals };
+    size_t first = 0, size = 0;  // Of a string's content.
+    Type type = Type::Text;
+  };
   struct Line {
     std::string text;
-    std::string masked;  // Without comments, strings and long numbers, except in conditions and as keys.
-    std::string bare;    // Without those either.
     size_t statement = 0;
+    size_t code_end = 0;  // Before its comment.
+    std::vector<Literal> literals{};
+
+    // Both are without the comment. The second keeps each column where it is, and the numbers that may be sizes.
+    std::string shortened(bool keeps_keys) const;
+    std::string masked() const;
   };
 
   explicit PythonOutline(std::string_view text);

@@ -9,6 +9,7 @@
 
 #include "runtime/core/console.h"
 #include "trace/life.h"
+#include "trace/torch_errors.h"
 
 namespace gradblame::runtime {
 namespace {
@@ -109,6 +110,11 @@ trace::StringId Session::intern(std::string_view text) {
   auto [entry, is_new] = strings_.try_emplace(std::string(text));
   if (is_new) entry->second = writer().define(text);
   return entry->second;
+}
+
+trace::StringId Session::intern_error(std::string_view message, std::string_view type) {
+  const std::string kept = settings_.embed_source ? std::string(message) : trace::known_phrases_in(message);
+  return intern(std::string(type) + (type.empty() || kept.empty() ? "" : ": ") + kept);
 }
 
 void detail::abandon_session(const char* reason) noexcept {

@@ -52,6 +52,8 @@ class Session {
   bool has_file() const { return writer_.has_value(); }
 
   trace::StringId intern(std::string_view text);
+  // An exception's message may quote the program's source or data, so it is kept only together with source.
+  trace::StringId intern_error(std::string_view message, std::string_view type = {});
   Ordinal emit(const Event& event) { return writer().append(event); }
 
   // The distance from the next event back to `earlier`, or 0 if that is unknown.

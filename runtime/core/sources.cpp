@@ -20,13 +20,17 @@ bool was_saved_during_run(const struct stat& status) {
   return status.st_ctim.tv_sec * int64_t{1'000'000'000} + status.st_ctim.tv_nsec >= kProcessStart;
 }
 
+void note_access(Session& session, trace::StringId file, const struct stat& status) {
+  session.writer().set_property(trace::access_key(file), (status.st_mode & S_IWUSR) != 0 ? "write" : trace::kReadOnly);
+}
+
 }  // namespace
 
 void Sources::Version::embed_line(Session& session, size_t line, Detail detail) {
   if (embedded_[line - 1] >= detail) return;
   embedded_[line - 1] = detail;
   const PythonOutline::Line& source = outline_->lines[line - 1];
-  std::string text = detail == Detail::Whole ? source.text : detail == Detail::Masked ? source.masked : source.bare;
+  std::string text = detail == Detail::Masked ? source.masked() : source.shortened(detail == Detail::WithKeys);
   if (detail == Detail::Indent && !text.empty()) {
     const bool begins = outline_->statements[source.statement].first == line;
     text = begins ? text.substr(0, text.find_first_not_of(" \t\f")).append(trace::kLeftOut) : "";
@@ -46,9 +50,9 @@ void Sources::Version::embed(Session& session, const trace::Frame& frame, bool r
   if (frame.line == 0 || frame.line > lines.size()) return;
   const size_t own = lines[frame.line - 1].statement, function = statements[own].function;
   const size_t last = std::clamp<size_t>(frame.end_line, frame.line, statements[own].last);
-  const Detail around = ran_op ? Detail::Masked : Detail::Bare;
+  const Detail around = ran_op ? Detail::WithKeys : Detail::Bare;
   embed_statement(session, own, around);
-  for (size_t line = frame.line; ran_op && line <= last; ++line) embed_line(session, line, Detail::Whole);
+  for (size_t line = frame.line; ran_op && line <= last; ++line) embed_line(session, line, Detail::Masked);
 
   const bool is_top_level = function == PythonOutline::kTopLevel;
   // A function's first line is that of its first decorator.
@@ -68,10 +72,10 @@ void Sources::Version::embed_sources_of_rank(Session& session) {
   for (size_t index = 0, done = 0; index < statements.size(); ++index) {
     if (!statements[index].may_give_rank) continue;
     if (const size_t function = statements[index].function; function != PythonOutline::kTopLevel) {
-      embed_statement(session, function, Detail::Masked);
+      embed_statement(session, function, Detail::WithKeys);
       for (done = std::max(done, function); done < index; ++done) embed_statement(session, done, Detail::Indent);
     }
-    embed_statement(session, index, Detail::Masked);
+    embed_statement(session, index, Detail::WithKeys);
   }
 }
 
@@ -90,7 +94,10 @@ Sources::Version& Sources::version_for(Session& session, const std::string& path
   const bool is_on_disk = stat(path.c_str(), &status) == 0;
   if (is_on_disk && was_saved_during_run(status)) {
     Version*& version = file.saved_since[fingerprint];
-    if (version == nullptr) version = &versions_.emplace_back(path, session.writer().define(path));
+    if (version == nullptr) {
+      version = &versions_.emplace_back(path, session.writer().define(path));
+      note_access(session, version->id_, status);
+    }
     if (const auto text = file.offered.find(fingerprint); text != file.offered.end())
       version->set_text(session, text->second);
     if (!version->outline_) requested_[path] = true;
@@ -99,6 +106,7 @@ Sources::Version& Sources::version_for(Session& session, const std::string& path
   if (file.original != nullptr) return *file.original;
   file.original = &versions_.emplace_back(path, session.intern(path));
   if (is_on_disk) {
+    note_access(session, file.original->id_, status);
     PythonFile read = read_python_file(path);
     session.writer().set_property(trace::checksum_key(file.original->id_), std::to_string(read.checksum));
     file.original->set_text(session, std::make_shared<PythonOutline>(std::move(read.text)));

@@ -1,5 +1,5 @@
-// Embeds the source that analysis needs, so that a trace reads the same on any machine: the lines that ran an op as
-// they are, and of the lines around them only the structure.
+// Embeds the source that analysis needs, so that a trace reads the same on any machine: the lines that ran an op with
+// their literals masked, and of the lines around them only the structure.
 #pragma once
 
 #include <list>
@@ -24,12 +24,12 @@ class Sources {
     Version(std::string path, trace::StringId id) : path_(std::move(path)), id_(id) {}
 
     trace::StringId id() const { return id_; }
-    // Where no op ran, as at a branch, not even the frame's own line keeps a literal.
+    // Where no op ran, as at a branch, not even a dictionary's keys are kept.
     void embed(Session& session, const trace::Frame& frame, bool ran_op);
 
    private:
     friend class Sources;
-    enum class Detail : uint8_t { Absent, Indent, Bare, Masked, Whole };
+    enum class Detail : uint8_t { Absent, Indent, Bare, WithKeys, Masked };
 
     void set_text(Session& session, std::shared_ptr<const PythonOutline> outline);
     void embed_sources_of_rank(Session& session);

@@ -30,6 +30,7 @@ void (*torch_all_reduce_bucket)(Reducer*, Reducer::Bucket&) = nullptr;
 void (*torch_finalize_backward)(Reducer*) = nullptr;
 void (*torch_ensure_prior_reduction_finished)(Reducer*) = nullptr;
 
+// One that was built before recording began is first met in a forward, which is not where it was built.
 const Reducers::Known& known_reducer(Session& session, const Reducer* reducer) {
   auto& reducers = session.table<Reducers>();
   Reducers::Known& known = reducers.by_address[reducer];
@@ -42,7 +43,7 @@ const Reducers::Known& known_reducer(Session& session, const Reducer* reducer) {
   }
   if (before_new_reducer != nullptr) before_new_reducer(session, tensors);
   session.emit({.kind = Kind::Reducer,
-                .stack = current_stack(session),
+                .stack = reducer->buckets_.empty() ? current_stack(session) : 0,
                 .subject = known.id,
                 .value = identify_group(session, reducer->process_group_),
                 .inputs = known.parameters});
@@ -106,7 +107,7 @@ void ensure_prior_reduction_finished(Reducer* reducer) {
     torch_ensure_prior_reduction_finished(reducer);
   } catch (const c10::Error& error) {
     with_session([&](Session& session) {
-      session.emit({.kind = Kind::Failure, .stack = current_stack(session), .name = session.intern(error.msg())});
+      session.emit({.kind = Kind::Failure, .stack = current_stack(session), .name = session.intern_error(error.msg())});
     });
     throw;
   }

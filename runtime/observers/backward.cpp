@@ -345,7 +345,7 @@ BackwardCall::~BackwardCall() {
     Event event{.kind = Kind::BackwardEnd, .flags = flags_, .other = thread.lane};
     if (failure_) {
       event.flags |= flag::kFailed;
-      event.name = session.intern(*failure_);
+      event.name = session.intern_error(*failure_);
       // Anomaly mode raises between two nodes.
       event.value =
           session.back_to(state.failed_op != 0 ? state.failed_op : values::last_op_to_spoil_a_gradient(session));

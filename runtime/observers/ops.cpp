@@ -41,14 +41,14 @@ class OpTable {
   }
 
  private:
-  // Not a view, fresh memory or a collective that is still running. `to` and `reshape` may copy.
+  // Not a view, a change of shape, fresh memory or a running collective. `to` and `reshape` may copy.
   static bool computes_values(const c10::FunctionSchema& schema) {
     const std::string_view name = schema.name();
     const auto has = [&](std::string_view part) { return name.find(part) != std::string_view::npos; };
     const c10::AliasInfo* alias = schema.returns().empty() ? nullptr : schema.returns()[0].alias_info();
     const bool may_copy = has("::to") || has("::reshape") || has("::contiguous") || has("::flatten");
-    return (alias == nullptr || alias->isWrite() || may_copy) && !has("empty") && !has("resize") && !has("c10d") &&
-           name != "aten::set_";
+    return (alias == nullptr || alias->isWrite() || may_copy) && !has("empty") && !has("c10d") &&
+           !has("resize") && name != "aten::set_" && !compat::has_tag(schema, at::Tag::inplace_view);
   }
 
   static OpInfo describe(Session& session, const c10::FunctionSchema& schema) {
@@ -125,6 +125,14 @@ void note_writes_only(Session& session, const OpInfo& info, const at::RecordFunc
   }
 }
 
+// The same op out of place then gives that type too. A plain number decides no type.
+bool have_one_type(const std::vector<const void*>& inputs) {
+  const auto tensor = [](const void* each) { return static_cast<const c10::TensorImpl*>(each); };
+  return std::ranges::all_of(inputs, [&](const void* each) {
+    return tensor(each)->is_wrapped_number_ || tensor(each)->dtype() == tensor(inputs[0])->dtype();
+  });
+}
+
 void read_inputs(Session& session, ThreadState& thread, const OpInfo& info, const at::RecordFunction& record) {
   auto& identities = session.table<Identities>();
   thread.op_inputs.clear();
@@ -152,7 +160,9 @@ void read_inputs(Session& session, ThreadState& thread, const OpInfo& info, cons
                                            .tensor = thread.op.inputs[0],
                                            .flags = thread.op.flags & flag::kInBackward});
   }
-  if (info.written_arguments != 0) note_writes_only(session, info, record, thread.op);
+  if (info.written_arguments == 0) return;
+  if (have_one_type(thread.op_inputs)) thread.op.flags |= flag::kOneType;
+  note_writes_only(session, info, record, thread.op);
 }
 
 void begin_op(Session& session, const c10::FunctionSchema& schema, const at::RecordFunction& record) {

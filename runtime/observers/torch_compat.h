@@ -6,6 +6,7 @@
 #error "compile the recorder with NDEBUG: without it RecordFunction's layout differs from the library's"
 #endif
 
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/core/function_schema.h>
 #include <ATen/record_function.h>
 #include <c10/core/TensorImpl.h>
@@ -25,6 +26,12 @@ using NodePointer = decltype(torch::autograd::Edge::function);  // shared_ptr, l
 inline const c10::FunctionSchema* schema_of(const at::RecordFunction& record) {
   const auto* schema = std::get_if<at::RecordFunction::schema_ref_t>(&record.fn_);
   return schema != nullptr ? &schema->get() : nullptr;
+}
+
+// Finding an operator takes no lock that Python code can hold.
+inline bool has_tag(const c10::FunctionSchema& schema, at::Tag tag) {
+  const auto op = c10::Dispatcher::singleton().findOp(schema.operator_name());
+  return op && op->hasTag(tag);
 }
 
 inline torch::autograd::AutogradMeta* autograd_of(const c10::TensorImpl* tensor) {
@@ -56,6 +63,8 @@ inline const auto& counter_of(const c10::TensorImpl* tensor) { return tensor->ve
 using WeakCounter = c10::weak_intrusive_ptr<c10::VariableVersion::VersionCounter>;
 
 inline c10::StorageImpl* storage_of(const c10::TensorImpl* tensor) { return tensor->storage_.unsafeGetStorageImpl(); }
+// Torch did not allocate it: it is a mapped file, or another library's array.
+inline bool is_foreign(const c10::StorageImpl* storage) { return !storage->resizable_; }
 using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
 inline WeakStorage weak_storage_of(const c10::TensorImpl* tensor) { return tensor->storage_.getWeakStorageImpl(); }
 

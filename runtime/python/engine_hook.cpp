@@ -16,14 +16,17 @@ PyObject* argument(PyObject* positional, PyObject* keywords, Py_ssize_t index, c
   return keywords != nullptr ? PyDict_GetItemString(keywords, name) : nullptr;
 }
 
-// Leaves the exception as it is.
+// Leaves the exception as it is. str() would run the handlers of pending signals, and what they raise would be lost.
 std::string pending_exception_text() {
   PyObject *type = nullptr, *value = nullptr, *traceback = nullptr;
   PyErr_Fetch(&type, &value, &traceback);
-  PyObject* text = value != nullptr ? PyObject_Str(value) : nullptr;
-  std::string message = text != nullptr ? utf8_of(text) : "";
+  PyObject* text = value;
+  if (value != nullptr && PyExceptionInstance_Check(value)) {
+    PyObject* given = reinterpret_cast<PyBaseExceptionObject*>(value)->args;
+    text = given != nullptr && PyTuple_GET_SIZE(given) > 0 ? PyTuple_GET_ITEM(given, 0) : nullptr;
+  }
+  std::string message = text != nullptr && PyUnicode_Check(text) ? utf8_of(text) : "";
   if (message.empty() && type != nullptr) message = PyExceptionClass_Name(type);
-  Py_XDECREF(text);
   PyErr_Restore(type, value, traceback);
   return message;
 }
@@ -45,7 +48,7 @@ std::vector<uint64_t> edges_among(PyObject* roots) {
 PyObject* run_backward(PyObject* engine, PyObject* positional, PyObject* keywords) {
   if (before_backward != nullptr) {
     PyObject* result = PyObject_CallNoArgs(before_backward);
-    if (result == nullptr) return nullptr;  // Only an interrupt or an exit gets out of an adapter.
+    if (result == nullptr) return nullptr;  // Only the program's own exceptions get out of an adapter.
     Py_DECREF(result);
   }
   const bool accumulates = argument(positional, keywords, 6, "accumulate_grad") == Py_True;

@@ -79,21 +79,22 @@ PyObject* py_has_file(PyObject*, PyObject*) {
 
 PyObject* py_emit(PyObject*, PyObject* arguments, PyObject* keywords) {
   static const char* names[] = {"kind",  "name",  "subject", "value",   "other",  // NOLINT(*-avoid-c-arrays)
-                                "flags", "stack", "inputs",  "outputs", nullptr};
+                                "flags", "stack", "inputs",  "outputs", "message", nullptr};
   unsigned char kind = 0;
   unsigned long long value = 0, other = 0;
   long long stack = -1;
   Event event;
-  PyObject *name = nullptr, *inputs = nullptr, *outputs = nullptr;
-  if (PyArg_ParseTupleAndKeywords(arguments, keywords, "b|UIKKILO!O!", const_cast<char**>(names), &kind, &name,
+  PyObject *name = nullptr, *inputs = nullptr, *outputs = nullptr, *message = nullptr;
+  if (PyArg_ParseTupleAndKeywords(arguments, keywords, "b|UIKKILO!O!U", const_cast<char**>(names), &kind, &name,
                                   &event.subject, &value, &other, &event.flags, &stack, &PyList_Type, &inputs,
-                                  &PyList_Type, &outputs) == 0) {
+                                  &PyList_Type, &outputs, &message) == 0) {
     return nullptr;
   }
   with_session([&](Session& session) {
     record_this_thread();
     event.kind = static_cast<Kind>(kind);
-    event.name = name != nullptr ? session.intern(utf8_of(name)) : 0;
+    const std::string text = name != nullptr ? utf8_of(name) : "";
+    event.name = message != nullptr ? session.intern_error(utf8_of(message), text) : session.intern(text);
     event.value = value;
     event.other = other;
     event.stack = stack < 0 ? current_stack(session) : static_cast<StackId>(stack);
@@ -134,9 +135,13 @@ PyObject* py_add_module(PyObject*, PyObject* module) {
   return recorded_number([&](Session& session) { return session.table<PythonStacks>().add_module(module); });
 }
 
-PyObject* py_forget_module(PyObject*, PyObject* address) {
+// A weak reference's callback. It runs no Python code, in which a signal handler's exception would be ignored.
+PyObject* py_forget_module(PyObject*, PyObject* arguments) {
+  PyObject *table = nullptr, *address = nullptr, *reference = nullptr;
+  if (PyArg_ParseTuple(arguments, "O!OO", &PyDict_Type, &table, &address, &reference) == 0) return nullptr;
   const auto* module = static_cast<const PyObject*>(PyLong_AsVoidPtr(address));
   with_session([&](Session& session) { session.table<PythonStacks>().forget_module(module); });
+  if (PyDict_Contains(table, address) == 1 && PyDict_DelItem(table, address) != 0) return nullptr;
   Py_RETURN_NONE;
 }
 
@@ -273,7 +278,7 @@ PyMethodDef methods[] = {  // NOLINT(*-avoid-c-arrays)
     {"stack_outside", py_stack_outside, METH_O, nullptr},
     {"traceback_stack", py_traceback_stack, METH_O, nullptr},
     {"add_module", py_add_module, METH_O, nullptr},
-    {"forget_module", py_forget_module, METH_O, nullptr},
+    {"forget_module", py_forget_module, METH_VARARGS, nullptr},
     {"optimizer", py_optimizer, METH_VARARGS, nullptr},
     {"read_first_weights", py_read_first_weights, METH_O, nullptr},
     {"set_shard_slot", py_set_shard_slot, METH_O, nullptr},

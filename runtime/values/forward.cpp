@@ -22,10 +22,14 @@ bool is_odd_number(const c10::TensorImpl* number) {
   return number->dtype() == c10::kDouble && !std::isfinite(*static_cast<const double*>(number->data()));
 }
 
-bool is_computed(const ThreadState& thread, Operand output) {
+bool is_computed(const ThreadState& thread, Operand output, const c10::TensorImpl* tensor) {
   const auto is_it = [&](const Operand& input) { return input.id == output.id; };
   const auto input = std::ranges::find_if(thread.op.inputs, is_it);
-  return input != thread.op.inputs.end() ? input->has(Operand::kWritten) : !output.has(Operand::kAlias);
+  if (input != thread.op.inputs.end()) return input->has(Operand::kWritten);
+  const c10::StorageImpl* memory = compat::storage_of(tensor);
+  const bool is_only_mapped = thread.op.inputs.empty() && memory != nullptr && compat::is_foreign(memory);
+  const std::vector<const void*>& read = in_progress().op.memories;
+  return !is_only_mapped && (memory == nullptr || std::ranges::find(read, memory) == read.end());
 }
 
 Reading read_input_now(const ThreadState& thread, size_t index, int64_t most) {
@@ -54,12 +58,14 @@ void emit_unusual(Session& session, Ordinal op, std::vector<Operand> operands, s
 void begin_op(ThreadState& thread) {
   OpenOp& op = in_progress().op;
   op.inputs.clear();
+  op.memories.clear();
   op.early.clear();
   op.odd_numbers.clear();
   op.has_indices = false;
   bool reads_early = !thread.muted;  // A subclass's Python code runs inside, and a weak reference could disturb that.
   for (size_t index = 0; index < thread.op_inputs.size(); ++index) {
     const c10::TensorImpl* input = input_of(thread, index);
+    op.memories.push_back(compat::storage_of(input));
     if (!thread.op.inputs[index].has(Operand::kFloating) || input->key_set_.has_all(c10::sparse_ks))
       op.has_indices = op.has_indices || is_index(input);
     reads_early = reads_early || (is_read_later(input) && !input->is_wrapped_number_);
@@ -89,7 +95,7 @@ void end_op(ThreadState& thread, const at::RecordFunction& record, Ordinal ordin
   for (const c10::IValue& result : record.outputs()) {
     compat::for_each_tensor(result, [&](const c10::TensorImpl* tensor) {
       const Operand output = count < thread.op.outputs.size() ? thread.op.outputs[count++] : Operand{};
-      if (!output.has(Operand::kFloating) || !is_computed(thread, output)) return;
+      if (!output.has(Operand::kFloating) || !is_computed(thread, output, tensor)) return;
       const c10::TensorImpl* numbers = numbers_of(tensor);
       if (!checks_ops_on(numbers) || (op.has_indices && output.has(Operand::kAlias) && numbers->numel_ > kSmallTensor))
         return;

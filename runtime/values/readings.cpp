@@ -14,6 +14,7 @@
 #include <mutex>
 
 #include "runtime/recorder.h"
+#include "runtime/values/residency.h"
 #include "runtime/values/scan.h"
 
 namespace gradblame::runtime {
@@ -105,18 +106,26 @@ uint16_t format_flag(ScalarType type) {
   return type == ScalarType::Half ? Operand::kHalf : type == ScalarType::BFloat16 ? Operand::kBFloat : 0;
 }
 
+// From its first number to its last; negative if a stride is.
+int64_t numbers_spanned(const c10::TensorImpl* tensor) {
+  if (tensor->is_contiguous_) return tensor->numel_;
+  const c10::IntArrayRef sizes = compat::sizes_of(tensor), strides = compat::strides_of(tensor);
+  int64_t span = 1;
+  for (size_t axis = 0; axis < sizes.size(); ++axis) {
+    if (strides[axis] < 0) return -1;
+    span += (sizes[axis] - 1) * strides[axis];
+  }
+  return span;
+}
+
 // FSDP frees the storage under tensors that live on.
 bool lies_in_its_storage(const c10::TensorImpl* tensor) {
   const c10::StorageImpl* storage = compat::storage_of(tensor);
   if (storage == nullptr || storage->size_bytes_is_heap_allocated_) return false;
   if (tensor->numel_ == 0) return true;
-  const c10::IntArrayRef sizes = compat::sizes_of(tensor), strides = compat::strides_of(tensor);
-  int64_t end = compat::offset_of(tensor) + (tensor->is_contiguous_ ? tensor->numel_ : 1);
-  for (size_t axis = 0; !tensor->is_contiguous_ && axis < sizes.size(); ++axis) {
-    if (strides[axis] < 0) return false;
-    end += (sizes[axis] - 1) * strides[axis];
-  }
-  return storage->data_ptr_.get() != nullptr && end * tensor->dtype().itemsize() <= storage->nbytes();
+  const int64_t span = numbers_spanned(tensor);
+  return span > 0 && storage->data_ptr_.get() != nullptr &&
+         (compat::offset_of(tensor) + span) * tensor->dtype().itemsize() <= storage->nbytes();
 }
 
 Strided on_host(const c10::TensorImpl* tensor) {
@@ -132,6 +141,14 @@ Strided on_host(const c10::TensorImpl* tensor) {
   numbers.sizes = {compat::sizes_of(tensor).data(), compat::sizes_of(tensor).size()};
   numbers.strides = {compat::strides_of(tensor).data(), compat::strides_of(tensor).size()};
   return numbers;
+}
+
+// A program may map a file that is larger than the machine's memory, and use a few rows of it.
+bool would_page_in(const c10::TensorImpl* tensor) {
+  constexpr uint64_t kHarmlessBytes = 1 << 20;
+  if (!compat::is_foreign(compat::storage_of(tensor)) || !tensor->key_set_.has(c10::DispatchKey::CPU)) return false;
+  const uint64_t bytes = numbers_spanned(tensor) * tensor->dtype().itemsize();
+  return bytes > kHarmlessBytes && !is_mostly_resident(on_host(tensor).first, bytes);
 }
 
 // Short enough that it does not give away a parameter of one number.
@@ -213,7 +230,7 @@ bool is_read_later(const c10::TensorImpl* numbers) {
 }
 
 Reading read_magnitude(const c10::TensorImpl* numbers) {
-  if (numbers == nullptr || numbers->numel_ == 0) return {};
+  if (numbers == nullptr || numbers->numel_ == 0 || would_page_in(numbers)) return {};
   if (!is_read_later(numbers)) return {largest_magnitude(on_host(numbers)), format_flag(type_of(numbers))};
   return enqueue(numbers, [](const at::Tensor& tensor) { return at::linalg_vector_norm(tensor, HUGE_VAL); });
 }
@@ -222,6 +239,7 @@ Reading read_digest(const c10::TensorImpl* numbers) {
   if (numbers == nullptr || c10::isComplexType(type_of(numbers))) return {};
   const size_t bytes = numbers->dtype().itemsize();
   if (numbers->numel_ == 0) return {0, format_flag(type_of(numbers))};
+  if (would_page_in(numbers)) return {};
   // Mixing takes temporaries on a device. Among more numbers than this, so many move that no sum stays the same.
   constexpr int64_t kMostMixed = 65'536;
   const bool is_mixed = numbers->numel_ <= kMostMixed;

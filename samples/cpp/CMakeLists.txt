@@ -11,9 +11,6 @@ if(PROJECT_IS_TOP_LEVEL)
   find_package(gradblame REQUIRED)
 endif()
 
-# A CUDA wheel of torch brings its own NCCL, and the linker would otherwise check it against the toolkit's older one.
-target_link_options(torch INTERFACE "LINKER:-rpath-link,${TORCH_INSTALL_PREFIX}/../nvidia/nccl/lib")
-
 foreach(sample detach frozen_layer inplace_write reducer_branch)
   add_executable(${sample} ${sample}.cpp)
   target_link_libraries(${sample} PRIVATE ${TORCH_LIBRARIES} gradblame::runtime)

@@ -29,6 +29,8 @@ endfunction()
 test_objects(scenario_objects scenarios.cpp modules.cpp members.cpp training.cpp distributed.cpp)
 test_program(scenarios scenario_objects gradblame::runtime ${TORCH_LIBRARIES})
 test_program(scenarios_unlinked scenario_objects ${TORCH_LIBRARIES})
+# Without the runtime, nothing else tells the linker of a wheel's own NCCL.
+target_link_options(scenarios_unlinked PRIVATE "LINKER:-rpath-link,${TORCH_INSTALL_PREFIX}/../nvidia/nccl/lib")
 
 find_path(GLOO_INCLUDE_DIR gloo/algorithm.h)
 if(GLOO_INCLUDE_DIR)

@@ -115,6 +115,7 @@ std::optional<Finding> find_model_mismatch(const Job& job) {
     for (const auto& process : job.processes) {
       if (index >= process->wraps.size() || process->wraps[index].kind != "DDP") continue;
       const Wrap& wrap = process->wraps[index];
+      if (wrap.is_earlier()) continue;
       // Wrappers on subgroups may rightly hold different stages of a model.
       if (wrap.reducer != 0 && process->groups.at(process->reducers.at(wrap.reducer).group).size != job.world_size())
         continue;

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import operator
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from typing import Any
 
 import torch
 
+from .._interrupts import ignoring
 from .._native import Kind, OperandFlag, Operands
 
 # Where a Python function is not called as its operator is.
@@ -64,7 +64,7 @@ def _values_in(nested: object) -> list[_Value]:
 
 
 def _shares_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
-    with contextlib.suppress(RuntimeError):  # Sparse and batched tensors have no storage.
+    with ignoring(RuntimeError):  # Sparse and batched tensors have no storage.
         return bool(one.untyped_storage()._cdata == other.untyped_storage()._cdata)
     return False
 

@@ -16,9 +16,10 @@ import torch
 from torch import nn
 from torch.optim.optimizer import Optimizer
 
+from .._interrupts import is_interrupt
 from .._native import GRAD_OFF, Native, RegionCall
 from .captured_graphs import Translation
-from .patching import AdapterPatches, hide_from_dynamo
+from .patching import AdapterPatches, hide_from_dynamo, standing_for
 
 _RESUMED = "torch_dynamo_resume_in_"
 _graph_numbers = itertools.count(1)
@@ -146,14 +147,14 @@ class Compiled:
         create_node, call_user_compiler = module.SubgraphTracer.create_node, module.OutputGraph.call_user_compiler
 
         # These run while torch says that it is compiling, when the usual observers keep still.
-        @functools.wraps(create_node)
+        @standing_for(create_node)
         def noting_frames(tracer: Any, *args: Any, **kwargs: Any) -> Any:
             node = create_node(tracer, *args, **kwargs)
             with self._failing_quietly():
                 self._note_frames(tracer.output_graph, node)
             return node
 
-        @functools.wraps(call_user_compiler)
+        @standing_for(call_user_compiler)
         def compiling(output: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
             region = None
             # An exported graph or a package is stored, and must hold nothing of the recorder's.
@@ -171,6 +172,8 @@ class Compiled:
         try:
             yield
         except Exception as error:
+            if is_interrupt(error):
+                raise
             if not self._patches.has_failed:
                 self._patches.fail(error)
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from .._native import FailureScope, Kind
+from .._native import CURRENT_STACK, FailureScope, Kind
 from .endings import tell_failure
 from .modules import Modules
 from .patching import AdapterPatches
@@ -24,6 +24,7 @@ class DataParallel:
         self._modules = modules
         self._before_joining = before_joining
         self._told_groups: set[str] = set()
+        self.adopt = patches.guarded(self._adopt)
         if dist.is_available():
             for owner in (dist, dist.distributed_c10d):
                 patches.watch(owner, "destroy_process_group", before=self._leaving)
@@ -74,15 +75,25 @@ class DataParallel:
         elif isinstance(store, c10d.FileStore):
             self._native.set_property("store", f"{os.path.abspath(store.path)}:")
 
-    def _wrapping(self, wrapper: nn.Module, module: nn.Module, *args: object, **kwargs: object) -> None:
+    def _wrapping(self, wrapper: nn.Module, module: nn.Module, *args: object, **kwargs: Any) -> None:
         self._modules.refresh()
         ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
-        delayed = {id(parameter) for _, parameter in kwargs.get("delay_all_reduce_named_params") or ()}  # type: ignore[attr-defined]
+        delayed = {id(parameter) for _, parameter in kwargs.get("delay_all_reduce_named_params") or ()}
+        ignored.update(name for name, parameter in module.named_parameters() if id(parameter) in delayed)
+        self._tell_wrap(wrapper, module, ignored, CURRENT_STACK)
+
+    def _adopt(self, existing: list[object]) -> None:
+        for each in existing:
+            if isinstance(each, nn.parallel.DistributedDataParallel) and "reducer" in vars(each):
+                self._tell_wrap(each, each.module, each.parameters_to_ignore, stack=0)
+
+    def _tell_wrap(self, wrapper: nn.Module, module: nn.Module, ignored: set[str], stack: int) -> None:
         self._native.emit(
             Kind.WRAP,
             "DDP",
             self._modules.number(wrapper),
             self._modules.number(module),
-            inputs=[p for name, p in module.named_parameters() if name not in ignored and id(p) not in delayed],
+            stack=stack,
+            inputs=[parameter for name, parameter in module.named_parameters() if name not in ignored],
             outputs=[buffer for name, buffer in module.named_buffers() if name not in ignored],
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import weakref
 from types import ModuleType
 from typing import Any
 
@@ -21,6 +22,7 @@ class DeepSpeed:
         self._native = patches.native
         self._modules = modules
         self._optimizers = optimizers
+        self._known: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         patches.when_imported("deepspeed.runtime.engine", self._install)
 
     def _install(self, module: ModuleType) -> None:
@@ -28,6 +30,7 @@ class DeepSpeed:
         self._folder = os.path.dirname(os.path.dirname(module.__file__ or "")) + os.sep
         patches.watch(engine, "__init__", before=self._wrapping)
         patches.watch(engine, "_check_for_duplicates", before=self._taking)
+        patches.watch(engine, "backward", before=self._running)
         patches.watch(engine, "_take_model_step", after=self._stepped)
         coordinator = importlib.import_module(
             "deepspeed.runtime.zero.partitioned_param_coordinator"
@@ -36,6 +39,7 @@ class DeepSpeed:
         patches.watch(coordinator, gather, before=self._gathering, after=self._gathered)
 
     def _wrapping(self, engine: nn.Module, args: object, model: nn.Module, *_: object, **__: object) -> None:
+        self._known.add(engine)
         self._native.set_engine_folder(self._folder)
         self._modules.refresh()
         numbers = self._modules.number(engine), self._modules.number(model)
@@ -44,7 +48,13 @@ class DeepSpeed:
     def _taking(self, _: object, optimizer: Any) -> None:
         self._optimizers.hand_to_engine(optimizer)
 
+    def _running(self, engine: nn.Module, *_: object, **__: object) -> None:
+        if engine not in self._known:
+            self._known.add(engine)
+            self._native.emit(Kind.UNOBSERVED, "earlier DeepSpeed")
+
     def _stepped(self, engine: Any, *_: object, **__: object) -> None:
+        self._running(engine)
         if not getattr(engine.optimizer, "overflow", False):
             self._optimizers.engine_stepped(engine.basic_optimizer)
 

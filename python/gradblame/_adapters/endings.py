@@ -23,9 +23,13 @@ def tell_failure(native: Native, error: BaseException, scope: FailureScope) -> N
         if link.tb_next is None and code.co_name in _COPYING and code.co_argcount > 0:
             refused = [link.tb_frame.f_locals.get(code.co_varnames[0])]
         link = link.tb_next
-    message = "".join(traceback.format_exception_only(type(error), error)).strip()[:_MAX_MESSAGE]
+    # A syntax error begins with its file and line, so the type's name is not always first.
+    text = "".join(traceback.format_exception_only(type(error), error)).strip()[:_MAX_MESSAGE]
+    name, _, message = text.partition(": ") if not isinstance(error, SyntaxError) else (type(error).__name__, "", text)
+    name, _, notes = name.partition("\n")
     flags = UNCAUGHT if scope is FailureScope.PROCESS else 0
-    native.emit(Kind.FAILURE, message, value=scope, flags=flags, stack=native.traceback_stack(frames), inputs=refused)
+    stack = native.traceback_stack(frames)
+    native.emit(Kind.FAILURE, name, value=scope, flags=flags, stack=stack, inputs=refused, message=notes + message)
 
 
 def status_of(exit: SystemExit) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._native import Kind, StandInRole, StateOwner
+from .._native import CURRENT_STACK, Kind, StandInRole, StateOwner
 from .modules import Modules
 from .patching import AdapterPatches
 
@@ -28,11 +29,12 @@ class _Adapter:
         self._patches = patches
         self._native = patches.native
         self._modules = modules
+        self._stack = CURRENT_STACK  # Where units are built.
         # Keyed by the objects that make up a unit: its state, and its handle or parameter groups.
         self._units: weakref.WeakKeyDictionary[Any, _Unit] = weakref.WeakKeyDictionary()
 
     def _declare(self, kind: str, number: int, module: nn.Module, parameters: list[int]) -> None:
-        self._native.emit(Kind.UNIT, kind, number, self._modules.number(module), inputs=parameters)
+        self._native.emit(Kind.UNIT, kind, number, self._modules.number(module), stack=self._stack, inputs=parameters)
 
     def _watch_state(self, owner: type, attribute: str, whose: StateOwner) -> None:
         def changed(part: object, state: Any) -> None:
@@ -135,6 +137,9 @@ class Fsdp1(_Adapter):
             self._carry("gradients", unit.parameters)
 
     def _returning(self, state: object, module: object, outputs: object, handle: object) -> None:
+        if state not in self._units:  # The parameters that it flattened are gone.
+            self._units[state] = _Unit(0, [])
+            self._native.emit(Kind.UNOBSERVED, "earlier FSDP1")
         self._arm(state, outputs)
 
 
@@ -142,6 +147,7 @@ class Fsdp2(_Adapter):
     def __init__(self, patches: AdapterPatches, modules: Modules) -> None:
         super().__init__(patches, modules)
         self._parameters: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self.adopt = patches.guarded(self._adopt)
         patches.when_imported("torch.distributed.fsdp._fully_shard._fsdp_state", self._install)
 
     def _install(self, module: ModuleType) -> None:
@@ -158,6 +164,19 @@ class Fsdp2(_Adapter):
         self._watch_state(group, "_training_state", StateOwner.PARAMETERS)
         self._watch_state(group, "_sharded_state", StateOwner.STORAGE)
         self._modules.on_refresh.append(patches.guarded(self._bind_all))
+
+    def _adopt(self, existing: list[object]) -> None:
+        if (module := sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_state")) is None:
+            return
+        self._stack = 0
+        for each in existing:
+            state = module._get_module_fsdp_state(each) if isinstance(each, nn.Module) else None
+            if state is None or state in self._units:
+                continue
+            self._sharding(state, state._modules)
+            for group in vars(state).get("_fsdp_param_groups") or filter(None, [state._fsdp_param_group]):
+                self._grouped(group)
+        self._stack = CURRENT_STACK
 
     def _sharding(self, state: object, modules: tuple[nn.Module, ...], *_: object, **__: object) -> None:
         for module in modules:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import gc
 import os
 import sys
 import weakref
@@ -16,7 +15,7 @@ from torch import nn
 from torch.nn.modules import module as module_hooks
 
 from .._native import CURRENT_STACK, Kind
-from .patching import AdapterPatches, hide_from_dynamo
+from .patching import AdapterPatches
 
 _FSDP_FOLDER = os.path.join(os.path.dirname(torch.__file__), "distributed", "fsdp")
 _CONTAINERS = (nn.ModuleList, nn.Sequential)
@@ -57,7 +56,7 @@ class Modules:
         self.on_refresh: list[Callable[[], None]] = []
         self.refresh = patches.guarded(self._refresh)
         self.refresh_changed = patches.guarded(self._refresh_changed)
-        self.find_existing = patches.guarded(self._find_existing)
+        self.adopt = patches.guarded(self._adopt)
         patches.watch(nn.Module, "__init__", before=self._built)
         patches.watch(nn.Module, "__setstate__", after=self._copied)
         for register, observer in (
@@ -87,14 +86,10 @@ class Modules:
     def _entry(self, module: nn.Module, built_at: int = 0) -> _Known:
         address = id(module)
         if address not in self._known:
-            self._known[address] = _Known(weakref.ref(module, functools.partial(self._forget, address)), built_at)
+            forget = functools.partial(self._native.forget_module, self._known, address)
+            self._known[address] = _Known(weakref.ref(module, forget), built_at)
             self._changed[address] = None
         return self._known[address]
-
-    def _forget(self, address: int, _: object) -> None:
-        self._known.pop(address, None)
-        self._changed.pop(address, None)
-        self._native.forget_module(address)
 
     def _site(self, module: object) -> int:
         # Asking for a stack creates the trace file, which a loader worker's transforms should not do.
@@ -183,14 +178,11 @@ class Modules:
             if (module := known.reference()) is not None:
                 self._describe(module, 0)
 
-    def _find_existing(self) -> None:
-        for candidate in gc.get_objects():
-            if issubclass(type(candidate), nn.Module):
+    def _adopt(self, existing: list[object]) -> None:
+        for candidate in existing:
+            if isinstance(candidate, nn.Module):
                 self._entry(candidate)
         self._refresh()
-
-
-hide_from_dynamo(Modules._forget.__code__)
 
 
 def _in_loader_worker() -> bool:

@@ -35,6 +35,7 @@ class Optimizers:
         self._unread: list[weakref.ref[Optimizer]] = []
         self._engines: weakref.WeakKeyDictionary[Optimizer, list[list[object]]] = weakref.WeakKeyDictionary()
         self.before_backward = patches.guarded(self._read_first_weights)
+        self.adopt = patches.guarded(self._adopt)
         patches.when_imported("torch.distributed.tensor._api", self._find_shards)
         patches.watch(LRScheduler, "__init__", before=self._scheduled)
         patches.watch(Optimizer, "__init__", after=self._built)
@@ -80,6 +81,13 @@ class Optimizers:
         self._before_new()
         self._tell(Kind.OPTIMIZER, optimizer)
         self._unread.append(weakref.ref(optimizer))
+
+    def _adopt(self, existing: list[object]) -> None:
+        for each in existing:
+            # One that wraps another, as a framework's does, never called the constructor.
+            if isinstance(each, Optimizer) and "param_groups" in vars(each):
+                held = _held_by(each.param_groups)
+                self._native.emit(Kind.OPTIMIZER, type(each).__name__, self._number(each), stack=0, inputs=held)
 
     def _restored(self, optimizer: Optimizer, /, *_: object, **__: object) -> None:
         """A copy or a pickle is built here. load_state_dict() also comes this way."""

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import itertools
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch.compiler import is_compiling
 
+from .._interrupts import ignoring, is_interrupt
 from .._native import Kind, Native
 
 Observer = Callable[..., None]
+Wrapper = TypeVar("Wrapper", bound=Callable[..., Any])
 
 _observers: dict[int, tuple[Patches, Observer]] = {}
 _keys = itertools.count()
@@ -33,6 +36,18 @@ def hide_from_dynamo(code: CodeType, with_callees: bool = True) -> None:
         frames.skip_code(code)
 
 
+def standing_for(function: Callable[..., Any]) -> Callable[[Wrapper], Wrapper]:
+    """As functools.wraps, and with the signature also for inspect.getfullargspec, which does not look inside."""
+
+    def decorate(wrapper: Wrapper) -> Wrapper:
+        functools.update_wrapper(wrapper, function)
+        with ignoring(ValueError):  # A built-in function may have none.
+            vars(wrapper)["__signature__"] = inspect.signature(function)
+        return wrapper
+
+    return decorate
+
+
 def _observe(key: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     patches, observer = _observers.get(key, (None, None))
     if patches is None or observer is None or patches.has_failed:
@@ -42,6 +57,8 @@ def _observe(key: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     try:
         observer(*args, **kwargs)
     except Exception as error:
+        if is_interrupt(error):
+            raise
         patches.fail(error)
     finally:
         set_eval_frame(compiler)
@@ -96,7 +113,7 @@ class Patches:
         call_before = before and self.guarded(before)
         call_after = after and self.guarded(after)
 
-        @functools.wraps(function)
+        @standing_for(function)
         def watched(*args: Any, **kwargs: Any) -> Any:
             if call_before is not None:
                 call_before(*args, **kwargs)
@@ -133,7 +150,7 @@ class AdapterPatches(Patches):
 
     def fail(self, error: Exception) -> None:
         super().fail(error)
-        self.native.emit(Kind.UNOBSERVED, name=f"{self._subject} ({type(error).__name__}: {error})")
+        self.native.emit(Kind.UNOBSERVED, name=f"{self._subject} ({type(error).__name__})", message=str(error))
 
 
 class _WatchedAttribute:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import linecache
 import tokenize
 import warnings
 from types import CodeType
 
+from .._interrupts import ignoring
 from .._native import Native
 
 
@@ -17,7 +17,7 @@ def _code_in(code: CodeType) -> list[CodeType]:
 
 def _offer_if_it_compiles(native: Native, path: str, text: str) -> None:
     """The recorder uses the text only for the functions that it compiles to."""
-    with contextlib.suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
+    with ignoring(SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         native.offer_source(path, text, _code_in(compile(text, path, "exec", dont_inherit=True)))
 
@@ -31,6 +31,6 @@ def supply_sources(native: Native) -> None:
             continue
         if earlier_text:
             _offer_if_it_compiles(native, path, earlier_text)
-        with contextlib.suppress(OSError, SyntaxError, ValueError), tokenize.open(path) as file:
+        with ignoring(OSError, SyntaxError, ValueError), tokenize.open(path) as file:
             _offer_if_it_compiles(native, path, file.read())
     native.close_source_requests()

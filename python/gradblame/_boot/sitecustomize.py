@@ -29,8 +29,12 @@ def _start_recording() -> None:
                 raise ImportError(package)
             sys.modules["gradblame"] = importlib.util.module_from_spec(spec)
             spec.loader.exec_module(sys.modules["gradblame"])
+        importlib.import_module("gradblame._interrupts")
         importlib.import_module("gradblame._recording").record_process(os.environ["GRADBLAME_RUN"])
     except Exception as error:
+        interrupts = sys.modules.get("gradblame._interrupts")
+        if interrupts is not None and interrupts.is_interrupt(error):
+            raise
         sys.stderr.write("gradblame: this process is not recorded: " + repr(error) + "\n")
 
 
