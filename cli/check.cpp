@@ -2,11 +2,14 @@
 
 #include "analyzer/expectations/baseline.h"
 #include "analyzer/expectations/config.h"
+#include "analyzer/rules/analyze.h"
 #include "analyzer/text/wording.h"
 #include "cli/checking.h"
 #include "cli/output.h"
 #include "cli/page.h"
+#include "cli/quoting.h"
 #include "cli/selection.h"
+#include "cli/users_file.h"
 #include "trace/access.h"
 #include "viz/ci/formats.h"
 #include "viz/json.h"
@@ -35,6 +38,7 @@ class CheckCommand : public Command {
  public:
   void declare(Arguments& arguments) override {
     selection_.declare(arguments);
+    declare_quoting(arguments, selection_);
     options_.declare(arguments);
     arguments.flag("--write-baseline", writes_baseline_, "Allow today's findings in the configuration file");
     arguments.choice("--format", {"text", "json", "markdown", "sarif", "github"}, format_, "Default: text");
@@ -54,7 +58,9 @@ class CheckCommand : public Command {
 
  private:
   Verdict judge_with(const Expectations& expectations) {
-    if (!analysis_) analysis_.emplace([&] { return load_selected_jobs(selection_); });
+    if (!analysis_)
+      analysis_.emplace([&] { return load_selected_jobs(selection_); },
+                        selection_.quotes ? analyze_and_quote : analyze);
     return analysis_->verdict(expectations);
   }
 

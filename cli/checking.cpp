@@ -5,7 +5,6 @@
 
 #include "analyzer/expectations/config.h"
 #include "analyzer/expectations/judge.h"
-#include "analyzer/rules/analyze.h"
 #include "cli/output.h"
 #include "viz/ci/formats.h"
 
@@ -41,7 +40,7 @@ Expectations CheckOptions::load() const {
   return expectations;
 }
 
-Analysis::Analysis(const std::function<std::vector<Job>()>& load) {
+Analysis::Analysis(const std::function<std::vector<Job>()>& load, const std::function<Report(const Job&)>& analyze) {
   try {
     jobs = load();
   } catch (const NoTrace& error) {

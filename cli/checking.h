@@ -24,7 +24,7 @@ struct CheckOptions {
 
 // The jobs of a run, each with its report.
 struct Analysis {
-  explicit Analysis(const std::function<std::vector<Job>()>& load);
+  Analysis(const std::function<std::vector<Job>()>& load, const std::function<Report(const Job&)>& analyze);
 
   Verdict verdict(const Expectations& expectations) const;
 

@@ -14,12 +14,15 @@ class DiffCommand : public Command {
     arguments.text("second", "DIR", second_, "The same, of the run to compare with it");
     arguments.require("first");
     arguments.require("second");
+    arguments.repeated("--job", "N", jobs_,
+                       "A run, as 3, or one job of it, as 3.2: once for both folders, or once for each");
     arguments.choice("--format", {"text", "json", "markdown"}, format_, "Default: text");
   }
 
   int execute() override {
-    const Job first = load_selected_job({.folders = {first_}}), second = load_selected_job({.folders = {second_}});
-    const Comparison comparison = compare_runs(first, analyze(first), second, analyze(second));
+    if (jobs_.size() > 2) throw std::invalid_argument("give --job once for both folders, or once for each");
+    if (jobs_.empty()) jobs_.emplace_back();
+    const Comparison comparison = compare_runs(judge(first_, jobs_.front()), judge(second_, jobs_.back()));
     print(stdout, format_ == "json"       ? render_json(comparison)
                   : format_ == "markdown" ? render_markdown(comparison)
                                           : render_text(comparison, screen_of(stdout)));
@@ -27,7 +30,14 @@ class DiffCommand : public Command {
   }
 
  private:
+  static JudgedRun judge(const std::string& folder, const std::string& job) {
+    JudgedRun run{load_selected_jobs({{folder}, job}), {}};
+    for (const Job& each : run.jobs) run.reports.push_back(analyze(each));
+    return run;
+  }
+
   std::string first_, second_, format_;
+  std::vector<std::string> jobs_;
 };
 
 const bool kDiffAdded = add_command<DiffCommand>(

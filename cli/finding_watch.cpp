@@ -3,8 +3,13 @@
 #include <fmt/core.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
+
+#include "analyzer/rules/analyze.h"
 #include "cli/checking.h"
 #include "cli/output.h"
+#include "cli/quoting.h"
 #include "cli/resolve.h"
 #include "viz/plain_text.h"
 #include "viz/text.h"
@@ -15,7 +20,27 @@ namespace {
 constexpr std::chrono::seconds kBetweenAnalyses{3};
 constexpr uint64_t kFewestBackwardsForAWarning = 20;  // Before that, a layer may only not have had its turn.
 constexpr int kLooksToConfirm = 2;  // The ranks' traces are not read at one instant, so one look may mislead.
-constexpr char kSeparator = '\0';
+constexpr char kSeparator = '\0', kWitnessed = '!', kAwaited = '?';
+
+// Nothing is stored, since later steps may refute the findings.
+Report analyze_with_source(const Job& job) {
+  allow_reading_source(job);
+  return analyze(job);
+}
+
+// It rests on something that happened. A call, a gradient or a step that has only not come yet may follow a warm-up.
+bool was_witnessed(const Finding& finding) {
+  using Kind = FindingKind;
+  using enum CauseKind;
+  if (finding.kind == Kind::MustStayFrozen) return true;
+  constexpr std::array kAwaitedKinds = {Kind::ZeroGradient, Kind::NoUpdate,          Kind::IdleParameter,
+                                        Kind::GraphKept,    Kind::OptimizerMismatch, Kind::NothingToTrain};
+  constexpr std::array kAwaitedCauses = {NeverCalled,      Branch,          OutputDropped,   StepSkipped,
+                                         MultipliedByZero, RequiresGradOff, BackwardSkipped, BackwardInputs};
+  return std::ranges::count(kAwaitedKinds, finding.kind) == 0 &&
+         std::ranges::count(kAwaitedCauses, finding.cause.kind) == 0 &&
+         (finding.kind != Kind::UnusedParameter || finding.cuts_way_to_loss);
+}
 
 // A progress bar has left its line open, and draws itself again on the next.
 void print_between_progress(const std::string& text) {
@@ -36,13 +61,14 @@ bool FindingWatch::poll(bool job_is_active) {
     --looks_owed_;
     looker_.start([&] { return look(); });
   }
-  return !standing_.empty();
+  return std::ranges::any_of(standing_, [](const auto& entry) { return entry.second; });
 }
 
-// For each finding its name and its text.
+// For each finding whether it was witnessed, its name and its text.
 std::string FindingWatch::look() const {
   resolve_own_run(folder_ / fmt::format("run-{}", run_));
-  const Verdict verdict = Analysis([&] { return load_jobs({folder_}, run_); }).verdict(expectations_);
+  const Verdict verdict =
+      Analysis([&] { return load_jobs({folder_}, run_); }, analyze_with_source).verdict(expectations_);
   std::string answer;
   for (const JudgedFinding& judged : verdict.findings) {
     const Finding& finding = judged.finding;
@@ -51,6 +77,7 @@ std::string FindingWatch::look() const {
         (is_provisional && verdict.backwards < kFewestBackwardsForAWarning))
       continue;
     const std::string place = finding.cause.site.location() != nullptr ? " at " + finding.cause.site.brief() : "";
+    answer += was_witnessed(finding) ? kWitnessed : kAwaited;
     answer += printable(fmt::format("{}[{}]{}", name_of(finding.severity), name_of(finding.kind), place)) + kSeparator;
     answer += fmt::format("gradblame: found {}while the job runs:\n\n{}", is_provisional ? "so far, " : "",
                           render_finding(finding, screen_of(stderr))) +
@@ -60,18 +87,23 @@ std::string FindingWatch::look() const {
 }
 
 void FindingWatch::tell(const std::string& answer) {
-  std::map<std::string, std::string> found;
+  struct Found {
+    bool was_witnessed;
+    std::string text;
+  };
+  std::map<std::string, Found> found;
   for (size_t at = 0; at < answer.size();) {
+    const bool is_witnessed = answer[at++] == kWitnessed;
     const std::string name = answer.c_str() + at, text = answer.c_str() + at + name.size() + 1;
     at += name.size() + text.size() + 2;
-    found.emplace(name, text);
+    found.emplace(name, Found{is_witnessed, text});
   }
-  for (const auto& [name, text] : found) {
+  for (const auto& [name, finding] : found) {
     if (!seen_last_.contains(name)) continue;
-    standing_.insert(name);
-    if (ever_told_.insert(name).second) print_between_progress(text);
+    standing_[name] = finding.was_witnessed;
+    if (ever_told_.insert(name).second) print_between_progress(finding.text);
   }
-  for (const std::string& name : std::set(standing_)) {
+  for (const auto& [name, is_witnessed] : std::map(standing_)) {
     if (found.contains(name) || seen_last_.contains(name)) continue;
     standing_.erase(name);
     print_between_progress(fmt::format("gradblame: withdrawn, as later steps refute it: {}", name));

@@ -14,7 +14,7 @@ class FindingWatch {
  public:
   FindingWatch(std::filesystem::path folder, int run, Expectations expectations);
 
-  // Call about once a second. True while a finding that has been told stands.
+  // Call about once a second. True while a finding stands that has been told, and that rests on something seen.
   bool poll(bool job_is_active);
 
  private:
@@ -26,7 +26,7 @@ class FindingWatch {
   Expectations expectations_;
   Looker looker_;
   std::set<std::string> seen_last_, ever_told_;
-  std::set<std::string> standing_;
+  std::map<std::string, bool> standing_;  // With whether it was witnessed.
   int looks_owed_ = 0;
 };
 

@@ -10,9 +10,9 @@
 #include <utility>
 
 #include "analyzer/model/run_folders.h"
-#include "analyzer/rules/analyze.h"
 #include "cli/output.h"
 #include "cli/page.h"
+#include "cli/quoting.h"
 #include "cli/resolve.h"
 #include "viz/text.h"
 
@@ -80,7 +80,7 @@ bool HangWatch::explain(bool after_long_silence) const {
   const Job& job = jobs.back();
   const auto is_running = [](const auto& process) { return process->life != Life::Ended && !process->exited; };
   if (job.world_size() < 2 || std::none_of(job.processes.begin(), job.processes.end(), is_running)) return false;
-  const Report report = analyze(job);
+  const Report report = analyze_and_quote(job);
   const auto found = std::find_if(report.findings.begin(), report.findings.end(),
                                   [](const Finding& finding) { return finding.blocks_ranks; });
   if (found != report.findings.end()) {

@@ -47,11 +47,4 @@ void write_file(const std::filesystem::path& path, std::string_view text, mode_t
   throw std::runtime_error(fmt::format("cannot write {}: {}", path.string(), reason));
 }
 
-void rewrite_file(const std::filesystem::path& path, std::string_view text) {
-  const std::filesystem::path target = std::filesystem::canonical(path);
-  const std::filesystem::perms mode = std::filesystem::status(target).permissions();
-  write_file(target, text, static_cast<mode_t>(mode));
-  std::filesystem::permissions(target, mode);
-}
-
 }  // namespace gradblame::cli

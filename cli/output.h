@@ -22,7 +22,4 @@ void say(std::string_view message);
 // Replaces the file only once the new text is whole. Throws with the path and the reason.
 void write_file(const std::filesystem::path& path, std::string_view text, mode_t mode = 0666);
 
-// The same for a file that exists: through a link, and with the permissions that it has.
-void rewrite_file(const std::filesystem::path& path, std::string_view text);
-
 }  // namespace gradblame::cli

@@ -2,7 +2,7 @@
 
 #include <fstream>
 
-#include "analyzer/stacks/lines.h"
+#include "analyzer/stacks/quotes.h"
 #include "analyzer/text/wording.h"
 #include "cli/output.h"
 #include "trace/access.h"
@@ -28,7 +28,8 @@ bool may_replace(const fs::path& path) {
 mode_t mode_like_traces(const Job& job) {
   mode_t mode = trace::kAnyone;
   for (const auto& process : job.processes) {
-    for (const fs::path& file : {fs::path(process->file), Lines::path_beside(process->file)}) {
+    for (const fs::path& file : {fs::path(process->file), Lines::path_beside(process->file),
+                                 Lines::path_beside(process->file, Quotes::kExtension)}) {
       std::error_code ignored;
       mode &= static_cast<mode_t>(fs::status(file, ignored).permissions()) | trace::kOwnerOnly;
     }

@@ -4,6 +4,7 @@
 #include "cli/command.h"
 #include "cli/output.h"
 #include "cli/page.h"
+#include "cli/quoting.h"
 #include "cli/selection.h"
 #include "viz/formats.h"
 
@@ -14,6 +15,7 @@ class ReportCommand : public Command {
  public:
   void declare(Arguments& arguments) override {
     selection_.declare(arguments);
+    declare_quoting(arguments, selection_);
     arguments.choice("--format", format_names(), format_, "Default: by the ending of FILE, or else text");
     arguments.text("-o,--output", "FILE", output_, "Write to this file and not to standard output");
     arguments.choice("--graph", {"folded", "full"}, graph_, "DOT and SVG: modules folded (default), or every op");
@@ -30,7 +32,7 @@ class ReportCommand : public Command {
       throw std::invalid_argument("--graph, --finding, --step, --rank and --unfold need --format dot or svg");
     const Job job = load_selected_job(selection_);
     const RenderOptions options{.screen = output_.empty() ? screen_of(stdout) : Screen{}, .picture = chosen_picture()};
-    const std::string text = render(format, job, analyze(job), options);
+    const std::string text = render(format, job, selection_.quotes ? analyze_and_quote(job) : analyze(job), options);
     if (output_.empty()) {
       print(stdout, text);
     } else {

@@ -8,6 +8,7 @@
 #include "analyzer/text/wording.h"
 #include "cli/command.h"
 #include "cli/output.h"
+#include "cli/quoting.h"
 #include "resolver/resolver.h"
 #include "trace/access.h"
 
@@ -76,6 +77,7 @@ class ResolveCommand : public Command {
     Resolution latest;
     for (const auto& [number, folder] : runs) {
       latest = resolve_run(resolver, folder);
+      if (latest.traces > 0) quote_run(number);
       traces += latest.failures.empty() ? latest.traces : 0;
       for (const std::string& failure : latest.failures) say(fmt::format("{}: {}", folder.string(), failure));
     }
@@ -86,6 +88,12 @@ class ResolveCommand : public Command {
   }
 
  private:
+  void quote_run(int number) const try {
+    for (const Job& job : load_jobs({folder_}, number)) analyze_and_quote(job);
+  } catch (const NoTrace&) {
+    // It did not train, so it has no finding.
+  }
+
   std::string folder_ = kDefaultFolder;
   std::vector<std::string> binaries_;
 };

@@ -16,6 +16,7 @@
 #include "cli/output.h"
 #include "cli/package.h"
 #include "cli/page.h"
+#include "cli/quoting.h"
 #include "cli/resolve.h"
 #include "viz/text.h"
 
@@ -74,7 +75,7 @@ void prepare_environment(const RunOptions& options, const fs::path& folder) {
 }
 
 Analysis analyze_run(const RunOptions& options, int run) {
-  return Analysis([&] { return load_jobs({options.folder}, run); });
+  return Analysis([&] { return load_jobs({options.folder}, run); }, analyze_and_quote);
 }
 
 void write_pages(const RunOptions& options, const Analysis& analysis) {
@@ -254,7 +255,7 @@ class RunCommand : public Command {
                      "What is checked for NaN, Inf and zero (default: ops on a CPU, gradients on a GPU)");
     arguments.flag("--light", options_.light, "Record ops only at first, and again when something changes");
     arguments.flag("--stop-on-finding", options_.stop_on_finding,
-                   "End the command at the first error or warning that is not allowed, and exit with 1");
+                   "End the command at the first fault that is seen and not allowed, and exit with 1");
     arguments.flag("--eager", options_.eager, "Run torch.compile'd code eagerly, to read the values inside it");
     arguments.flag("--no-source", options_.no_source, "Keep source text out of the trace");
     arguments.flag("--kill-on-hang", options_.kill_on_hang, "End the command once it is proven to hang");

@@ -26,6 +26,10 @@ void Selection::declare(Arguments& arguments) {
   arguments.text("--job", "N", job, "An earlier run, as 3, or one job of a run, as 3.2 (default: the latest)");
 }
 
+void declare_quoting(Arguments& arguments, Selection& selection) {
+  arguments.flag("--quote", selection.quotes, "Read the findings' lines from the source files, as `run` does");
+}
+
 std::vector<Job> load_selected_jobs(const Selection& selection) {
   std::vector<std::filesystem::path> folders(selection.folders.begin(), selection.folders.end());
   if (folders.empty()) folders = {kDefaultFolder};

@@ -9,9 +9,13 @@ namespace gradblame::cli {
 struct Selection {
   std::vector<std::string> folders{};
   std::string job{};  // "3" or "3.2": a run, and a job in it. Empty for the latest.
+  bool quotes = false;
 
   void declare(Arguments& arguments);
 };
+
+// For a command that shows source lines.
+void declare_quoting(Arguments& arguments, Selection& selection);
 
 // Every job of the selected run, oldest first, or only the one that was named. Throws NoTrace.
 std::vector<Job> load_selected_jobs(const Selection& selection);

@@ -4,28 +4,25 @@
 
 #include <algorithm>
 #include <cctype>
-#include <fstream>
+
+#include "analyzer/syntax/masking.h"
+#include "analyzer/text/wording.h"
+#include "trace/format.h"
+#include "trace/source_file.h"
 
 namespace gradblame::resolver {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr uintmax_t kLargestSource = 4U << 20;
-constexpr uint32_t kLinesAfter = 12, kLongestLambda = 400;
+constexpr uint32_t kLongestLambda = 400;
 
 bool is_name_part(char letter) { return std::isalnum(static_cast<unsigned char>(letter)) != 0 || letter == '_'; }
 
 // Each line keeps its end, so that an empty one is not taken for a missing one.
 std::vector<std::string> read_lines(const fs::path& path) {
-  std::error_code error;
-  if (!fs::is_regular_file(path, error) || fs::file_size(path, error) > kLargestSource) return {};
-  std::vector<std::string> lines;
-  std::ifstream file(path);
-  for (std::string line; std::getline(file, line);) {
-    if (line.ends_with('\r')) line.pop_back();
-    lines.push_back(line + "\n");
-  }
+  std::vector<std::string> lines = split_lines(syntax::masked_cpp(trace::read_source_file(path).text), "\n");
+  for (std::string& line : lines) line.replace(line.find_last_not_of(" \t\r\n") + 1, std::string::npos, "\n");
   return lines;
 }
 
@@ -88,10 +85,10 @@ void Excerpts::add(Place& place, const fs::path& binary, Lines& lines) {
   if (place.function_line == 0 || place.function_line > place.line)
     place.function_line = lambda_start(text, place.line);
   mark_call(place, text[place.line - 1]);
-  const auto last = std::min<uint32_t>(place.line + kLinesAfter, text.size());
+  const auto last = std::min<uint32_t>(place.line + trace::kLinesAfterFrame, text.size());
   for (uint32_t line = place.function_line; line <= last; ++line) {
     lines.source[{place.file, line}] = text[line - 1];
-    if (line >= place.line && text[line - 1].starts_with('}')) break;  // What follows the function may hold a key.
+    if (line >= place.line && text[line - 1].starts_with('}')) break;
   }
 }
 

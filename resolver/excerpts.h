@@ -1,4 +1,5 @@
-// Copies the source around each line, so that a report reads the same after the files have changed.
+// Copies the source around each line, with its literals masked, so that a report reads the same after the files have
+// changed.
 #pragma once
 
 #include <filesystem>

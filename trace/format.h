@@ -18,6 +18,9 @@ inline constexpr uint32_t kMaxStackDepth = 4096;
 inline constexpr uint32_t kMaxChunkEvents = 256;
 inline constexpr std::array<char, 8> kMagic = {'g', 'r', 'a', 'd', 'b', 'l', 'm', '\n'};
 
+// The statements that begin within so many lines below a frame are embedded with it.
+inline constexpr uint32_t kLinesAfterFrame = 12;
+
 // Stands in embedded source for a literal or a statement that is not kept.
 inline constexpr std::string_view kLeftOut = "\u2026";
 // These stand for each byte of a literal, on a line whose columns a frame refers to.

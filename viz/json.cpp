@@ -47,6 +47,7 @@ Json finding_json(const Finding& finding) {
   json["fixes"] = finding.fixes;
   if (!finding.edit) return json;
   json["edit"] = {{"file", finding.edit->file}, {"safe", finding.edit->doubt.empty()}, {"doubt", finding.edit->doubt}};
+  json["edit"]["obstacle"] = finding.edit->obstacle;
   const auto or_null = [](const std::optional<std::string>& text) { return text ? Json(*text) : Json(); };
   for (const LineChange& change : finding.edit->changes)
     json["edit"]["changes"].push_back(

@@ -3,14 +3,25 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <stdexcept>
+
+#include "analyzer/text/wording.h"
 
 namespace gradblame {
 namespace {
 
 constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
 
-std::string ending_of_line(const std::string& line) { return line.substr(line.find_last_not_of("\r\n") + 1); }
+std::string ending_of_line(const std::string& line) { return line.substr(without_ending(line).size()); }
+
+// As git writes a name that would not be read back.
+std::string quoted_for_git(const std::string& path) {
+  std::string escaped;
+  for (const char letter : path) {
+    const bool is_special = static_cast<unsigned char>(letter) < ' ' || letter == '"' || letter == '\\';
+    escaped += is_special ? fmt::format("\\{:03o}", letter) : std::string(1, letter);
+  }
+  return escaped == path ? path : '"' + escaped + '"';
+}
 
 void add_lines(std::string& diff, char mark, const std::vector<std::string>& lines, size_t first, size_t end) {
   for (size_t index = first; index < end; ++index)
@@ -20,8 +31,9 @@ void add_lines(std::string& diff, char mark, const std::vector<std::string>& lin
 }  // namespace
 
 std::string heading_of(const Edit& edit) {
-  return edit.doubt.empty() ? fmt::format("`gradblame fix --apply` changes {}", edit.file)
-                            : fmt::format("This change of {} is left to you, since {}", edit.file, edit.doubt);
+  const std::string risk = edit.doubt.empty() ? "" : fmt::format("This edit is not proved safe: {}. ", edit.doubt);
+  if (!edit.obstacle.empty()) return fmt::format("{}Change {} by hand, since {}", risk, edit.file, edit.obstacle);
+  return fmt::format("{}`gradblame fix --apply{}` changes {}", risk, risk.empty() ? "" : " --unsafe", edit.file);
 }
 
 std::vector<std::string> lines_of(const Edit& edit) {
@@ -34,52 +46,39 @@ std::vector<std::string> lines_of(const Edit& edit) {
   return lines;
 }
 
-std::vector<std::string> edited(const std::vector<std::string>& lines, const std::vector<LineChange>& changes) {
+std::optional<std::string> edited(const std::string& text, const std::vector<LineChange>& changes) {
+  const std::string mark(text.starts_with(kByteOrderMark) ? kByteOrderMark : "");
+  const std::vector<std::string> lines = split_lines(std::string_view(text).substr(mark.size()), "\r\n");
+  const std::string usual_ending = lines.size() > 1 ? ending_of_line(lines[0]) : "\n";
   std::vector<std::string> result;
-  const std::string usual_ending = !lines.empty() && lines[0].ends_with("\r\n") ? "\r\n" : "\n";
   size_t next = 0;
   for (const LineChange& change : changes) {
-    if (change.line == 0 || change.line - (change.before ? 0 : 1) > lines.size())
-      throw std::invalid_argument("the line is gone");
+    if (change.line == 0 || change.line - (change.before ? 0 : 1) > lines.size()) return std::nullopt;
     for (; next + 1 < change.line; ++next) result.push_back(lines[next]);
-    if (!result.empty() && !result.back().ends_with('\n')) result.back() += usual_ending;
-    std::string mark, ending = usual_ending;
-    if (change.before) {
-      const std::string& own = lines[next++];
-      mark = own.starts_with(kByteOrderMark) ? kByteOrderMark : "";
-      ending = ending_of_line(own);
-      // The trace has a line that ran no op, such as a decorator's, without its comment.
-      const std::string known = mark + *change.before;
-      const bool is_removed_with_comment = !change.after && own.starts_with(known) &&
-                                           own.find('#', known.size()) != std::string::npos &&
-                                           own.find('#', known.size()) == own.find_first_not_of(" \t", known.size());
-      if (own != known + ending && !is_removed_with_comment) throw std::invalid_argument("the line has changed");
-    }
-    if (!change.after) continue;
-    const auto source = std::ranges::find_if(changes, [&](const LineChange& each) {
-      return !change.before && !each.after && each.before == change.after && each.line - 1 < lines.size();
-    });
-    // A line that is moved takes its comment along.
-    const std::string text = source != changes.end() ? lines[source->line - 1] : *change.after;
-    result.push_back(mark.append(text, 0, text.find_first_of("\r\n")).append(ending));
+    if (!result.empty() && ending_of_line(result.back()).empty()) result.back() += usual_ending;
+    if (change.before && without_ending(lines[next]) != *change.before) return std::nullopt;
+    const std::string ending = change.before ? ending_of_line(lines[next++]) : usual_ending;
+    if (change.after) result.push_back(*change.after + ending);
   }
   result.insert(result.end(), lines.begin() + static_cast<std::ptrdiff_t>(next), lines.end());
-  return result;
+  return mark + join(result, "");
 }
 
 // The changes of one edit lie close together, so they make one hunk.
-std::string unified_diff(const std::string& path, const std::vector<std::string>& before,
-                         const std::vector<std::string>& after) {
+std::string unified_diff(const std::string& path, const std::string& old_text, const std::string& new_text) {
   constexpr size_t kContext = 3;
+  const std::vector<std::string> before = split_lines(old_text, "\n"), after = split_lines(new_text, "\n");
   const auto head = static_cast<size_t>(std::ranges::mismatch(before, after).in1 - before.begin());
   size_t tail = 0;
   while (head + tail < std::min(before.size(), after.size()) &&
          before[before.size() - tail - 1] == after[after.size() - tail - 1])
     ++tail;
   const size_t first = head - std::min(head, kContext), left_out = tail - std::min(tail, kContext);
-  std::string diff = fmt::format("--- a/{0}{4}\n+++ b/{0}{4}\n@@ -{1},{2} +{1},{3} @@\n", path, first + 1,
-                                 before.size() - left_out - first, after.size() - left_out - first,
-                                 path.find(' ') != std::string::npos ? "\t" : "");
+  // Without git's own first line, `git apply` guesses how much of the path to strip.
+  std::string diff =
+      fmt::format("diff --git {0} {1}\n--- {0}{2}\n+++ {1}{2}\n@@ -{3},{4} +{3},{5} @@\n", quoted_for_git("a/" + path),
+                  quoted_for_git("b/" + path), contains(path, " ") ? "\t" : "", first + 1,
+                  before.size() - left_out - first, after.size() - left_out - first);
   add_lines(diff, ' ', before, first, head);
   add_lines(diff, '-', before, head, before.size() - tail);
   add_lines(diff, '+', after, head, after.size() - tail);

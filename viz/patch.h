@@ -8,12 +8,11 @@
 
 namespace gradblame {
 
-std::string heading_of(const Edit& edit);             // Says whether it is safe.
+std::string heading_of(const Edit& edit);             // Says whether it is safe, and how to make it.
 std::vector<std::string> lines_of(const Edit& edit);  // "12 -     x += y", without context.
 
-// `lines` are the file's, each with its own ending. Throws std::invalid_argument if the edit does not fit them.
-std::vector<std::string> edited(const std::vector<std::string>& lines, const std::vector<LineChange>& changes);
-std::string unified_diff(const std::string& path, const std::vector<std::string>& before,
-                         const std::vector<std::string>& after);
+// Of a file's bytes. Nothing if the changes do not fit them.
+std::optional<std::string> edited(const std::string& text, const std::vector<LineChange>& changes);
+std::string unified_diff(const std::string& path, const std::string& old_text, const std::string& new_text);
 
 }  // namespace gradblame

@@ -29,6 +29,11 @@ std::optional<Edit> detach_carried_state(const Process& process, const Finding& 
   if (!backward || &backward->outline() != &carrier.outline() || backward->statement().function != statement.function ||
       !backward->has_its_lines_to_itself())
     return std::nullopt;
+  const bool has_later_backward = std::ranges::any_of(carrier.outline().calls_of("backward"), [&](size_t index) {
+    const Statement& each = carrier.outline()[index];
+    return each.function == statement.function && each.first > backward->statement().last;
+  });
+  const char* if_known = has_later_backward ? "a later loss may need the state's graph" : kProvedSafe;
 
   // An LSTM's state is a pair, unless the statement takes it apart.
   const bool is_lstm = op.starts_with("lstm");
@@ -46,11 +51,12 @@ std::optional<Edit> detach_carried_state(const Process& process, const Finding& 
   if (is_lstm) {
     const bool is_whole = ends_in_pair || changes.size() >= 2;
     return backward->edit(std::move(changes),
-                          process.code.native() == nullptr && is_whole ? "" : "the state may have another form");
+                          process.code.native() == nullptr && is_whole ? if_known : "the state may have another form");
   }
   const bool is_one_tensor = op.starts_with("gru") || op.starts_with("rnn_");
-  return backward->edit(std::move(changes),
-                        is_one_tensor ? "" : "it may be meant to start anew in each step, or may not be one tensor");
+  return backward->edit(
+      std::move(changes),
+      is_one_tensor ? if_known : "it may be meant to start anew in each step, or may not be one tensor");
 }
 
 }  // namespace gradblame

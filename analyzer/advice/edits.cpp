@@ -1,8 +1,11 @@
 #include "analyzer/advice/edits.h"
 
+#include <set>
+
 #include "analyzer/advice/carried_state.h"
-#include "analyzer/advice/edit_site.h"
+#include "analyzer/advice/cut_edits.h"
 #include "analyzer/advice/loop_edits.h"
+#include "analyzer/advice/value_edits.h"
 #include "analyzer/advice/write_edits.h"
 #include "analyzer/graph/origins.h"
 #include "analyzer/text/wording.h"
@@ -28,20 +31,17 @@ class Editor {
     if (cause == BufferBroadcast)
       return wrappers_option("broadcast_buffers", "False",
                              "the ranks' buffers then drift apart, unless they are constant");
+    if (cause == InplaceOp || cause == ProtectedView ||
+        (cause == Data && finding_.kind == FindingKind::InplaceModification))
+      return write_out_of_place(process_, finding_, op_, site_.get());
     if (!site_) return std::nullopt;
     const syntax::Rewriter& code = site_->code();
     switch (cause) {
-      case InplaceOp:
-      case ProtectedView:
-        return write_out_of_place(process_, finding_, op_, *site_);
       case Detach:
-        return without("detach");
       case Data:
-        if (finding_.kind == FindingKind::InplaceModification)
-          return write_out_of_place(process_, finding_, op_, *site_);
-        return op_name() == "data" && !code.writes_through("data") ? without("data") : std::nullopt;
       case LeftAutograd:
-        return code.is_argument("item") ? std::nullopt : without("item");
+      case NoGrad:
+        return remove_cut(process_, finding_, op_, *site_);
       case MadeLeaf:
         return write_without_graph(process_, finding_, op_, *site_);
       case RequiresGradOff:
@@ -51,18 +51,11 @@ class Editor {
       case NotInOptimizer:
         return register_list();
       case NoCreateGraph:
-        return site_->edit(code.set_keyword("create_graph", "True"));
+        return site_->edit(code.set_keyword("create_graph", "True"), "the weights then also learn from this term");
       case ReentrantCheckpoint:
-        return site_->statement().value.call({"checkpoint", "checkpoint_sequential"}) != nullptr
-                   ? site_->edit(code.set_keyword("use_reentrant", "False"))
-                   : std::nullopt;
+        return without_reentry();
       case WrapperBypassed:
-        return site_->edit(code.drop_receiver("module"));
-      case NoGrad:
-        if (site_->statement().type == syntax::Statement::Type::Decorator) return without_cut(site_->removal());
-        return site_->edit(
-            code.rename_method("sample", "rsample"),
-            process_.code.has_file(op_.stack, "/distributions/normal.py") ? "" : "not every distribution has rsample");
+        return site_->edit(code.drop_receiver("module"), "every rank must then make this call");
       case EarlierBackward:
         return finding_.kind == FindingKind::GraphFreed ? detach_shared() : std::nullopt;
       case KeptTensor:
@@ -70,7 +63,7 @@ class Editor {
       case BackwardOp:
       case ForwardOp:
       case FlatOp:
-        return guard_op();
+        return guard_op(process_, finding_, op_, *site_);
       default:
         return std::nullopt;
     }
@@ -79,20 +72,10 @@ class Editor {
  private:
   std::string_view op_name() const { return short_op_name(process_.trace.text(op_.name)); }
 
-  std::optional<Edit> without(std::string_view method) const {
-    syntax::Changes changes = site_->code().drop_method(method);
-    if (site_->code().assigns_itself(changes) && site_->has_its_lines_to_itself()) {
-      changes = site_->removal();
-      if (site_->is_only_one_in_block()) changes[0].after = site_->code().indentation() + "pass";
-    }
-    return without_cut(std::move(changes));
-  }
-
-  std::optional<Edit> without_cut(syntax::Changes changes) const {
-    if (finding_.cut_intent == CutIntent::Meant) return std::nullopt;
-    return site_->edit(std::move(changes), finding_.cut_intent == CutIntent::Accident
-                                               ? ""
-                                               : "the cut may be meant, or may not be the only one");
+  std::optional<Edit> without_reentry() const {
+    if (site_->statement().value.call({"checkpoint", "checkpoint_sequential"}) == nullptr) return std::nullopt;
+    return site_->edit(site_->code().set_keyword("use_reentrant", "False"),
+                       finding_.kind == FindingKind::MarkedReadyTwice ? kProvedSafe : "the weights inside then learn");
   }
 
   std::unique_ptr<EditSite> wrappers_site() const {
@@ -110,7 +93,7 @@ class Editor {
   std::optional<Edit> search_for_unused() const {
     if (!finding_.needs_search || (process_.reductions.back().flags & (flag::kStaticGraph | flag::kFindUnused)) != 0)
       return std::nullopt;
-    return wrappers_option("find_unused_parameters", "True", "");
+    return wrappers_option("find_unused_parameters", "True", kProvedSafe);
   }
 
   std::unique_ptr<EditSite> site_of(Role role) const {
@@ -123,9 +106,18 @@ class Editor {
     const std::unique_ptr<EditSite> wrapper = wrappers_site();
     if (!wrapper || finding_.kind != FindingKind::UnusedParameter || finding_.focus.backward != 0) return std::nullopt;
     const std::unique_ptr<EditSite> freeze = site_->in_block_of(*wrapper);
-    return freeze && freeze->statement().first > wrapper->statement().first
-               ? freeze->move_above(wrapper->statement().first)
-               : std::nullopt;
+    if (!freeze || freeze->statement().first <= wrapper->statement().first || process_.wraps.empty())
+      return std::nullopt;
+    bool is_only_switch = true;
+    process_.trace.visit_landmarks_of({Kind::RequiresGrad}, [&](Ordinal ordinal, const Event& event) {
+      const Call call = process_.code.call(process_.code.location(event.stack));
+      if (ordinal > process_.wraps[0].ordinal &&
+          (call.file_id != site_->frame().file_id || call.line != site_->frame().line))
+        is_only_switch = false;
+    });
+    return freeze->move_above(
+        wrapper->statement().first,
+        is_only_switch ? kProvedSafe : "the wrapper does not average what is thawed after it was built");
   }
 
   std::optional<Edit> without_inference_mode() const {
@@ -134,7 +126,7 @@ class Editor {
                ? block->edit(block->code().rename_method("inference_mode", "no_grad"),
                              comes_from_weights(process_, finding_.focus.cause)
                                  ? "the weights that it comes from would still get no gradient through it"
-                                 : "")
+                                 : kProvedSafe)
                : std::nullopt;
   }
 
@@ -145,8 +137,25 @@ class Editor {
     if (library.empty() || !id || process_.parameters[*id].module == 0 || targets.size() != 1 ||
         targets[0].attributes.empty())
       return std::nullopt;
+    // A ModuleList takes only modules, so each element must have built one, and nothing may be added later.
+    std::set<StackId> built;
+    for (const auto& [number, module] : process_.modules) {
+      for (const Call& call : module.parent == 0 ? process_.code.own_calls(module.built_at) : std::vector<Call>()) {
+        if (call.file_id == site_->frame().file_id && site_->outline().at(call.line) == &site_->statement())
+          built.insert(call.stack);
+      }
+    }
+    const auto extends_it = [&](const syntax::Statement& each) {
+      const syntax::Invocation* call = each.value.call({"append", "extend", "insert"});
+      return (call != nullptr && call->receiver.last_name() == targets[0].last_name()) ||
+             each.update.target.ends_with("." + targets[0].last_name());
+    };
+    const size_t elements = site_->code().calls_listed();
+    if (elements == 0 || built.size() < elements || std::ranges::any_of(site_->outline().statements(), extends_it))
+      return std::nullopt;
     return site_->edit(
-        site_->code().wrap_assigned(library == "nn" ? "nn.ModuleList({})" : "torch.nn.ModuleList({})", true));
+        site_->code().wrap_assigned(library == "nn" ? "nn.ModuleList({})" : "torch.nn.ModuleList({})", true),
+        "these layers then train and enter the state_dict, which the list may be meant to prevent");
   }
 
   // A critic's loss takes in what the generator made, and is stepped before the generator's backward.
@@ -155,38 +164,25 @@ class Editor {
     if (!made || !taken || made->statement().targets.size() != 1)
       return detach_carried_state(process_, finding_, op_name(), *site_);
     return taken->edit(taken->code().detach_variable(made->statement().targets[0].variable),
-                       process_.optimizers.size() > 1 ? "" : "the first loss may be meant to train what made it");
+                       "the first loss may be meant to train what made it");
   }
 
+  // No backward goes through a chain that grows, or it would meet a graph that is freed. The line's own op shows that
+  // what is detached is a tensor.
   std::optional<Edit> detach_kept() const {
-    if (!site_->statement().update.sign.empty()) return site_->edit(site_->code().wrap_right_side("{}.detach()"));
-    // No backward goes through a chain that grows, or it would meet a graph that is freed.
-    if (!site_->statement().targets.empty()) {
+    const syntax::Statement& statement = site_->statement();
+    const bool is_chain =
+        finding_.cause.site.location() == finding_.cause.site.stack.data() && site_->code().assigns_arithmetic();
+    const bool keeps_graphs = std::ranges::any_of(
+        process_.backwards, [](const Backward& each) { return (each.flags & flag::kKeepsGraph) != 0; });
+    const char* doubt =
+        finding_.severity == Severity::Warning && !keeps_graphs ? kProvedSafe : "a loss may read it from there";
+    if (!statement.update.sign.empty()) return site_->edit(site_->code().wrap_right_side("{}.detach()"), doubt);
+    if (!statement.parts.empty()) return std::nullopt;
+    if (!statement.targets.empty())
       return site_->edit(site_->code().wrap_assigned("{}.detach()"),
-                         finding_.severity == Severity::Error ? "a loss may read it from there" : "");
-    }
+                         is_chain ? doubt : "a loss may read it from there");
     return site_->edit(site_->code().wrap_appended("{}.detach()"), "what is stored may not be a tensor");
-  }
-
-  std::optional<Edit> guard_op() const {
-    const syntax::Rewriter& code = site_->code();
-    const std::string_view op = op_name();
-    const bool is_called_here = site_->statement().value.call({op}) != nullptr;
-    const uint16_t classes = finding_.focus.classes;
-    const bool is_at_zero =
-        op == "sqrt" ? finding_.cause.kind == CauseKind::BackwardOp && !finding_.remarks.empty()
-                     : is_one_of(op, {"log", "log2", "log10"}) && (classes & Operand::kNonFinite) == Operand::kInf;
-    if (is_at_zero && is_called_here) {
-      const syntax::Changes fused = op == "log" ? code.fuse_log_softmax() : syntax::Changes();
-      if (!fused.empty()) return site_->edit(fused);
-      return site_->edit(code.wrap_operand("{} + 1e-12"),
-                         (classes & Operand::kHalf) != 0 ? "1e-12 is zero in float16" : "");
-    }
-    if (is_one_of(op, {"round", "floor", "ceil", "sign"}) && is_called_here)
-      return site_->edit(code.wrap_call("{x} + ({0} - {x}).detach()"));
-    if (op == "div" && finding_.cause.kind == CauseKind::ForwardOp && op_.inputs.size() == 2)
-      return site_->edit(code.wrap_right_side("{}.clamp_min(1e-8)"), "the divisor may be negative, or a plain number");
-    return std::nullopt;
   }
 
   const Process& process_;

@@ -1,90 +1,213 @@
 #include "analyzer/advice/loop_edits.h"
 
 #include "analyzer/advice/edit_site.h"
+#include "analyzer/graph/gradient_ops.h"
+#include "analyzer/lore/ops.h"
 
 namespace gradblame {
 namespace {
 
-// One backward, and the step that applies it.
-struct Loop {
-  std::unique_ptr<EditSite> backward, step;
+using syntax::Statement;
+
+bool overlap(const Process& process, ListId one, ListId other) {
+  const ParameterList& list = process.list(one);
+  const std::set<ParameterId> members(list.begin(), list.end());
+  return std::ranges::any_of(process.list(other), [&](ParameterId id) { return members.contains(id); });
+}
+
+// One optimizer's last whole turn: from its last step but one to its last.
+class LoopEditor {
+ public:
+  LoopEditor(const Process& process, const Finding& finding, const Step& previous, const Step& step)
+      : process_(process), finding_(finding), previous_(previous), step_(step), step_site_(site_of(step.stack)) {
+    for (const Backward& each : process.backwards) {
+      if (each.begin > previous.ordinal && each.begin < step.ordinal && each.accumulates() &&
+          overlap(process, each.reached, step.trainable))
+        backwards_.push_back(&each);
+    }
+  }
+
+  std::optional<Edit> edit() const {
+    if (backwards_.empty() || !step_site_ || !step_site_->has_its_lines_to_itself() || optimizer().empty() ||
+        (is_scaled() && process_.scaler_updates == 0) ||
+        process_.code.has_file(backwards_.back()->stack, "/torch/optim/"))
+      return std::nullopt;
+    switch (finding_.cause.kind) {
+      case CauseKind::NeverCleared:
+        if (std::optional<Edit> above = clear_above_backward()) return above;
+        return clear_below_step();
+      case CauseKind::LeakedGradient:
+        return clear_above_backward();
+      case CauseKind::GradientCleared:
+        return step_in_time();
+      default:
+        return clip_in_time();
+    }
+  }
+
+ private:
+  std::unique_ptr<EditSite> site_of(StackId stack) const { return EditSite::at(process_, process_.site(stack)); }
+  bool is_scaled() const { return !step_site_->code().argument_of("step").empty(); }
 
   // With the dot: `opt.` of `opt.step()` or of `scaler.step(opt)`.
   std::string optimizer() const {
-    const std::string given = step->code().argument_of("step");
-    return given.empty() ? step->code().receiver_of("step") : given + ".";
+    return is_scaled() ? step_site_->code().argument_of("step") + "." : step_site_->code().receiver_of("step");
   }
-};
 
-std::optional<Loop> loop_of(const Process& process, const Finding& finding) {
-  const std::optional<ParameterId> id =
-      finding.parameters.empty() ? std::nullopt : process.parameter_named(finding.parameters[0]);
-  const auto step = std::find_if(process.steps.rbegin(), process.steps.rend(), [&](const Step& each) {
-    return id ? has_parameter(process.list(each.trainable), *id) : process.optimizers.size() == 1;
-  });
-  const uint32_t backward = step != process.steps.rend() ? process.backward_before(step->ordinal) : kNone;
-  if (backward == kNone) return std::nullopt;
-  Loop loop{EditSite::at(process, process.site(process.backwards[backward].stack)),
-            EditSite::at(process, process.site(step->stack))};
-  const bool is_plain = loop.step && loop.step->has_its_lines_to_itself() && !loop.optimizer().empty() &&
-                        (loop.step->code().argument_of("step").empty() || process.scaler_updates > 0);
-  return is_plain ? std::optional(std::move(loop)) : std::nullopt;
-}
+  const char* doubt_of_sharing() const {
+    const bool is_shared = std::ranges::any_of(process_.steps, [&](const Step& each) {
+      return each.ordinal > previous_.ordinal && each.optimizer != step_.optimizer &&
+             overlap(process_, each.trainable, step_.trainable);
+    });
+    return is_shared ? "another optimizer applies some of the same gradients" : kProvedSafe;
+  }
 
-// The step goes between backward and the call that clears the gradients.
-std::optional<Edit> step_in_time(const Loop& loop) {
-  const syntax::Statement& step = loop.step->statement();
-  const syntax::Outline& outline = loop.step->outline();
-  if (loop.backward && loop.backward->shares_block_with(*loop.step) && loop.backward->statement().first > step.first)
-    return loop.step->move_above(loop.backward->statement().last + 1);
-  for (size_t before = step.previous; before != syntax::Statement::kNone; before = outline[before].previous) {
-    if (outline[before].value.call({"backward"}) != nullptr) break;
-    if (outline[before].value.call({"zero_grad"}) == nullptr) continue;
+  // The optimizer's own backwards are those that no other optimizer steps on before the last of them.
+  size_t first_own_backward() const {
+    Ordinal other_step = 0;
+    for (const Step* each = &previous_; each->ordinal < backwards_.back()->begin; ++each) other_step = each->ordinal;
+    return static_cast<size_t>(std::ranges::upper_bound(backwards_, other_step, {}, &Backward::begin) -
+                               backwards_.begin());
+  }
+
+  // Whatever reads the gradients after the step still finds them. In the step's own block the two run equally often.
+  std::optional<Edit> clear_above_backward() const {
+    const size_t first = first_own_backward();
+    const std::unique_ptr<EditSite> backward = site_of(backwards_[first]->stack);
+    const auto is_first_line = [&](const Backward* each) {
+      return is_same_line(process_.code, each->stack, backwards_[first]->stack);
+    };
+    if (!backward || !backward->shares_block_with(*step_site_) || !backward->has_its_lines_to_itself() ||
+        backward->statement().first > step_site_->statement().first ||
+        std::ranges::count_if(backwards_, is_first_line) > 1)
+      return std::nullopt;
+    const bool drops_only_leak = first == 0 || (first == 1 && finding_.cause.kind == CauseKind::LeakedGradient);
+    const char* doubt = !drops_only_leak ? "the gradients of the backwards before this one are dropped"
+                        : may_skip_step(backward->statement())
+                            ? "the loop may add up the gradients of several rounds for one step"
+                        : leaves_some_none() ? "what reads a .grad finds None where a step does not use the parameter"
+                                             : doubt_of_sharing();
+    return backward->edit({backward->line_above(optimizer() + "zero_grad()")}, doubt);
+  }
+
+  bool may_skip_step(const Statement& backward) const {
+    return std::ranges::any_of(step_site_->outline().statements(), [&](const Statement& each) {
+      return each.first > backward.first && each.first < step_site_->statement().first &&
+             each.is({Statement::Type::Continue, Statement::Type::Return});
+    });
+  }
+
+  bool leaves_some_none() const {
+    const auto misses_some = [&](const Backward& each) {
+      return each.stack == backwards_.back()->stack &&
+             process_.list(each.reached).size() != process_.list(backwards_.back()->reached).size();
+    };
+    return std::ranges::any_of(process_.backwards, misses_some) &&
+           !readers_between(previous_.ordinal, process_.trace.end()).empty();
+  }
+
+  // The ops on this optimizer's gradients, other than its own.
+  std::vector<GradientOp> readers_between(Ordinal first, Ordinal last) const {
+    std::vector<GradientOp> found = gradient_ops(process_, first, last);
+    const ParameterList& own = process_.list(step_.trainable);
+    std::erase_if(found, [&](const GradientOp& op) {
+      const auto is_touched = [&](ParameterId id) { return op.read.contains(id) || op.written.contains(id); };
+      return is_same_line(process_.code, op.stack, step_.stack) || std::ranges::none_of(own, is_touched);
+    });
+    return found;
+  }
+
+  // Below the last statement that still reads the gradients, which must stand in the step's block.
+  std::optional<Edit> clear_below_step() const {
+    std::vector<GradientOp> readers = readers_between(previous_.ordinal, backwards_.front()->begin);
+    const uint32_t last = process_.backward_before(process_.trace.end());
+    if (process_.backwards[last].begin < step_.ordinal)
+      std::ranges::move(readers_between(step_.ordinal, process_.trace.end()), std::back_inserter(readers));
+    LineChange clearing = step_site_->line_below(optimizer() + "zero_grad()");
+    for (const GradientOp& reader : readers) {
+      const uint32_t end = step_site_->end_of_sibling_running(reader.stack);
+      if (end < step_site_->statement().first) return std::nullopt;
+      clearing.line = std::max(clearing.line, end + 1);
+    }
+    // A line that logs only now and then may not have run yet.
+    const bool may_read_later = std::ranges::any_of(step_site_->outline().statements(), [&](const Statement& each) {
+      return each.first >= clearing.line && each.value.reads_attribute({"grad"});
+    });
+    if (may_read_later) return std::nullopt;
+    return step_site_->edit({clearing}, first_own_backward() > 0
+                                            ? "another optimizer's backward also adds to these gradients"
+                                            : doubt_of_sharing());
+  }
+
+  // The step goes after backward and all that works on its gradients, and before the call that clears them.
+  std::optional<Edit> step_in_time() const {
+    constexpr const char* kDoubt = "the weights then move, which they did not";
+    const Statement& step = step_site_->statement();
+    const syntax::Outline& outline = step_site_->outline();
+    const std::unique_ptr<EditSite> backward = site_of(backwards_.back()->stack);
+    if (backward && backward->shares_block_with(*step_site_) && backward->statement().first > step.first) {
+      uint32_t end = backward->statement().last;
+      for (const GradientOp& op : readers_between(backwards_.back()->end, step_.ordinal)) {
+        if (ops::zeroes(op.name)) break;
+        const uint32_t own_end = step_site_->end_of_sibling_running(op.stack);
+        if (own_end == 0) return std::nullopt;
+        end = std::max(end, own_end);
+      }
+      return is_scaled() ? std::nullopt : step_site_->move_above(end + 1, kDoubt);
+    }
     // Whatever stands between the two, such as clipping, belongs before the step.
-    return before == step.previous ? loop.step->move_above(outline[before].first) : std::nullopt;
+    if (step.previous == Statement::kNone || outline[step.previous].value.call({"zero_grad"}) == nullptr)
+      return std::nullopt;
+    return step_site_->move_above(outline[step.previous].first, kDoubt);
   }
-  return std::nullopt;
-}
 
-std::optional<Edit> clip_in_time(const Process& process, const Finding& finding, const Loop& loop) {
-  const std::unique_ptr<EditSite> call = EditSite::at(process, finding.cause.site);
-  if (!call) return std::nullopt;
-  // What it returns may be read on the way.
-  const bool can_move = call->statement().targets.empty();
-  const std::unique_ptr<EditSite> clip = call->in_block_of(*loop.step);
-  const uint32_t line = call->statement().first;
-  if (!clip) {
-    const std::unique_ptr<EditSite> early = loop.backward ? call->in_block_of(*loop.backward) : nullptr;
-    return early && can_move && process.scaler_updates == 0 && line < loop.backward->statement().first
-               ? early->move_above(loop.backward->statement().last + 1)
-               : std::nullopt;
+  std::optional<Edit> clip_in_time() const {
+    constexpr const char* kDoubt = "the limit then bounds each step, and it has never been tried";
+    const std::unique_ptr<EditSite> call = EditSite::at(process_, finding_.cause.site);
+    const std::unique_ptr<EditSite> backward = site_of(backwards_.back()->stack);
+    if (!call) return std::nullopt;
+    const std::unique_ptr<EditSite> clip = call->in_block_of(*step_site_);
+    const uint32_t line = call->statement().first;
+    if (!clip) {
+      const std::unique_ptr<EditSite> early = backward ? call->in_block_of(*backward) : nullptr;
+      return early && backwards_.size() == 1 && process_.scaler_updates == 0 && line < backward->statement().first
+                 ? early->move_above(backward->statement().last + 1, kDoubt)
+                 : std::nullopt;
+    }
+    if (!is_scaled()) return clip->move_above(step_site_->statement().first, kDoubt);
+    // A second unscale_() before the step raises.
+    if (!backward || backward->statement().first > line || line > step_site_->statement().first ||
+        std::ranges::count(readers_between(backwards_.back()->end, step_.ordinal), ops::kUnscale, &GradientOp::name) >
+            0)
+      return std::nullopt;
+    const syntax::Rewriter& step = step_site_->code();
+    return clip->edit({clip->line_above(step.receiver_of("step") + "unscale_(" + step.argument_of("step") + ")")},
+                      "the steps then grow by up to the scaler's factor");
   }
-  if (const std::string optimizer = loop.step->code().argument_of("step"); !optimizer.empty()) {
-    const bool is_only_scaled =
-        loop.backward && loop.backward->statement().first < line && line < loop.step->statement().first;
-    if (!is_only_scaled) return std::nullopt;
-    return clip->edit({clip->line_above(loop.step->code().receiver_of("step") + "unscale_(" + optimizer + ")")});
-  }
-  return can_move ? clip->move_above(loop.step->statement().first) : std::nullopt;
-}
+
+  const Process& process_;
+  const Finding& finding_;
+  const Step &previous_, &step_;
+  std::unique_ptr<EditSite> step_site_;
+  std::vector<const Backward*> backwards_;
+};
 
 }  // namespace
 
 std::optional<Edit> loop_edit_for(const Process& process, const Finding& finding) {
-  const std::optional<Loop> loop = loop_of(process, finding);
-  if (!loop) return std::nullopt;
-  const std::string clearing = loop->optimizer() + "zero_grad()";
-  switch (finding.cause.kind) {
-    case CauseKind::NeverCleared:
-      return loop->step->edit({loop->step->line_below(clearing)});
-    case CauseKind::LeakedGradient:
-      if (!loop->backward || !loop->backward->shares_block_with(*loop->step)) return std::nullopt;
-      return loop->backward->edit({loop->backward->line_above(clearing)});
-    case CauseKind::GradientCleared:
-      return step_in_time(*loop);
-    default:
-      return clip_in_time(process, finding, *loop);
+  const std::optional<ParameterId> id =
+      finding.parameters.empty() ? std::nullopt : process.parameter_named(finding.parameters[0]);
+  const Step* later = nullptr;
+  for (auto step = process.steps.rbegin(); step != process.steps.rend(); ++step) {
+    if (later != nullptr && step->optimizer == later->optimizer) {
+      if (process.has_ops_in(step->step) && process.has_ops_in(later->step))
+        return LoopEditor(process, finding, *step, *later).edit();
+      later = &*step;
+    }
+    const bool is_its = id ? has_parameter(process.list(step->trainable), *id) : process.optimizers.size() == 1;
+    if (later == nullptr && is_its) later = &*step;
   }
+  return std::nullopt;
 }
 
 }  // namespace gradblame

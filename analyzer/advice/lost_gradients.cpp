@@ -19,7 +19,8 @@ bool lies_in_library(const LostGradient& lost) {
   return frame != nullptr && frame->origin == Origin::Library;
 }
 
-std::string line_of(const Site& site) {
+std::string line_of(const Process& process, Site site) {
+  process.code.quote(site);
   const Frame* frame = site.location();
   return frame != nullptr && frame->source.contains(frame->line) ? frame->source.at(frame->line) : "";
 }
@@ -157,7 +158,7 @@ std::vector<std::string> mends(const Process& process, const LostGradient& lost)
   if (cause == CauseKind::OutputDropped) return {"if the library returns this result, use it in the loss"};
   for (const Evidence& evidence : lost.cut.story) {
     if (evidence.role != Role::Guard || cause != CauseKind::NeverCalled) continue;
-    const std::string line = line_of(evidence.site);
+    const std::string line = line_of(process, evidence.site);
     return {fmt::format("to train them, give the library the argument or setting that `{}` tests",
                         line.substr(std::min(line.find_first_not_of(' '), line.size())))};
   }

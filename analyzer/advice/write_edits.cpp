@@ -1,90 +1,175 @@
 #include "analyzer/advice/write_edits.h"
 
+#include "analyzer/advice/holders.h"
+#include "analyzer/advice/saver_copy.h"
 #include "analyzer/causes/inplace_layer.h"
-#include "analyzer/graph/origins.h"
+#include "analyzer/text/wording.h"
 
 namespace gradblame {
 namespace {
 
+using syntax::Statement;
+
 constexpr const char* kOtherHolders = "whatever else holds this tensor no longer sees the change";
 
-// One of the assignments made the tensor, and did not name one that something else holds, or take a view of one.
-bool is_made_by(const Process& process, const Finding& finding, const Event& write,
-                const std::vector<const syntax::Statement*>& assignments) {
-  const auto line_of = [&](StackId stack) { return process.code.line_key(process.code.location(stack)); };
-  Making making{finding.focus.cause, write};
-  do {  // Indexing takes views on the write's own line.
-    if (making.op.inputs.empty()) return false;
-    making = making_of(process, making.op.inputs[0].id, making.ordinal);
-  } while (making.is_view() && line_of(making.op.stack) == line_of(write.stack));
-  return !making.is_view() && std::ranges::any_of(process.code.calls(making.op.stack), [&](const Call& each) {
-    const auto holds_it = [&](const syntax::Statement* own) {
-      return each.line >= own->first && each.line <= own->last;
-    };
-    return each.file_id == finding.cause.site.location()->file_id && std::ranges::any_of(assignments, holds_it);
-  });
+bool has_result(const Statement& statement) {
+  return !statement.targets.empty() || statement.type == Statement::Type::Return;
 }
 
-// `x[i] = y` is made on a copy. That does not help if the line itself saves `x`.
-std::optional<Edit> write_to_copy(const Process& process, const Finding& finding, const Event& write,
-                                  const EditSite& site) {
-  const syntax::Access& target = site.statement().targets[0];
-  const std::string& name = target.variable;
-  const std::vector<const syntax::Statement*> assignments = site.assignments_above(name);
-  if (!target.attributes.empty() || !site.has_its_lines_to_itself() || assignments.empty() ||
-      site.code().reads_on_right_side(name) || process.code.native() != nullptr)
-    return std::nullopt;
-  const bool is_local =
-      finding.parameters.empty() && site.is_read_later(name) && is_made_by(process, finding, write, assignments);
-  return site.edit({site.line_above(name + " = " + name + ".clone()")}, is_local ? "" : kOtherHolders);
+// The variable is not read again before it has taken the op's result.
+bool goes_on_with_result(const HeldWrite& held) {
+  if (held.variable.empty()) return true;
+  const std::vector<syntax::Access>& targets = held.statement->targets;
+  return held.statement->type == Statement::Type::Return ||
+         (targets.size() == 1 && targets[0].is_plain() && targets[0].variable == held.variable);
 }
 
-// Outside every forward, before training, and from values that have no history to lose.
-bool initialises_parameter(const Process& process, const Finding& finding, const Event& write) {
-  const auto is_forward = [](const Call& each) {
-    return each.origin == Origin::Torch && each.function == "_call_impl";
-  };
-  const auto has_history = [](const Operand& each) {
-    return each.has(Operand::kRequiresGrad) && !each.has(Operand::kWritten);
-  };
-  return !finding.parameters.empty() && process.backwards.empty() && std::ranges::none_of(write.inputs, has_history) &&
-         std::ranges::none_of(process.code.calls(write.stack), is_forward);
+// A write keeps its tensor's type, where a new tensor takes the wider one, or autocast's.
+bool keeps_type(const HeldWrite& held) { return held.write.has(flag::kOneType) && !held.write.has(flag::kAutocast); }
+
+// As written, or empty.
+std::string written_in(const Statement& statement) {
+  const bool is_part = statement.targets.size() == 1 && statement.targets[0].is_subscripted;
+  if (!is_part && !statement.update.sign.empty()) return statement.update.target;
+  const auto writes =
+      std::ranges::find_if(statement.value.calls, [](const auto& each) { return each.function.ends_with('_'); });
+  if (!is_part && writes == statement.value.calls.end()) return {};
+  const syntax::Access& access = is_part ? statement.targets[0] : writes->receiver;
+  if (access.variable.empty() || access.attributes.size() > 1) return {};
+  return access.attributes.empty() ? access.variable : access.variable + "." + access.attributes[0];
 }
+
+class WriteEditor {
+ public:
+  WriteEditor(const Process& process, const Finding& finding, const Event& write, const EditSite* site)
+      : process_(process),
+        finding_(finding),
+        write_(write),
+        site_(site),
+        layer_(inplace_layer(process.code, write.stack)) {
+    const std::span<const Statement> statements = process.code.statements_at(write.stack);
+    if (!statements.empty()) statement_ = &statements.back();
+  }
+
+  std::optional<Edit> edit() const {
+    if (std::optional<Edit> proved = layer_ != 0 ? proved_for_layer() : proved_for_line()) return proved;
+    if (std::optional<Edit> copy =
+            copy_at_saver(process_, finding_, statement_ != nullptr ? written_in(*statement_) : ""))
+      return copy;
+    if (statement_ == nullptr) return std::nullopt;
+    // Out of place, an op whose result is dropped would do nothing.
+    if (layer_ != 0) return has_result(*statement_) ? layer_out_of_place(kOtherHolders) : std::nullopt;
+    if (site_ == nullptr || (write_.has(flag::kGradOff) && write_.inputs.at(0).has(Operand::kRequiresGrad)))
+      return std::nullopt;
+    const bool may_widen = !write_.has(flag::kOneType) && write_.inputs.size() > 1;
+    if (const syntax::Changes changes = line_out_of_place(); !changes.empty() && !may_widen)
+      return is_bound_here(written_in(*statement_)) || has_result(*statement_) ? site_->edit(changes, kOtherHolders)
+                                                                               : std::nullopt;
+    const std::string written = written_in(*statement_);
+    return is_bound_here(written) ? copy_above(written, kOtherHolders) : std::nullopt;
+  }
+
+ private:
+  std::optional<Edit> layer_out_of_place(std::string doubt) const {
+    const std::unique_ptr<EditSite> built = EditSite::at(process_, process_.site(process_.module(layer_).built_at));
+    return built ? built->edit(built->code().set_keyword("inplace", "False"), std::move(doubt)) : std::nullopt;
+  }
+
+  // The line that builds the layer may build others, and each may be called from several lines.
+  std::optional<Edit> proved_for_layer() const {
+    const std::vector<HeldWrite> held = writes_by_sole_holder(process_, finding_.focus.cause, [&](StackId stack) {
+      const ModuleId other = inplace_layer(process_.code, stack);
+      return other != 0 &&
+             is_same_line(process_.code, process_.module(other).built_at, process_.module(layer_).built_at);
+    });
+    return !held.empty() && std::ranges::all_of(held, goes_on_with_result) ? layer_out_of_place(kProvedSafe)
+                                                                           : std::nullopt;
+  }
+
+  std::optional<Edit> proved_for_line() const {
+    if (site_ == nullptr) return std::nullopt;
+    const std::vector<HeldWrite> held = writes_by_sole_holder(process_, finding_.focus.cause, [&](StackId stack) {
+      return is_same_line(process_.code, stack, write_.stack);
+    });
+    if (held.empty() || held[0].variable.empty() ||
+        std::ranges::any_of(held, [&](const HeldWrite& each) { return each.variable != held[0].variable; }))
+      return std::nullopt;
+    const bool rebinds =
+        goes_on_with_result(held[0]) || (!has_result(*statement_) && !statement_->value.calls.empty() &&
+                                         statement_->value.calls.back().function.ends_with('_') &&
+                                         statement_->value.calls.back().receiver.variable == held[0].variable);
+    const syntax::Changes changes = line_out_of_place();
+    if (!changes.empty() && rebinds && std::ranges::all_of(held, keeps_type)) return site_->edit(changes, kProvedSafe);
+    return copy_above(held[0].variable, kProvedSafe);
+  }
+
+  syntax::Changes line_out_of_place() const {
+    const syntax::Changes flag = site_->code().set_keyword("inplace", "False");
+    if (flag.empty()) return site_->code().assign_anew();
+    return has_result(*statement_) ? flag : syntax::Changes();
+  }
+
+  // That does not help if the line itself saves the tensor.
+  std::optional<Edit> copy_above(const std::string& variable, std::string doubt) const {
+    const std::optional<Event> saver = process_.trace.event_at(finding_.focus.victim);
+    if (!site_->has_its_lines_to_itself() || statement_->last_child != Statement::kNone ||
+        (saver && is_same_line(process_.code, saver->stack, write_.stack)) ||
+        (statement_->update.sign.empty() && !statement_->targets.empty() && statement_->targets[0].is_subscripted &&
+         site_->code().reads_on_right_side(variable)))
+      return std::nullopt;
+    return site_->edit({site_->line_above(variable + " = " + variable + ".clone()")}, std::move(doubt));
+  }
+
+  // Assigning to a variable of an outer scope would make it a local that has no value. A parameter's place is its own.
+  bool is_bound_here(const std::string& variable) const {
+    const syntax::Outline& outline = site_->outline();
+    if (!finding_.parameters.empty() && finding_.kind != FindingKind::FsdpState) return false;
+    return std::ranges::any_of(outline.assignments_to(variable), [&](size_t index) {
+      const Statement& each = outline[index];
+      const auto is_it = [&](const syntax::Access& target) { return target.is_plain() && target.variable == variable; };
+      return (index == statement_->function || each.function == statement_->function) &&
+             each.first < statement_->first && std::ranges::any_of(each.targets, is_it);
+    });
+  }
+
+  const Process& process_;
+  const Finding& finding_;
+  const Event& write_;
+  const EditSite* site_;
+  ModuleId layer_;
+  const Statement* statement_ = nullptr;
+};
 
 }  // namespace
 
 std::optional<Edit> write_out_of_place(const Process& process, const Finding& finding, const Event& write,
-                                       const EditSite& site) {
-  const ModuleId layer = inplace_layer(process.code, write.stack);
-  const std::unique_ptr<EditSite> built =
-      layer != 0 ? EditSite::at(process, process.site(process.module(layer).built_at)) : nullptr;
-  if (built) return built->edit(built->code().set_keyword("inplace", "False"));
-  const syntax::Statement& statement = site.outline().on_line(finding.cause.site.location()->line).back();
-  const bool is_result_used = !statement.targets.empty() || statement.type == syntax::Statement::Type::Return;
-  if (const syntax::Changes flag = site.code().set_keyword("inplace", "False"); !flag.empty())
-    return is_result_used ? site.edit(flag) : std::nullopt;
-  const syntax::Changes anew = site.code().assign_anew();
-  if (anew.empty() && site.statement().targets.size() == 1 && site.statement().targets[0].is_subscripted)
-    return write_to_copy(process, finding, write, site);
-  const bool is_call = statement.update.sign.empty() && !statement.value.calls.empty();
-  const std::string variable = is_call ? statement.value.calls.back().receiver.variable : statement.update.target;
-  const bool is_local = (finding.parameters.empty() || finding.kind == FindingKind::FsdpState) &&
-                        ((is_call && is_result_used) || site.is_read_later(variable));
-  return site.edit(anew, is_local ? "" : kOtherHolders);
+                                       const EditSite* site) {
+  return write.inputs.empty() ? std::nullopt : WriteEditor(process, finding, write, site).edit();
 }
 
+// Only outside every forward, and from values that have no history to lose: an initialisation, or a step by hand.
 std::optional<Edit> write_without_graph(const Process& process, const Finding& finding, const Event& write,
                                         const EditSite& site) {
-  const bool is_update = site.statement().update.sign == "-" && !process.backwards.empty();
-  if (!site.has_its_lines_to_itself() || site.name_of_torch({"torch"}).empty() ||
-      (!is_update && !initialises_parameter(process, finding, write)))
+  const auto is_forward = [](const Call& each) {
+    return each.origin == Origin::Torch && each.function.ends_with("_call_impl");
+  };
+  const auto has_history = [](const Operand& each) {
+    return each.has(Operand::kRequiresGrad) && !each.has(Operand::kWritten);
+  };
+  const Statement& statement = site.statement();
+  const bool is_meant = process.backwards.empty() ? !finding.parameters.empty() : statement.update.sign == "-";
+  const bool keeps_result = has_result(statement) && statement.update.sign.empty() &&
+                            std::ranges::none_of(statement.targets, &syntax::Access::is_subscripted);
+  if (!is_meant || keeps_result || !site.has_its_lines_to_itself() || site.name_of_torch({"torch"}).empty() ||
+      std::ranges::any_of(write.inputs, has_history) ||
+      std::ranges::any_of(process.code.calls(write.stack), is_forward))
     return std::nullopt;
   syntax::Changes changes = {site.line_above("with torch.no_grad():")};
   for (LineChange& line : site.removal()) {
     line.after = (line.before->starts_with('\t') ? "\t" : "    ") + *line.before;
     changes.push_back(std::move(line));
   }
-  return site.edit(std::move(changes));
+  return site.edit(std::move(changes), kProvedSafe);
 }
 
 }  // namespace gradblame

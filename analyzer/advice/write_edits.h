@@ -5,9 +5,9 @@
 
 namespace gradblame {
 
-// `write` is the blamed op, and `site` its line.
+// `write` is the blamed op, and `site` its line, which is null in a library.
 std::optional<Edit> write_out_of_place(const Process& process, const Finding& finding, const Event& write,
-                                       const EditSite& site);
+                                       const EditSite* site);
 std::optional<Edit> write_without_graph(const Process& process, const Finding& finding, const Event& write,
                                         const EditSite& site);
 

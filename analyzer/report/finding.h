@@ -81,7 +81,10 @@ struct Edit {
   std::string file{};                 // As in a Frame.
   std::string checksum{};             // Of the file that ran; empty if it is not known.
   std::vector<LineChange> changes{};  // In the order of their lines.
-  std::string doubt{};                // Why it may not be what is meant; empty if it is safe.
+  std::string doubt{};                // What it risks; empty if it is proved safe.
+  std::string obstacle{};             // Why `gradblame fix` would not make it.
+  std::string ending{};               // Of the file's lines; empty if they are known only with their literals masked.
+  std::optional<std::pair<uint32_t, std::string>> unended{};  // The last line, if it is touched and has no ending.
 };
 
 // An accident if removing the cut alone mends it, and nothing suggests that it is meant.
@@ -106,6 +109,7 @@ struct Finding {
   std::vector<std::string> accounts_for{};   // Other parameters whose state follows from the same mistake.
   std::optional<NotJudged> open_question{};  // Of a note that is a fault if the values are what they may be.
   CutIntent cut_intent = CutIntent::Unknown;
+  bool cuts_way_to_loss = false;     // Values did flow from its parameters to the loss, through the cause.
   bool needs_search = false;         // find_unused_parameters mends it, and hides no bug.
   bool blocks_ranks = false;         // Some rank waits for a partner that will not come.
   bool only_changes_values = false;  // Nothing is raised or left out, so it explains no other finding.

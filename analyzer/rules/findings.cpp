@@ -37,6 +37,19 @@ void explain_missing_lines(const Code& code, Finding& finding) {
   }
 }
 
+// A story may show the lines of other ranks. Nearly always they are in the same files as those of the first few.
+void quote_lines(const Job& job, Finding& finding) {
+  constexpr size_t kMostOtherRanks = 8;
+  std::vector<Site*> sites = {&finding.cause.site};
+  if (finding.victim) sites.push_back(&*finding.victim);
+  for (Evidence& evidence : finding.story) sites.push_back(&evidence.site);
+  for (Site* site : sites) {
+    bool is_done = job.processes[finding.focus.process]->code.quote(*site);
+    for (size_t other = 0; !is_done && other < std::min(job.processes.size(), kMostOtherRanks); ++other)
+      is_done = job.processes[other]->code.quote(*site);
+  }
+}
+
 // These are known from events that are always recorded.
 bool needs_no_ops(const Process& process, const Finding& finding) {
   using enum CauseKind;
@@ -132,6 +145,7 @@ std::vector<Finding> Findings::finish() && {
     const Process& process = *job_.processes.at(finding.focus.process);
     apply_annotations(process, finding);
     explain_missing_lines(process.code, finding);
+    quote_lines(job_, finding);
     if (finding.severity != Severity::Note) finding.edit = edit_for(process, finding);
     if (needs_subject_[index]) finding.message = subject_of(job_, finding.parameters) + " " + finding.message;
     std::vector<std::string> where;
@@ -142,6 +156,10 @@ std::vector<Finding> Findings::finish() && {
   std::stable_sort(findings_.begin(), findings_.end(), [](const Finding& left, const Finding& right) {
     return std::pair(left.severity, left.step) < std::pair(right.severity, right.step);
   });
+  for (size_t index = 1; index < findings_.size(); ++index) {
+    if (std::optional<Edit>& edit = findings_[index].edit; edit && edit->obstacle.empty())
+      edit->obstacle = "`gradblame fix` mends only the first finding";
+  }
   return std::move(findings_);
 }
 
@@ -159,6 +177,7 @@ Finding finding_from(const Job& job, const Process& process, size_t backward, Fi
   const bool is_only_cut = lost.regained.size() >= lost.parameters.size() ||
                            (lost.cut.remedy == Remedy::KeepTensorInLoss &&
                             std::ranges::count(lost.cut.story, Role::LaterCut, &Evidence::role) == 0);
+  finding.cuts_way_to_loss = lost.reaches_loss;
   if (is_only_cut) finding.cut_intent = CutIntent::Accident;
   if (lost.cut.remedy == Remedy::EnableGradInClosure) finding.cut_intent = CutIntent::Meant;
   if (lost.regained.size() == lost.parameters.size()) {

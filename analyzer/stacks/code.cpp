@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "analyzer/stacks/native_stacks.h"
+#include "analyzer/stacks/quotes.h"
 #include "analyzer/text/wording.h"
 
 namespace gradblame {
@@ -36,7 +37,8 @@ std::string_view package_path(std::string_view path) {
 
 }  // namespace
 
-Code::Code(const trace::Trace& trace, const std::string& file) : trace_(&trace) {
+Code::Code(const trace::Trace& trace, const std::string& file)
+    : trace_(&trace), quotes_(std::make_shared<Quotes>(file, trace.property("working_folder"))) {
   if (is_native(trace)) native_ = std::make_shared<NativeStacks>(trace, file);
 }
 
@@ -207,6 +209,26 @@ void Code::move_to_line(Frame& frame, trace::StringId file, uint32_t line) const
   frame.column = frame.end_column = 0;
   frame.source.clear();
   add_source(frame, file);
+}
+
+std::string_view Code::checksum_of(trace::StringId file) const {
+  return native_ ? "" : trace_->property(trace::checksum_key(file));
+}
+
+std::map<uint32_t, std::string> Code::quote(Frame& frame) const {
+  const std::string_view path = text(frame.file_id);
+  std::map<uint32_t, std::string> quoted;
+  if (display_path(path) != frame.file) return quoted;  // The frame is of another rank's trace.
+  for (auto& [number, shown] : frame.source) {
+    if (const std::string* line = quotes_->line({frame.file, path, checksum_of(frame.file_id)}, number, shown))
+      shown = without_ending(quoted[number] = *line);
+  }
+  return quoted;
+}
+
+bool Code::quote(Site& site) const {
+  const Frame* location = site.location();
+  return location != nullptr && !quote(site.stack[static_cast<size_t>(location - site.stack.data())]).empty();
 }
 
 }  // namespace gradblame

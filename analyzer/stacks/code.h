@@ -32,6 +32,7 @@ struct Call {
 };
 
 class NativeStacks;
+class Quotes;
 
 class Code {
  public:
@@ -67,6 +68,13 @@ class Code {
   Frame frame(StackId stack) const;
   void move_to_line(Frame& frame, trace::StringId file, uint32_t line) const;
 
+  // Unmasks the frame's lines where they are known, and returns those with their endings. They are then kept beside the
+  // trace, so this is only for what a finding shows or changes.
+  std::map<uint32_t, std::string> quote(Frame& frame) const;
+  bool quote(Site& site) const;  // Its location. False if nothing of that is known.
+  Quotes& quotes() const { return *quotes_; }
+  std::string_view checksum_of(trace::StringId file) const;  // Empty if it is not known.
+
  private:
   const trace::StackNode& node(StackId stack) const;
   const trace::Frame& stored_frame(StackId stack) const;
@@ -78,6 +86,7 @@ class Code {
 
   const trace::Trace* trace_;
   std::shared_ptr<const NativeStacks> native_;
+  std::shared_ptr<Quotes> quotes_;
   mutable std::map<trace::StringId, Origin> origins_;
   mutable std::map<trace::StringId, std::map<uint32_t, std::string_view>> lines_;
   mutable std::map<trace::StringId, std::shared_ptr<const syntax::Outline>> outlines_;

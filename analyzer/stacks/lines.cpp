@@ -86,10 +86,12 @@ Lines Lines::parse(std::string_view bytes) {
   return lines;
 }
 
-fs::path Lines::path_beside(fs::path trace_file) { return trace_file.replace_extension(".lines"); }
+fs::path Lines::path_beside(fs::path trace_file, const char* extension) {
+  return trace_file.replace_extension(extension);
+}
 
-Lines Lines::read_beside(const fs::path& trace_file) {
-  const fs::path path = path_beside(trace_file);
+Lines Lines::read_beside(const fs::path& trace_file, const char* extension) {
+  const fs::path path = path_beside(trace_file, extension);
   std::error_code error;
   const fs::file_status status = fs::symlink_status(path, error);
   if (!fs::exists(status)) return {};

@@ -23,6 +23,7 @@ struct Place {
 
 struct Lines {
   static constexpr size_t kMostInlined = 256;
+  static constexpr const char* kExtension = ".lines";
 
   // By build id and address; outermost first, through the inlined calls.
   std::map<std::pair<std::string, uint64_t>, std::vector<Place>> places{};
@@ -35,8 +36,8 @@ struct Lines {
   static Lines parse(std::string_view bytes);  // Throws trace::FormatError.
 
   // Empty if there is no such file. Throws trace::FormatError if it is damaged, or a link.
-  static Lines read_beside(const std::filesystem::path& trace_file);
-  static std::filesystem::path path_beside(std::filesystem::path trace_file);
+  static Lines read_beside(const std::filesystem::path& trace_file, const char* extension = kExtension);
+  static std::filesystem::path path_beside(std::filesystem::path trace_file, const char* extension = kExtension);
 };
 
 std::string address_name(std::string_view binary, uint64_t address);  // "train+0x4f2a"

@@ -20,6 +20,15 @@ bool calls_method(const Node& node, std::string_view name) {
   return is_call(node) && is_attribute(node.field("function")) && member_name(node.field("function")).text() == name;
 }
 
+bool is_operation(const Node& node) {
+  return is_call(node) || node.is({"binary_operator", "unary_operator", "binary_expression"});
+}
+
+Node without_brackets(Node node) {
+  while (node.is({"parenthesized_expression"}) && node.named_children().size() == 1) node = node.named_children()[0];
+  return node;
+}
+
 bool binds_tightly(const Node& node) {
   return is_call(node) || is_attribute(node) ||
          node.is({"identifier", "subscript", "subscript_expression", "parenthesized_expression", "integer", "float",
@@ -78,6 +87,14 @@ bool Rewriter::has(Test test) const {
   bool found = false;
   find([&](const Node& node) { return (found = found || test(node)); });
   return found;
+}
+
+// Before Python 3.11 a frame has no columns, and only a lone call or operation is known to be the frame's.
+std::optional<Node> Rewriter::own_node() const {
+  return find([&](const Node& node) {
+    return is_operation(node) &&
+           (!end_of_frame_ || (node.first_byte() + 1 == frame_.column && node.end_byte() == end_of_frame_));
+  });
 }
 
 Changes Rewriter::replace(uint32_t first, uint32_t end, const std::string& with) const {
@@ -166,10 +183,29 @@ Changes Rewriter::set_keyword(std::string_view keyword, std::string_view value) 
   return replace(arguments.back().end_byte(), arguments.back().end_byte(), fmt::format(", {}={}", keyword, value));
 }
 
+Changes Rewriter::wrap_own(std::string_view pattern) const {
+  const std::optional<Node> own = own_node();
+  return own ? wrap(*own, pattern, true) : Changes();
+}
+
+Changes Rewriter::wrap_own_operand(std::string_view text, std::string_view pattern) const {
+  const std::optional<Node> own = own_node();
+  if (!own) return {};
+  std::vector<Node> operands = is_call(*own) ? arguments_of(*own) : own->named_children();
+  if (is_attribute(own->field("function"))) operands.push_back(object_of(own->field("function")));
+  std::erase_if(operands, [&](const Node& each) { return each.text() != text; });
+  return operands.size() == 1 ? wrap(operands[0], pattern, true) : Changes();
+}
+
+Changes Rewriter::wrap_divisor(std::string_view pattern) const {
+  const std::optional<Node> found = find([](const Node& node) { return node.field("operator").is({"/", "/="}); });
+  if (!found || found->field("right").is({"integer", "float", "number_literal"})) return {};
+  return wrap(found->field("right"), pattern, true);
+}
+
 Changes Rewriter::wrap_operand(std::string_view pattern) const {
   const std::optional<Node> call = find(is_call), operand = call ? operand_of(*call) : std::nullopt;
-  if (!operand) return {};
-  return wrap(*operand, arguments_of(*call).empty() ? "(" + std::string(pattern) + ")" : std::string(pattern), true);
+  return operand ? wrap(*operand, pattern, true) : Changes();
 }
 
 Changes Rewriter::wrap_right_side(std::string_view pattern) const {
@@ -247,6 +283,32 @@ bool Rewriter::is_argument(std::string_view method) const {
     return node.is({"argument_list", "keyword_argument", "list"}) &&
            std::ranges::any_of(node.named_children(), [&](const Node& each) { return calls_method(each, method); });
   });
+}
+
+bool Rewriter::is_whole_value(std::string_view op) const {
+  const std::optional<Node> own = own_node();
+  return has([&](const Node& node) {
+    if (!node.is({"assignment", "assignment_expression", "init_declarator", "return_statement"}) ||
+        node.named_children().empty())
+      return false;
+    const Node value = without_brackets(node.named_children().back());
+    if (own || end_of_frame_) return own == value;
+    return is_call(value) && value.field("function").text().ends_with(op);
+  });
+}
+
+bool Rewriter::assigns_arithmetic() const {
+  return has([](const Node& node) {
+    return node.is({"assignment"}) && without_brackets(node.field("right")).is({"binary_operator"});
+  });
+}
+
+size_t Rewriter::calls_listed() const {
+  const std::optional<Node> found = find([](const Node& node) { return node.is({"assignment"}); });
+  if (!found) return 0;
+  const Node list = found->field("right");
+  const std::vector<Node> elements = list.is({"list"}) ? list.named_children() : std::vector{list.field("body")};
+  return std::ranges::all_of(elements, is_call) ? elements.size() : 0;
 }
 
 std::string Rewriter::indentation() const { return text_.substr(0, text_.find_first_not_of(" \t")); }

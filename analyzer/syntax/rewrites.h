@@ -29,6 +29,9 @@ class Rewriter {
   Changes set_keyword(std::string_view keyword, std::string_view value) const;  // Of the call that the frame is at.
 
   // `{}` in the pattern stands for the part as it is written.
+  Changes wrap_own(std::string_view pattern) const;  // The call or the operation that the frame is at.
+  Changes wrap_own_operand(std::string_view text, std::string_view pattern) const;  // The one that is written so.
+  Changes wrap_divisor(std::string_view pattern) const;                             // If it is no plain number.
   Changes wrap_operand(std::string_view pattern) const;  // What a function or method of one tensor is applied to.
   Changes wrap_right_side(std::string_view pattern) const;
   Changes wrap_call(std::string_view pattern) const;  // `{x}` is its operand, which must be a variable.
@@ -43,13 +46,17 @@ class Rewriter {
   bool writes_through(std::string_view attribute) const;  // It is assigned to, or an in-place method is called on it.
   bool reads_on_right_side(std::string_view variable) const;  // Of an assignment.
   bool is_argument(std::string_view method) const;            // Its call is, of another.
-  bool assigns_itself(const Changes& changes) const;          // The changed line is `x = x`.
+  bool is_whole_value(std::string_view op) const;  // What the frame is at is what the statement assigns or returns.
+  bool assigns_arithmetic() const;
+  size_t calls_listed() const;  // In the list that is assigned; 0 unless all of its elements are calls.
+  bool assigns_itself(const Changes& changes) const;  // The changed line is `x = x`.
 
  private:
   template <class Test>
   std::optional<Node> find(Test test) const;
   template <class Test>
   bool has(Test test) const;
+  std::optional<Node> own_node() const;
   Changes replace(uint32_t first, uint32_t end, const std::string& with) const;
   Changes wrap(const Node& node, std::string_view pattern, bool needs_brackets) const;
 

@@ -22,15 +22,19 @@ Node Node::field(std::string_view name) const {
   return {*this ? ts_node_child_by_field_name(node_, name.data(), static_cast<uint32_t>(name.size())) : node_, *text_};
 }
 
-std::vector<Node> Node::children() const {
+std::vector<Node> Node::children_and_comments() const {
   std::vector<Node> found;
   if (!*this) return found;
   TSTreeCursor cursor = ts_tree_cursor_new(node_);
-  for (bool more = ts_tree_cursor_goto_first_child(&cursor); more; more = ts_tree_cursor_goto_next_sibling(&cursor)) {
-    const Node child(ts_tree_cursor_current_node(&cursor), *text_);
-    if (!child.is({"comment", "line_continuation"})) found.push_back(child);
-  }
+  for (bool more = ts_tree_cursor_goto_first_child(&cursor); more; more = ts_tree_cursor_goto_next_sibling(&cursor))
+    found.emplace_back(ts_tree_cursor_current_node(&cursor), *text_);
   ts_tree_cursor_delete(&cursor);
+  return found;
+}
+
+std::vector<Node> Node::children() const {
+  std::vector<Node> found = children_and_comments();
+  std::erase_if(found, [](const Node& child) { return child.is({"comment", "line_continuation"}); });
   return found;
 }
 

@@ -31,6 +31,7 @@ class Node {
   uint32_t end_byte() const { return ts_node_end_byte(node_); }
 
   Node field(std::string_view name) const;
+  std::vector<Node> children_and_comments() const;
   std::vector<Node> children() const;  // Without comments.
   std::vector<Node> named_children() const;
 

@@ -125,6 +125,19 @@ std::string_view short_op_name(std::string_view name) {
   return colons == std::string_view::npos ? name : name.substr(colons + 2);
 }
 
+std::vector<std::string> split_lines(std::string_view text, std::string_view ends) {
+  std::vector<std::string> lines;
+  while (!text.empty()) {
+    const size_t last = std::min(text.find_first_of(ends), text.size() - 1);
+    const size_t size = last + (text.substr(last).starts_with("\r\n") ? 2 : 1);
+    lines.emplace_back(text.substr(0, size));
+    text.remove_prefix(size);
+  }
+  return lines;
+}
+
+std::string_view without_ending(std::string_view line) { return line.substr(0, line.find_last_not_of("\r\n") + 1); }
+
 std::string first_sentence(std::string_view message) {
   constexpr size_t kLongest = 160;
   const size_t end = std::min({message.find('\n'), message.find(". "), message.size()});

@@ -29,6 +29,9 @@ inline std::vector<std::string> fold_names(const std::vector<std::string>& names
 
 std::string short_path(std::string_view path);          // A module's; less its middle if it is very deep.
 std::string_view short_op_name(std::string_view name);  // "aten::add_" gives "add_"
+// Each keeps its ending, which is one of the letters `ends`, or CR LF.
+std::vector<std::string> split_lines(std::string_view text, std::string_view ends);
+std::string_view without_ending(std::string_view line);
 std::string first_sentence(std::string_view message);
 bool contains(std::string_view text, std::string_view part);
 bool is_one_of(std::string_view word, std::initializer_list<std::string_view> words);

@@ -2,7 +2,7 @@
 
 #include <fmt/core.h>
 
-#include "analyzer/views/ledger.h"
+#include "analyzer/views/missed_steps.h"
 
 namespace gradblame {
 namespace {
@@ -20,6 +20,8 @@ struct Fact {
 struct Treatment {
   std::string name{};
   std::map<About, Fact> facts{};
+  std::vector<bool> reached{};  // In each of the whole steps that both runs have.
+  Site pause{};                 // The line that is behind a pause, if it has one.
 };
 
 uint64_t steps_of(const Job& job) {
@@ -79,11 +81,14 @@ Fact training_of(const Ledger& ledger, const Ledger::Entry& entry, bool is_reach
   return {"gets no gradient", hindrance != nullptr ? hindrance->cause.site : made};
 }
 
-std::map<std::string, Treatment> treatments_in(const Job& job, const Report& report, uint64_t steps) {
+std::map<std::string, Treatment> treatments_in(const Job& job, const Report& report, uint64_t steps,
+                                               const std::vector<uint64_t>& whole_steps) {
   const Ledger ledger(job);
+  std::vector<std::vector<bool>> by_step = reached_in(job, ledger, whole_steps);
   const std::vector<bool> reached = reached_by(job, ledger, steps);
   const std::map<std::string_view, const Finding*> hindrances = hindrances_in(report);
   std::map<std::string, Treatment> all;
+  std::map<const Process*, std::map<ParameterId, Switch>> switches;
   for (size_t index = 0; index < ledger.entries.size(); ++index) {
     const Ledger::Entry& entry = ledger.entries[index];
     const Process& process = *entry.process;
@@ -94,6 +99,13 @@ std::map<std::string, Treatment> treatments_in(const Job& job, const Report& rep
     while (all.contains(key)) key += "'";
     Treatment& treatment = all[key] = {entry.parameter().name};
     treatment.facts[About::Training] = training_of(ledger, entry, reached[index], hindrance);
+    treatment.reached = std::move(by_step[index]);
+    const auto [known, is_new] = switches.try_emplace(&process);
+    if (is_new) known->second = process.switches_before(process.trace.end());
+    const auto change = known->second.find(static_cast<ParameterId>(&entry.parameter() - process.parameters.data()));
+    if (hindrance != nullptr) treatment.pause = hindrance->cause.site;
+    if (change != known->second.end() && !change->second.trainable)
+      treatment.pause = process.site(change->second.stack);
     Fact &optimizer = treatment.facts[About::Optimizer] = {"is in no optimizer", {}, true},
          &reduction = treatment.facts[About::Reduction] = {"is not averaged", {}, true};
     for (const size_t number : entry.facts) {
@@ -143,8 +155,19 @@ void add(Comparison& comparison, About about, const std::string& name, const Fac
       .parameters.push_back(name);
 }
 
+void compare_pauses(Comparison& comparison, const Treatment& before, const Treatment& after,
+                    const std::vector<uint64_t>& steps) {
+  if (before.facts.at(About::Training).value != kTrains || after.facts.at(About::Training).value != kTrains) return;
+  const auto fact_of = [&](const Treatment& own, const Treatment& other) {
+    const std::string pause = pause_unlike(own.reached, other.reached, steps);
+    return pause.empty() ? Fact{kTrains, {}, true} : Fact{pause, own.pause};
+  };
+  const Fact first = fact_of(before, after), second = fact_of(after, before);
+  if (first.value != second.value) add(comparison, About::Training, after.name, first, second);
+}
+
 void compare_parameters(Comparison& comparison, const std::map<std::string, Treatment>& first,
-                        const std::map<std::string, Treatment>& second) {
+                        const std::map<std::string, Treatment>& second, const std::vector<uint64_t>& steps) {
   const Fact absent{"does not exist"};
   for (const auto& [key, before] : first) {
     const Fact& trained = before.facts.at(About::Training);
@@ -153,6 +176,7 @@ void compare_parameters(Comparison& comparison, const std::map<std::string, Trea
       if (trained.value == kTrains) add(comparison, About::Training, before.name, trained, absent);
       continue;
     }
+    compare_pauses(comparison, before, after->second, steps);
     for (const auto& [about, fact] : before.facts) {
       const Fact& other = after->second.facts.at(about);
       const bool neither_trains = about == About::Training && fact.value != kTrains && other.value != kTrains;
@@ -166,26 +190,77 @@ void compare_parameters(Comparison& comparison, const std::map<std::string, Trea
   }
 }
 
-}  // namespace
+struct JudgedJob {
+  const Job& job;
+  const Report& report;
 
-Comparison compare_runs(const Job& first, const Report& first_report, const Job& second, const Report& second_report) {
+  std::set<std::string> lasting_names(const std::vector<std::string>& names) const {
+    std::set<std::string> lasting;
+    for (const std::string& name : names) lasting.insert(lasting_name(*job.processes[0], name));
+    return lasting;
+  }
+};
+
+// Lines move, so a finding is known by its parameters, or else by the function that it blames.
+bool is_same_finding(const JudgedJob& run, const Finding& finding, const JudgedJob& other_run, const Finding& other) {
+  if (finding.kind != other.kind || finding.cause.kind != other.cause.kind || finding.severity != other.severity)
+    return false;
+  const auto function_of = [](const Finding& each) {
+    return each.cause.site.location() != nullptr ? each.cause.site.location()->function : "";
+  };
+  if (finding.parameters.empty() || other.parameters.empty()) return function_of(finding) == function_of(other);
+  const std::set<std::string> theirs = other_run.lasting_names(other.parameters);
+  return std::ranges::any_of(run.lasting_names(finding.parameters),
+                             [&](const std::string& name) { return theirs.contains(name); });
+}
+
+void add_own_findings(Comparison& comparison, const JudgedJob& run, const JudgedJob& other, bool is_first) {
+  std::set<std::string> told;
+  for (const Difference& each : comparison.differences) {
+    if (each.about == About::Finding) continue;
+    for (const JudgedJob* side : {&run, &other}) told.merge(side->lasting_names(each.parameters));
+  }
+  const std::map<std::string_view, const Finding*> hindrances = hindrances_in(run.report);
+  std::set<const Finding*> paired;
+  for (const Finding& finding : run.report.findings) {
+    const auto pairs_with = [&](const Finding& each) {
+      return is_same_finding(run, finding, other, each) && paired.insert(&each).second;
+    };
+    const bool is_told = !finding.parameters.empty() && hindrances.contains(finding.parameters[0]) &&
+                         hindrances.at(finding.parameters[0]) == &finding &&
+                         std::ranges::includes(told, run.lasting_names(finding.parameters));
+    if (std::ranges::any_of(other.report.findings, pairs_with) || is_told ||
+        (finding.severity == Severity::Note && finding.step > comparison.steps))
+      continue;
+    const std::string has = finding.message + (finding.step > 0 ? fmt::format(" (step {})", finding.step) : "");
+    const std::string has_not = finding.step > comparison.steps ? "ended before that step" : "has no such finding";
+    comparison.differences.push_back(
+        {About::Finding, fmt::format("{}[{}]", name_of(finding.severity), name_of(finding.kind)), finding.parameters,
+         is_first ? has : has_not, is_first ? has_not : has, finding.cause.site, is_first});
+  }
+}
+
+Comparison compare_jobs(const Job& first, const Report& first_report, const Job& second, const Report& second_report) {
   Comparison comparison{std::min(steps_of(first), steps_of(second))};
+  comparison.steps_left_out = std::max(steps_of(first), steps_of(second)) - comparison.steps;
   for (const auto& [which, report] : {std::pair{"first", &first_report}, std::pair{"second", &second_report}}) {
     for (const NotJudged& gap : report->not_judged)
       comparison.not_judged.push_back(fmt::format("in the {} run, {}", which, gap.message));
   }
+  std::vector<uint64_t> whole_steps;
+  std::ranges::set_intersection(whole_steps_of(first), whole_steps_of(second), std::back_inserter(whole_steps));
   if (comparison.steps == 0) {
     comparison.not_judged.emplace_back("one of the runs has no backward");
-    return comparison;
+  } else {
+    compare_parameters(comparison, treatments_in(first, first_report, comparison.steps, whole_steps),
+                       treatments_in(second, second_report, comparison.steps, whole_steps), whole_steps);
   }
-  compare_parameters(comparison, treatments_in(first, first_report, comparison.steps),
-                     treatments_in(second, second_report, comparison.steps));
   for (Difference& each : comparison.differences)
     each.subject = listed((each.after == "does not exist" ? first : second).spoken(each.parameters));
   const std::array calls = {collectives_in(first, comparison.steps), collectives_in(second, comparison.steps)};
   for (const bool is_first : {true, false}) {
     for (const auto& [call, site] : calls.at(is_first ? 0 : 1)) {
-      if (calls.at(is_first ? 1 : 0).contains(call)) continue;
+      if (comparison.steps == 0 || calls.at(is_first ? 1 : 0).contains(call)) continue;
       comparison.differences.push_back({About::Collective,
                                         call,
                                         {},
@@ -195,7 +270,48 @@ Comparison compare_runs(const Job& first, const Report& first_report, const Job&
                                         is_first});
     }
   }
+  add_own_findings(comparison, {first, first_report}, {second, second_report}, true);
+  add_own_findings(comparison, {second, second_report}, {first, first_report}, false);
   return comparison;
+}
+
+// Beside a job that trained, one that only joined a group is no job to compare.
+std::vector<size_t> telling_jobs(const JudgedRun& run) {
+  std::vector<size_t> found;
+  for (size_t index = 0; index < run.jobs.size(); ++index) {
+    if (steps_of(run.jobs[index]) > 0 || !run.reports[index].findings.empty()) found.push_back(index);
+  }
+  return found.empty() ? std::vector{run.jobs.size() - 1} : found;
+}
+
+}  // namespace
+
+Comparison compare_runs(const JudgedRun& first, const JudgedRun& second) {
+  const std::vector<size_t> before = telling_jobs(first), after = telling_jobs(second);
+  const bool are_several = before.size() > 1 || after.size() > 1;
+  Comparison all{.jobs = std::min(before.size(), after.size())};
+  for (size_t pair = 0; pair < all.jobs; ++pair) {
+    const Job& job = second.jobs[after[pair]];
+    Comparison one =
+        compare_jobs(first.jobs[before[pair]], first.reports[before[pair]], job, second.reports[after[pair]]);
+    all.steps += one.steps;
+    all.steps_left_out += one.steps_left_out;
+    for (Difference& each : one.differences)
+      all.differences.emplace_back(std::move(each)).job = are_several ? job.name : "";
+    for (const std::string& gap : one.not_judged)
+      all.not_judged.push_back(are_several ? fmt::format("{} (job {})", gap, job.name) : gap);
+  }
+  const bool first_has_more = before.size() > after.size();
+  for (const size_t index : std::span(first_has_more ? before : after).subspan(all.jobs)) {
+    all.differences.push_back({About::Job,
+                               (first_has_more ? first : second).jobs[index].name,
+                               {},
+                               first_has_more ? "ran" : "did not run",
+                               first_has_more ? "did not run" : "ran",
+                               {},
+                               first_has_more});
+  }
+  return all;
 }
 
 }  // namespace gradblame

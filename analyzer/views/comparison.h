@@ -6,7 +6,7 @@
 namespace gradblame {
 
 struct Difference {
-  enum class About : uint8_t { Training, Optimizer, Reduction, Collective };
+  enum class About : uint8_t { Training, Optimizer, Reduction, Collective, Finding, Job };
 
   About about = About::Training;
   std::string subject{};  // For people: the folded names, or the call.
@@ -14,20 +14,29 @@ struct Difference {
   std::string before{}, after{};
   Site site{};  // The line behind it.
   bool site_is_in_first = false;
+  std::string job{};  // The second run's, if the runs have several.
 };
 
 constexpr auto words_for(Difference::About) {
-  return std::to_array<std::string_view>({"training", "optimizer", "reduction", "collective"});
+  return std::to_array<std::string_view>({"training", "optimizer", "reduction", "collective", "finding", "job"});
 }
 
 struct Comparison {
-  uint64_t steps = 0;
+  uint64_t steps = 0;           // Summed over the pairs of jobs, as the next.
+  uint64_t steps_left_out = 0;  // Only one of the runs went on to them.
+  size_t jobs = 0;
   std::vector<Difference> differences{};
   std::vector<std::string> not_judged{};
 
   Outcome outcome() const { return outcome_of(!differences.empty(), !not_judged.empty()); }
 };
 
-Comparison compare_runs(const Job& first, const Report& first_report, const Job& second, const Report& second_report);
+struct JudgedRun {
+  std::vector<Job> jobs;
+  std::vector<Report> reports;
+};
+
+// The jobs are paired in their order.
+Comparison compare_runs(const JudgedRun& first, const JudgedRun& second);
 
 }  // namespace gradblame

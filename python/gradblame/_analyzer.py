@@ -54,7 +54,7 @@ def _selection(run_folder: Path, job: str) -> list[str]:
 
 
 def report(run_folder: Path, job: str, format: str) -> str:
-    result = _execute(["report", f"--format={format}", *_selection(run_folder, job)])
+    result = _execute(["report", "--quote", f"--format={format}", *_selection(run_folder, job)])
     if result.returncode != 0:
         raise _failure(result)
     return _with_cell_names(result.stdout)
@@ -64,7 +64,7 @@ def check(run_folder: Path, options: Sequence[str], working_folder: str | None =
     """The verdict as JSON and as text."""
     with tempfile.TemporaryDirectory(prefix="gradblame-") as scratch:
         verdict = Path(scratch, "verdict.json")
-        arguments = ["check", "--format=json", f"--output={verdict}", *options]
+        arguments = ["check", "--quote", "--format=json", f"--output={verdict}", *options]
         result = _execute([*arguments, *_selection(run_folder, run_folder.name)], working_folder)
         if not verdict.exists():
             raise _failure(result)

@@ -29,7 +29,18 @@ UNITS = {
     "distributed": ["runtime/distributed/*.cpp"],
     "core": [
         f"trace/{name}.cpp"
-        for name in ("codec", "encoding", "life", "own_file", "run_folder", "segments", "sink", "torch_errors", "writer")
+        for name in (
+            "codec",
+            "encoding",
+            "life",
+            "own_file",
+            "run_folder",
+            "segments",
+            "sink",
+            "source_file",
+            "torch_errors",
+            "writer",
+        )
     ]
     + ["runtime/core/*.cpp"],
     "python": ["runtime/python/*.cpp"],

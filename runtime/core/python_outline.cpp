@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "trace/format.h"
-#include "trace/rank_names.h"
+#include "trace/literals.h"
 
 namespace gradblame::runtime {
 namespace {
@@ -16,8 +16,7 @@ using Text = std::string_view;
 
 using Literal = PythonOutline::Literal;
 
-constexpr size_t kLongestPlainNumber = 3, kLongestSize = 5;
-constexpr size_t kLongestKey = 24, kMostDigitsInKey = 3;  // A longer or more random one may be a credential.
+constexpr size_t kLongestPlainNumber = 3;
 constexpr std::array<Text, 3> kSpecialNumbers = {"inf", "-inf", "nan"};
 constexpr std::array<Text, 6> kConditions = {"if", "elif", "while", "for", "case", "except"};
 constexpr std::array<Text, 14> kOtherSteering = {"else",  "try",      "finally", "with",  "def",    "class", "match",
@@ -31,8 +30,6 @@ bool is_digit(char letter) { return std::isdigit(static_cast<unsigned char>(lett
 Text word_at(Text text) { return {text.begin(), std::ranges::find_if_not(text, is_word_letter)}; }
 
 bool is_among(Text word, const auto& words) { return std::ranges::find(words, word) != words.end(); }
-
-bool names_a_rank(Text content) { return is_among(content, trace::kRankVariables); }
 
 // What the lexer learns about one statement.
 struct Facts {
@@ -75,9 +72,7 @@ class Lexer {
   bool is_key(Text before, Text content, Text after) const {
     const bool is_subscript = before.size() > 1 && before.ends_with('[') && after.starts_with(']') &&
                               (is_word_letter(before.end()[-2]) || before.end()[-2] == ']' || before.end()[-2] == ')');
-    const bool is_word = word_at(content) == content && content.size() <= kLongestKey &&
-                         static_cast<size_t>(std::ranges::count_if(content, is_digit)) <= kMostDigitsInKey;
-    return is_word && (is_subscript || (depth_ > 0 && after.starts_with(':')));
+    return trace::may_be_key(content) && (is_subscript || (depth_ > 0 && after.starts_with(':')));
   }
 
   size_t take_string(PythonOutline::Line& line, size_t start, Facts& facts) {
@@ -89,7 +84,7 @@ class Lexer {
     while (end < text.size() && !text.substr(end).starts_with(quote_)) end += text[end] == '\\' ? 2 : 1;
     const bool closes = end < text.size();
     const Text content = text.substr(first, end - first);
-    if (names_a_rank(content)) {
+    if (trace::names_a_rank(content)) {
       facts.names_rank = true;
     } else if (!content.empty() && !is_among(content, kSpecialNumbers)) {
       const bool as_key = opens && closes && is_key(text.substr(0, start), content, text.substr(end + quote_.size()));
@@ -173,7 +168,8 @@ void find_sources_of_rank(std::vector<PythonOutline::Statement>& statements, con
 std::string PythonOutline::Line::shortened(bool keeps_keys) const {
   std::string code = text.substr(0, code_end);
   for (auto literal = literals.rbegin(); literal != literals.rend(); ++literal) {
-    if (!keeps_keys || literal->type != Literal::Type::Key) code.replace(literal->first, literal->size, trace::kLeftOut);
+    if (!keeps_keys || literal->type != Literal::Type::Key)
+      code.replace(literal->first, literal->size, trace::kLeftOut);
   }
   return code;
 }
@@ -182,7 +178,7 @@ std::string PythonOutline::Line::masked() const {
   std::string code = text.substr(0, code_end);
   for (const auto& [first, size, type] : literals) {
     if (type == Literal::Type::Text) code.replace(first, size, size, trace::kTextMask);
-    if (type == Literal::Type::Digits && size > kLongestSize) code.replace(first, size, size, trace::kDigitMask);
+    if (type == Literal::Type::Digits && size > trace::kLongestSize) code.replace(first, size, size, trace::kDigitMask);
   }
   return code;
 }

@@ -5,13 +5,11 @@
 #include <algorithm>
 #include <utility>
 
-#include "runtime/core/source_file.h"
 #include "trace/life.h"
+#include "trace/source_file.h"
 
 namespace gradblame::runtime {
 namespace {
-
-constexpr size_t kLinesAfterFrame = 12;
 
 // Taken when the library is loaded, so that a forked child has its parent's, whose code it runs.
 const int64_t kProcessStart = trace::own_start_time();
@@ -60,7 +58,7 @@ void Sources::Version::embed(Session& session, const trace::Frame& frame, bool r
   for (size_t head = start; !is_top_level && head <= function; ++head) embed_statement(session, head, around);
   const size_t end = is_top_level ? statements.size() : statements[function].body_end;
   size_t& next = next_statement_.try_emplace({function, around}, is_top_level ? 0 : function).first->second;
-  for (; next < end && statements[next].first <= last + kLinesAfterFrame; ++next) {
+  for (; next < end && statements[next].first <= last + trace::kLinesAfterFrame; ++next) {
     const bool matters = next == function || (statements[next].function == function && !statements[next].is_constant);
     embed_statement(session, next, matters ? around : Detail::Indent);
   }
@@ -107,7 +105,7 @@ Sources::Version& Sources::version_for(Session& session, const std::string& path
   file.original = &versions_.emplace_back(path, session.intern(path));
   if (is_on_disk) {
     note_access(session, file.original->id_, status);
-    PythonFile read = read_python_file(path);
+    trace::SourceFile read = trace::read_source_file(path);
     session.writer().set_property(trace::checksum_key(file.original->id_), std::to_string(read.checksum));
     file.original->set_text(session, std::make_shared<PythonOutline>(std::move(read.text)));
   } else {

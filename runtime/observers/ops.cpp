@@ -47,8 +47,8 @@ class OpTable {
     const auto has = [&](std::string_view part) { return name.find(part) != std::string_view::npos; };
     const c10::AliasInfo* alias = schema.returns().empty() ? nullptr : schema.returns()[0].alias_info();
     const bool may_copy = has("::to") || has("::reshape") || has("::contiguous") || has("::flatten");
-    return (alias == nullptr || alias->isWrite() || may_copy) && !has("empty") && !has("c10d") &&
-           !has("resize") && name != "aten::set_" && !compat::has_tag(schema, at::Tag::inplace_view);
+    return (alias == nullptr || alias->isWrite() || may_copy) && !has("empty") && !has("c10d") && !has("resize") &&
+           name != "aten::set_" && !compat::has_tag(schema, at::Tag::inplace_view);
   }
 
   static OpInfo describe(Session& session, const c10::FunctionSchema& schema) {

@@ -39,8 +39,8 @@ struct OpenOp {
   // Weak, and only while the op runs: a boxed call may free its arguments before it ends.
   std::vector<compat::WeakTensor> inputs;
   std::vector<const void*> memories;  // A result on one of the inputs' is a view.
-  Readings early;                 // By input, if they were read before the op.
-  std::vector<bool> odd_numbers;  // By input: a plain Inf or NaN, which is part of the op and not its data.
+  Readings early;                     // By input, if they were read before the op.
+  std::vector<bool> odd_numbers;      // By input: a plain Inf or NaN, which is part of the op and not its data.
   bool has_indices = false;
 };
 

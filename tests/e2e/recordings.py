@@ -65,7 +65,7 @@ def _store(run, digest):
     for path in sorted((run.folder / RUN).iterdir()):
         if path.suffix == ".gbt":
             files[path.name] = trace_scrubbing.scrubbed(path.read_bytes(), _neutral_paths(run.folder))
-        elif path.suffix == ".txt":
+        elif path.suffix in (".txt", ".quotes"):
             files[path.name] = path.read_bytes()
     _path(".tar.xz").parent.mkdir(parents=True, exist_ok=True)
     with tarfile.open(_path(".tar.xz"), "w:xz") as archive:

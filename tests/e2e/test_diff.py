@@ -1,9 +1,11 @@
 """`gradblame diff`, and what a run says of itself when it is passed on."""
 
 import json
+import os
+import shlex
 
 import pytest
-from harness import execute, gradblame, marked_lines, record
+from harness import execute, gradblame, launcher, marked_lines, record
 
 PROGRAM = """
 import torch, torch.distributed as dist
@@ -29,6 +31,9 @@ CHANGES = {
     "frozen": ({"built": "first.requires_grad_(False)  # CAUSE"}, "training", "is frozen"),
     "cut": ({"middle": "hidden = hidden.detach()  # CAUSE"}, "training", "gets no gradient"),
     "rounded": ({"middle": "hidden = hidden.round() + 1  # CAUSE"}, "training", "gets only zero gradients"),
+    "stops": ({"middle": "first.requires_grad_(step < 2)  # CAUSE"}, "training", "gets no gradient from step 3 on"),
+    "nan": ({"middle": "hidden = hidden / (step != 3)  # CAUSE"}, "finding", None),
+    "stale": ({"middle": "hidden = hidden.tanh()\n    hidden.data.mul_(2)  # CAUSE"}, "finding", None),
     "optimizer": ({"optimizer": f"Adam{HELD}  # CAUSE"}, "optimizer", "is stepped by Adam"),
     "collective": ({"middle": "dist.all_reduce(torch.ones(1))  # CAUSE"}, "collective", "is called"),
 }
@@ -45,11 +50,14 @@ def test_a_difference_is_told_with_its_line(tmp_path, change):
     run = record(tmp_path, PROGRAM.format(**USUAL | settings))
     told = diff(tmp_path, "--format", "json")
     [difference] = json.loads(told.stdout)["differences"]
+    if state is None:
+        assert difference["first"] == "has no such finding"
+        state = difference["second"]
     assert (told.returncode, difference["about"], difference["second"]) == (1, about, state)
     assert {difference["location"]["line"]} == marked_lines(run.source, "CAUSE")
     for format_name in ("text", "markdown"):
         shown = diff(tmp_path, "--format", format_name).stdout
-        assert state in shown and f"train.py:{difference['location']['line']}" in shown
+        assert state[:20] in shown and f"train.py:{difference['location']['line']}" in shown
     [reverse] = json.loads(diff(tmp_path, "--format", "json", first=2, second=1).stdout)["differences"]
     assert reverse["first"] == state
 
@@ -58,7 +66,29 @@ def test_moved_lines_and_a_longer_run_are_no_difference(tmp_path):
     record(tmp_path, PROGRAM.format(**USUAL))
     record(tmp_path, PROGRAM.format(**USUAL | {"top": "\n\n# New.", "steps": 12}))
     assert (same := diff(tmp_path)).returncode == 0, same.stdout
+    assert "the 7 steps that only one run has" in " ".join(same.stdout.split()).partition("Not compared:")[2]
     assert diff(tmp_path, second=3).returncode == 2
+
+
+def test_a_finding_that_both_runs_have_is_no_difference(tmp_path):
+    for top in ("", "\n\n"):
+        assert record(tmp_path, PROGRAM.format(**USUAL | CHANGES["stale"][0] | {"top": top})).problems()
+    assert (same := diff(tmp_path)).returncode == 0, same.stdout
+
+
+def test_every_job_of_a_run_is_compared(tmp_path):
+    (tmp_path / "good.py").write_text(PROGRAM.format(**USUAL))
+    (tmp_path / "cut.py").write_text(PROGRAM.format(**USUAL | CHANGES["cut"][0]))
+    for scripts in (["good.py", "good.py"], ["cut.py", "good.py"], ["good.py"]):
+        command = "; ".join(shlex.join(map(str, launcher(1, script))) for script in scripts)
+        gradblame("run", "--", "sh", "-c", command, folder=tmp_path)
+    [difference] = json.loads(diff(tmp_path, "--format", "json").stdout)["differences"]
+    assert (difference["job"], difference["second"]) == ("run-2.1", "gets no gradient")
+    [unpaired] = json.loads(diff(tmp_path, "--format", "json", second=3).stdout)["differences"]
+    assert (unpaired["about"], unpaired["subject"], unpaired["second"]) == ("job", "run-1.2", "did not run")
+    for jobs, status in (("1.1 2.2", 0), ("1.1 2.1", 1), ("2", 0), ("1 2 3", 2)):
+        options = [f"--job={job}" for job in jobs.split()]
+        assert gradblame("diff", "gradblame-out", "gradblame-out", *options, folder=tmp_path).returncode == status
 
 
 def test_a_run_says_what_ran_and_keeps_out_of_git(tmp_path):
@@ -90,3 +120,15 @@ def test_a_baseline_keeps_a_file_in_utf16(tagger, tmp_path):
     assert gradblame("check", tagger, "--write-baseline", folder=tmp_path).returncode == 0
     text = (tmp_path / "gradblame.toml").read_text(encoding="utf-16")
     assert text.startswith("# größe\n") and "unused-parameter" in text
+
+
+def test_a_baseline_keeps_its_files_links_and_leaves_a_read_only_one(tagger, tmp_path):
+    config = tmp_path / "gradblame.toml"
+    config.write_text("")
+    os.link(config, tmp_path / "twin.toml")
+    config.chmod(0o444)
+    refused = gradblame("check", tagger, "--write-baseline", folder=tmp_path)
+    assert refused.returncode == 2 and "read-only" in refused.stderr and config.read_text() == ""
+    config.chmod(0o640)
+    assert gradblame("check", tagger, "--write-baseline", folder=tmp_path).returncode == 0
+    assert "unused-parameter" in (tmp_path / "twin.toml").read_text()

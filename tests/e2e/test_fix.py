@@ -1,6 +1,7 @@
 """`gradblame fix`: each edit leaves a healthy program, and no file is touched that should not be."""
 
 import json
+import os
 import subprocess
 
 import pytest
@@ -19,7 +20,7 @@ for step in range({steps}):
     {clear}
     hidden = net["body"](x).sigmoid()
     {middle}
-    loss = net["head"](net["act"](hidden)).square().mean()
+    loss = net["head"]({forward}).square().mean()
     {end}
 """
 USUAL = {
@@ -29,6 +30,7 @@ USUAL = {
     "steps": 4,
     "clear": "opt.zero_grad()",
     "middle": "",
+    "forward": 'net["act"](hidden)',
     "end": "loss.backward()\n    opt.step()",
 }
 CLIP = "nn.utils.clip_grad_norm_(net.parameters(), 1.0)"
@@ -36,11 +38,38 @@ CLIP = "nn.utils.clip_grad_norm_(net.parameters(), 1.0)"
 FAULTS = {
     "update": ({"middle": "hidden += 1 if step else 2  # why"}, "hidden = hidden + (1 if step else 2)  # why"),
     "method": ({"middle": "hidden.mul_(2)"}, "hidden = hidden.mul(2)"),
-    "layer": ({"layer": "inplace=True"}, "nn.ReLU(inplace=False)"),
+    "layer": ({"layer": "inplace=True"}, ".sigmoid().clone()"),
+    "rebound-layer": (
+        {"layer": "inplace=True", "middle": 'hidden = net["act"](hidden) * 1', "forward": "hidden"},
+        "nn.ReLU(inplace=False)",
+    ),
+    "wider-type": (
+        {"middle": "hidden += torch.ones(4, dtype=torch.float64)"},
+        "hidden = hidden.clone()\n    hidden +=",
+    ),
+    "in-a-list": ({"middle": "held = [hidden]\n    held[0] *= 2"}, ".sigmoid().clone()"),
+    "saved-operand": (
+        {"middle": "gate = x + 1\n    held = [gate]\n    hidden = hidden * gate\n    gate += 1"},
+        "hidden * gate.clone()",
+    ),
+    "slice-of-a-view": ({"middle": "flat = hidden.view(-1)\n    flat[0] = 1"}, ".sigmoid().clone()"),
+    "read-after-step": (
+        {"clear": "", "end": USUAL["end"] + '\n    total = net["head"].weight.grad.norm()'},
+        "opt.zero_grad()\n    loss.backward()",
+    ),
+    "accumulated": (
+        {
+            "clear": "",
+            "steps": 10,
+            "end": 'loss.backward()\n    if step % 2:\n        opt.step()\n        total = net["head"].bias.grad.sum()',
+        },
+        "grad.sum()\n        opt.zero_grad()",
+    ),
+    "stepped-early": ({"end": f"opt.step()\n    loss.backward()\n    {CLIP}"}, f"{CLIP}\n    opt.step()"),
     "detach": ({"middle": "hidden = hidden.detach() * 2"}, "hidden = hidden * 2"),
     "lone-detach": ({"middle": "if step >= 0:\n        hidden = hidden.detach()"}, "        pass"),
     "data": ({"middle": "hidden = x.data + hidden.data"}, "hidden = x.data + hidden\n"),
-    "never-cleared": ({"clear": ""}, "    opt.step()\n    opt.zero_grad()\n"),
+    "never-cleared": ({"clear": ""}, "    opt.zero_grad()\n    loss.backward()\n"),
     "cleared-early": (
         {"end": "loss.backward()\n    opt.zero_grad()\n    opt.step()"},
         "opt.step()\n    opt.zero_grad()",
@@ -56,7 +85,7 @@ FAULTS = {
     ),
     "through-data": (
         {"middle": "shown = hidden.data\n    shown.mul_(9)\n    total = shown.max()"},
-        "shown = shown.mul(9)",
+        ".sigmoid().clone()",
     ),
     "initialised": ({"top": 'net["head"].bias[0] = 2'}, 'with torch.no_grad():\n    net["head"].bias[0] = 2'),
     "inference": (
@@ -65,7 +94,7 @@ FAULTS = {
     ),
     "logarithm": (
         {"end": "loss = loss - torch.log(hidden * torch.eye(6, 4)).mean()\n    " + USUAL["end"]},
-        "torch.eye(6, 4)) + 1e-12)",
+        "torch.eye(6, 4)).clamp_min(torch.finfo(torch.float32).tiny))",
     ),
     "softmax": (
         {
@@ -90,7 +119,10 @@ FAULTS = {
         "loss.backward()\n    last = tuple(part.detach() for part in last)\n",
     ),
     "kept": ({"steps": 40, "end": USUAL["end"] + "\n    total += loss"}, "total += loss.detach()"),
-    "root": ({"middle": "hidden = (hidden * torch.eye(6, 4)).sqrt()"}, "((hidden * torch.eye(6, 4)) + 1e-12).sqrt()"),
+    "root": (
+        {"middle": "hidden = (hidden * torch.eye(6, 4)).sqrt()"},
+        ".clamp_min(torch.finfo(torch.float32).tiny).sqrt()",
+    ),
     "item": (
         {
             "middle": "hidden, size = x, hidden.norm()\n    size = size.item()",
@@ -111,14 +143,22 @@ FAULTS = {
     ),
     "function": (
         {"middle": "hidden = torch.ceil(hidden) * 2"},
-        "hidden = (hidden + (torch.ceil(hidden) - hidden).detach()) * 2",
+        "hidden = (torch.ceil(hidden).detach() + (hidden - hidden.detach())) * 2",
     ),
-    "round": ({"middle": "hidden = hidden.round()"}, "hidden = hidden + (hidden.round() - hidden).detach()"),
+    "round": ({"middle": "hidden = hidden.round()"}, "hidden = hidden.round().detach() + (hidden - hidden.detach())"),
 }
+# Their edits change what learns, or a value.
+RISKY = {"detach", "lone-detach", "data", "item", "logarithm", "softmax", "root", "function", "round"}
+RISKY |= {"cleared-early", "stepped-early", "clipped-late", "clipped-late-at-times"}
 
 
 def program(fault):
     return PROGRAM.format(**USUAL | FAULTS[fault][0])
+
+
+STEPPED_AT_TIMES = PROGRAM.format(
+    **USUAL | {"clear": "", "steps": 10, "end": "loss.backward()\n    if step % 2:\n        opt.step()"}
+)
 
 
 def run_again(folder):
@@ -128,8 +168,14 @@ def run_again(folder):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_an_applied_edit_mends_the_program(tmp_path, fault):
     run = record(tmp_path, program(fault))
-    assert "`gradblame fix --apply` changes train.py" in run.result.stderr, run.result.stderr
-    assert gradblame("fix", "--apply", folder=tmp_path).returncode == 0
+    options = ["--apply", "--unsafe"] if fault in RISKY else ["--apply"]
+    assert f"`gradblame fix {' '.join(options)}` changes train.py" in " ".join(run.result.stderr.split()), (
+        run.result.stderr
+    )
+    if fault in RISKY:
+        assert gradblame("fix", "--apply", folder=tmp_path).returncode == 1
+        assert (tmp_path / "train.py").read_text() == run.source
+    assert gradblame("fix", *options, folder=tmp_path).returncode == 0
     assert FAULTS[fault][1] in (tmp_path / "train.py").read_text()
     assert (again := run_again(tmp_path)).returncode == 0, again.stderr
 
@@ -142,7 +188,7 @@ def test_the_file_keeps_its_form(tmp_path, head, encoding, ending):
     def saved(text):
         return (head + text.replace("hidden", "größe")).rstrip().replace("\n", ending).encode(encoding)
 
-    script, before = tmp_path / "train.py", saved(program("never-cleared"))
+    script, before = tmp_path / "train.py", saved(STEPPED_AT_TIMES)
     script.write_bytes(before)
     script.chmod(0o750)
     run_again(tmp_path)
@@ -150,7 +196,7 @@ def test_the_file_keeps_its_form(tmp_path, head, encoding, ending):
     assert script.read_bytes() == before
     assert execute(["git", "apply", "fix.patch"], tmp_path).returncode == 0
     patched = script.read_bytes()
-    assert patched == before + f"{ending}    opt.zero_grad(){ending}".encode()
+    assert patched == before + f"{ending}        opt.zero_grad(){ending}".encode()
     script.write_bytes(before)
     script.chmod(0o750)
     assert gradblame("fix", "--apply", folder=tmp_path).returncode == 0
@@ -193,10 +239,16 @@ def test_an_edit_in_doubt_is_shown_and_not_applied(tmp_path):
 NEAR_MISSES = {
     "limit-set-between": {"end": USUAL["end"] + "\n    limit = step + 1\n    " + CLIP.replace("1.0", "limit")},
     "clip-with-else": {"end": USUAL["end"] + f"\n    if step < 9:\n        {CLIP}\n    else:\n        total += 1"},
-    "slice-of-a-view": {"middle": "flat = hidden.view(-1)\n    flat[0] = 1\n    total = flat.sum().item()"},
-    "slice-of-a-cache": {
-        "top": "cache = torch.ones(6, 4)",
-        "middle": "kept = cache\n    hidden = hidden * kept\n    kept[0] = 2\n    total = kept.sum()",
+    "cut-exported": {"middle": "hidden = hidden.detach()\n    total = (hidden * 2).numpy()"},
+    "cut-written": {"middle": "hidden = hidden.detach()\n    hidden += 1"},
+    "item-stored": {
+        "middle": "hidden, size = x, hidden.norm()\n    size = size.item()\n    total = dict(size=size)",
+        "end": "(loss + size).backward()\n    opt.step()",
+    },
+    "read-in-a-rare-branch": {
+        "clear": "",
+        "steps": 10,
+        "end": 'loss.backward()\n    if step % 2:\n        opt.step()\n    if step > 99:\n        print(net["head"].bias.grad + 1)',
     },
     "slice-from-itself": {"middle": "hidden = hidden + 1\n    hidden[:, 0] = hidden[:, 1].square()"},
     "weight-written-in-forward": {
@@ -207,10 +259,10 @@ NEAR_MISSES = {
 
 
 @pytest.mark.parametrize("fault", NEAR_MISSES)
-def test_an_edit_that_would_not_mend_is_not_applied(tmp_path, fault):
+def test_an_edit_that_would_not_mend_is_not_offered(tmp_path, fault):
     assert record(tmp_path, PROGRAM.format(**USUAL | NEAR_MISSES[fault])).problems()
     source = (tmp_path / "train.py").read_text()
-    assert gradblame("fix", "--apply", folder=tmp_path).returncode == 1
+    assert gradblame("fix", "--apply", "--unsafe", folder=tmp_path).returncode == 1
     assert (tmp_path / "train.py").read_text() == source
 
 
@@ -231,7 +283,136 @@ def test_every_format_shows_the_same_edit(tmp_path):
     shown = {name: gradblame("report", "--format", name, folder=tmp_path).stdout for name in ("text", "html", "sarif")}
     assert f"12 + {mended}" in shown["text"] and f"12 + {mended}" in shown["html"]
     [change] = json.loads(shown["sarif"])["runs"][0]["results"][0]["fixes"][0]["artifactChanges"]
-    assert change["replacements"][0]["insertedContent"]["text"] == mended + "\n"
+    assert change["replacements"][0]["insertedContent"]["text"] == mended
+
+
+LISTS = {
+    "layers": ("[nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 4), nn.Tanh())]", 0),
+    "function": ("[nn.Linear(4, 4), torch.tanh]", 1),
+    "made-function": ("[nn.Linear(4, 4), functools.partial(torch.tanh)]", 1),
+}
+LISTED = """import functools
+class Body(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Linear(4, 4)
+        self.layers = {}
+    def forward(self, x):
+        x = self.first(x)
+        for layer in self.layers:
+            x = layer(x)
+        return x
+net["body"] = Body()"""
+
+
+@pytest.mark.parametrize("shape", LISTS)
+def test_only_a_list_of_modules_becomes_a_module_list(tmp_path, shape):
+    layers, status = LISTS[shape]
+    assert record(tmp_path, PROGRAM.format(**USUAL | {"top": LISTED.format(layers)})).problems()
+    assert gradblame("fix", "--apply", folder=tmp_path).returncode == 1
+    assert gradblame("fix", "--apply", "--unsafe", folder=tmp_path).returncode == status
+    assert run_again(tmp_path).returncode == status
+
+
+def test_a_leak_is_cleared_above_all_of_the_critics_own_backwards(tmp_path):
+    turn = "    critic(x).sum().backward()\n    critic(fake.detach()).sum().backward()\n    opt_d.step()\n"
+    source = (
+        "import torch\nmaker, critic = torch.nn.Linear(2, 2), torch.nn.Linear(2, 1)\n"
+        "opt_g, opt_d = (torch.optim.SGD(net.parameters(), lr=0.01) for net in (maker, critic))\n"
+        f"for step in range(8):\n    x = torch.randn(4, 2)\n    fake = maker(x)\n{turn}    opt_d.zero_grad()\n"
+        "    critic(fake).sum().backward()\n    opt_g.step()\n    opt_g.zero_grad()\n"
+    )
+    record(tmp_path, source)
+    assert gradblame("fix", "--apply", folder=tmp_path).returncode == 0
+    assert (tmp_path / "train.py").read_text() == source.replace(turn, "    opt_d.zero_grad()\n" + turn)
+
+
+def test_clearing_what_two_optimizers_share_is_not_safe_and_starves_neither(tmp_path):
+    top = 'second = torch.optim.Adam(net["head"].parameters())'
+    end = USUAL["end"] + "\n    second.step()"
+    record(tmp_path, PROGRAM.format(**USUAL | {"top": top, "clear": "", "steps": 8, "end": end}))
+    assert gradblame("fix", "--apply", folder=tmp_path).returncode == 1
+    assert gradblame("fix", "--apply", "--unsafe", folder=tmp_path).returncode == 0
+    assert f"zero_grad()\n    {end}" in (tmp_path / "train.py").read_text()
+
+
+def test_the_file_keeps_its_owner_and_its_links(tmp_path):
+    record(tmp_path, program("update"))
+    script = tmp_path / "train.py"
+    os.link(script, tmp_path / "twin.py")
+    if os.geteuid() == 0:
+        os.chown(script, 1000, 1000)
+    before = script.stat()
+    assert gradblame("fix", "--apply", folder=tmp_path).returncode == 0
+    after = script.stat()
+    assert (after.st_ino, after.st_uid, after.st_gid) == (before.st_ino, before.st_uid, before.st_gid)
+    assert FAULTS["update"][1] in (tmp_path / "twin.py").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "reason"),
+    [("train.py", 0o444, "it is read-only"), (".cache/torch/hub/net/train.py", 0o644, "downloaded files")],
+)
+def test_a_read_only_or_downloaded_file_is_left_alone(tmp_path, name, mode, reason):
+    script = tmp_path / name
+    script.parent.mkdir(parents=True, exist_ok=True)
+    script.write_text(program("update"))
+    script.chmod(mode)
+    told = " ".join(gradblame("run", "--", *launcher(1, name), folder=tmp_path).stderr.split())
+    assert reason in told and "gradblame fix" not in told
+    tried = gradblame("fix", "--apply", "--unsafe", folder=tmp_path)
+    assert tried.returncode == 1 and reason in tried.stderr and script.read_text() == program("update")
+
+
+def test_code_that_is_in_no_file_is_not_offered_to_fix(tmp_path):
+    source = program("update")
+    cell = (
+        f"import linecache\ntext = {source!r}\nlinecache.cache['<cell>'] = (0, None, text.splitlines(True), '<cell>')\n"
+    )
+    told = " ".join(record(tmp_path, cell + "exec(compile(text, '<cell>', 'exec'))").result.stderr.split())
+    assert "Change <cell> by hand" in told and "gradblame fix" not in told
+    assert gradblame("fix", "--apply", folder=tmp_path).returncode == 1
+
+
+@pytest.mark.parametrize("name", ["part", "two words", "a\ttab"])
+def test_a_patch_from_a_subfolder_reaches_its_own_file(tmp_path, name):
+    assert execute(["git", "init", "-q"], tmp_path).returncode == 0
+    part = tmp_path / name
+    (part / name).mkdir(parents=True)
+    others = [tmp_path / "train.py", part / "train.py"]
+    for script in (*others, part / name / "train.py"):
+        script.write_text(program("update"))
+    gradblame("run", "--", *launcher(1, f"{name}/train.py"), folder=part)
+    subprocess.run(["git", "apply"], input=execute_for_bytes(part), cwd=part, check=True)
+    assert FAULTS["update"][1] in (part / name / "train.py").read_text()
+    assert all(script.read_text() == program("update") for script in others)
+
+
+def with_sarif_fix(text, replacements):
+    lines = text.splitlines(keepends=True)
+
+    def offset(line, column):
+        assert column - 1 <= len(lines[line - 1].rstrip("\r\n"))
+        return sum(map(len, lines[: line - 1])) + column - 1
+
+    for each in reversed(replacements):
+        region = each["deletedRegion"]
+        first, end = offset(region["startLine"], region["startColumn"]), offset(region["endLine"], region["endColumn"])
+        text = text[:first] + each["insertedContent"]["text"] + text[end:]
+    return text
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("source", [program("update"), program("clipped-late"), STEPPED_AT_TIMES], ids=range(3))
+def test_sarif_makes_the_same_change_as_fix(tmp_path, source, ending):
+    text = source.replace("hidden", "größe").rstrip().replace("\n", ending)
+    (tmp_path / "train.py").write_bytes(text.encode())
+    run_again(tmp_path)
+    [result] = json.loads(gradblame("report", "--format", "sarif", folder=tmp_path).stdout)["runs"][0]["results"]
+    assert gradblame("fix", "--apply", "--unsafe", folder=tmp_path).returncode == 0
+    fixed = (tmp_path / "train.py").read_bytes().decode()
+    assert with_sarif_fix(text, result["fixes"][0]["artifactChanges"][0]["replacements"]).rstrip() == fixed.rstrip()
+    assert fixed != text and not fixed.replace(ending, "").count("\n")
 
 
 def test_a_healthy_run_has_no_edit(tmp_path):

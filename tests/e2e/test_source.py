@@ -60,6 +60,53 @@ def test_no_key_is_in_a_trace_or_a_report(tmp_path, health):
         )
 
 
+CALLERS = """
+import torch
+def load(name, token):
+    return torch.nn.ModuleDict({"body": torch.nn.Linear(4, 4), "head": torch.nn.Linear(4, 1)})
+net = load("model", token="secret-of-caller")  # secret-in-comment
+optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+for row in ["1", "2", "3", "secret" + " row"]:
+    if row != "secret-in-condition" and len(row) != 73519046:
+        hidden = net["body"](torch.full((1, 4), float(row)))
+        hidden = hidden.detach() if row != "shown text" else hidden  # CAUSE
+    net["head"](hidden).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+def output_of(folder):
+    shown = [gradblame("report", "--format", shape, folder=folder).stdout.encode() for shape in ("json", "sarif")]
+    return b"".join(shown + [path.read_bytes() for path in (folder / "gradblame-out").rglob("*.*") if path.is_file()])
+
+
+def test_only_the_literals_that_a_finding_shows_are_kept(tmp_path):
+    run = record(tmp_path, CALLERS.replace('"secret" + " row"', '"4"'))
+    (tmp_path / "train.py").unlink()
+    assert (
+        '"shown text" else hidden  # CAUSE'
+        in run.assert_blames("unused-parameter", "detach")["cause"]["location"]["source"]
+    )
+    assert [part for part in (b"secret", b"73519046") if part in output_of(tmp_path)] == []
+    assert b"shown text" not in traces(tmp_path)
+
+
+def test_without_source_no_text_of_the_programs_exception_is_kept(tmp_path):
+    run = record(tmp_path, CALLERS, options=["--no-source"])
+    assert run.problems() and b"ValueError" in traces(tmp_path) and b"secret" not in output_of(tmp_path)
+
+
+def test_a_report_opens_the_source_only_when_asked_and_only_as_it_ran(tmp_path):
+    record(tmp_path, CALLERS)
+    (quotes,) = tmp_path.rglob("*.quotes")
+    for change, options, is_shown in (("", [], False), ("\n", ["--quote"], False), ("", ["--quote"], True)):
+        quotes.write_text("damaged")
+        (tmp_path / "train.py").write_text(CALLERS + change)
+        shown = gradblame("report", *options, folder=tmp_path).stdout
+        assert ('"shown text"' if is_shown else '"**********"') in shown
+
+
 @pytest.mark.parametrize(("file", "folder", "expected"), [(0o644, 0o755, 0o644), (0o600, 0o755, 0o600),
                                                           (0o640, 0o755, 0o640), (0o644, 0o700, 0o600)])  # fmt: skip
 def test_a_trace_and_its_page_are_no_more_readable_than_the_source(tmp_path, file, folder, expected):

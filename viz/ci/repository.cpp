@@ -7,15 +7,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Empty if there is none.
-fs::path repository_around(fs::path folder) {
-  std::error_code ignored;
-  for (; !fs::exists(folder / ".git", ignored); folder = folder.parent_path()) {
-    if (folder == folder.parent_path()) return {};
-  }
-  return folder;
-}
-
 fs::path repository_here() {
   std::error_code ignored;
   const fs::path here = fs::current_path(ignored);
@@ -41,6 +32,14 @@ fs::path longest_end_found_in(const fs::path& root, const fs::path& path) {
 }
 
 }  // namespace
+
+fs::path repository_around(fs::path folder) {
+  std::error_code ignored;
+  for (; !fs::exists(folder / ".git", ignored); folder = folder.parent_path()) {
+    if (folder == folder.parent_path()) return {};
+  }
+  return folder;
+}
 
 fs::path repository_path(const std::string& working_folder, const std::string& file) {
   std::error_code ignored;

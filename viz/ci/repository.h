@@ -8,6 +8,8 @@
 
 namespace gradblame {
 
+std::filesystem::path repository_around(std::filesystem::path folder);  // Its top; empty if there is none.
+
 // `file` is absolute or relative to `working_folder`. The result stays absolute if the file is in no repository.
 std::filesystem::path repository_path(const std::string& working_folder, const std::string& file);
 

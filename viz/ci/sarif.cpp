@@ -59,14 +59,32 @@ Json location(const std::string& folder, const Frame& frame) {
   return {{"physicalLocation", physical}};
 }
 
+// A changed line keeps its own ending. No region reaches past the end of the file.
+Json replacement(const Edit& edit, const LineChange& change) {
+  using Position = std::pair<uint32_t, size_t>;
+  const auto end_of = [](uint32_t line, const std::string& text) {
+    return Position(line, letters_before(text, static_cast<uint32_t>(text.size()) + 1) + 1);
+  };
+  Position first(change.line, 1), end = first;
+  std::string text = change.after.value_or("");
+  if (change.before) {
+    const bool keeps_ending = change.after || (edit.unended && edit.unended->first == change.line);
+    end = keeps_ending ? end_of(change.line, *change.before) : Position(change.line + 1, 1);
+  } else if (edit.unended && edit.unended->first < change.line) {
+    first = end = end_of(edit.unended->first, edit.unended->second);
+    text.insert(0, edit.ending);
+  } else {
+    text += edit.ending;
+  }
+  return {
+      {"deletedRegion",
+       {{"startLine", first.first}, {"startColumn", first.second}, {"endLine", end.first}, {"endColumn", end.second}}},
+      {"insertedContent", {{"text", text}}}};
+}
+
 Json fix(const std::string& folder, const Edit& edit) {
   Json replacements = Json::array();
-  for (const LineChange& change : edit.changes) {
-    const uint32_t end = change.line + (change.before ? 1 : 0);
-    replacements.push_back(
-        {{"deletedRegion", {{"startLine", change.line}, {"startColumn", 1}, {"endLine", end}, {"endColumn", 1}}},
-         {"insertedContent", {{"text", change.after ? *change.after + "\n" : ""}}}});
-  }
+  for (const LineChange& change : edit.changes) replacements.push_back(replacement(edit, change));
   return {{"description", message(heading_of(edit))},
           {"artifactChanges", Json::array({{{"artifactLocation", artifact(repository_path(folder, edit.file))},
                                             {"replacements", replacements}}})}};
@@ -81,7 +99,8 @@ Json result(const JudgedFinding& judged) {
   const Frame script{.file = judged.program.empty() ? "." : judged.program, .function = {}, .module = {}, .line = 1};
   const Frame* anchor = anchor_of(finding);
   json["locations"] = Json::array({location(judged.working_folder, anchor != nullptr ? *anchor : script)});
-  if (finding.edit) json["fixes"] = Json::array({fix(judged.working_folder, *finding.edit)});
+  if (finding.edit && !finding.edit->ending.empty())
+    json["fixes"] = Json::array({fix(judged.working_folder, *finding.edit)});
   for (const Evidence& evidence : finding.story) {
     if (evidence.site.user_frame() == nullptr) continue;
     Json related = location(judged.working_folder, *evidence.site.user_frame());

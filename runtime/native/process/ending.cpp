@@ -48,7 +48,8 @@ bool can_still_record() {
 }
 
 void emit_failure(Session& session, const std::string& message, StackId stack) {
-  session.emit({.kind = Kind::Failure, .flags = flag::kUncaught, .stack = stack, .name = session.intern_error(message)});
+  session.emit(
+      {.kind = Kind::Failure, .flags = flag::kUncaught, .stack = stack, .name = session.intern_error(message)});
 }
 
 // An exception that main catches, only to print it and return an error, ended the program as much as an uncaught one.

@@ -1,4 +1,4 @@
-#include "runtime/core/source_file.h"
+#include "trace/source_file.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -9,7 +9,7 @@
 #include "trace/codec.h"
 #include "trace/encoding.h"
 
-namespace gradblame::runtime {
+namespace gradblame::trace {
 namespace {
 
 constexpr off_t kMaxSourceBytes = 4 << 20;
@@ -27,14 +27,14 @@ std::string read_bytes(const std::string& path) {
 
 std::string as_utf8(const std::string& text) {
   if (text.starts_with("\xEF\xBB\xBF")) return text.substr(3);
-  return trace::recode(text, trace::encoding_of_python(text), "UTF-8").value_or(text);
+  return recode(text, encoding_of_python(text), "UTF-8").value_or(text);
 }
 
 }  // namespace
 
-PythonFile read_python_file(const std::string& path) {
+SourceFile read_source_file(const std::string& path) {
   const std::string bytes = read_bytes(path);
-  return {as_utf8(bytes), trace::checksum(bytes)};
+  return {as_utf8(bytes), checksum(bytes)};
 }
 
-}  // namespace gradblame::runtime
+}  // namespace gradblame::trace

@@ -1,0 +1,24 @@
+// Proves that one variable alone held a tensor when it was written. Binding that variable to a new tensor then changes
+// no value that the program reads.
+#pragma once
+
+#include <functional>
+
+#include "analyzer/model/process.h"
+
+namespace gradblame {
+
+struct HeldWrite {
+  Event write;
+  const syntax::Statement* statement = nullptr;
+  std::string variable{};  // Empty if the tensor never left one call into torch, such as a Sequential's.
+};
+
+// One write for each stack that `is_changed` picks. Empty unless the proof holds for all of them.
+std::vector<HeldWrite> writes_by_sole_holder(const Process& process, Ordinal around,
+                                             const std::function<bool(StackId)>& is_changed);
+
+// A module on the stack has hooks, which see what it takes and returns.
+bool passes_hooks(const Code& code, StackId stack);
+
+}  // namespace gradblame

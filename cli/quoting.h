@@ -1,0 +1,13 @@
+// Unmasks the lines that findings show, from the source files of a run that this user made.
+#pragma once
+
+#include "analyzer/model/job.h"
+
+namespace gradblame::cli {
+
+void allow_reading_source(const Job& job);
+
+// As analyze(), and keeps those lines beside the traces for later reports.
+Report analyze_and_quote(const Job& job);
+
+}  // namespace gradblame::cli
