@@ -89,16 +89,16 @@ def test_variation(tmp_path, source, wrapper):
     assert [text for text in header(source, "omits") if text in printed] == [], recorded.result.stderr
 
 
-def has_safe_edit(variation):
+def has_edit(variation):
     stored = recordings.FOLDER / "variations" / f"{variation.id}.txt"
     return (
-        stored.exists() and "`gradblame fix --apply`" in stored.read_text() and not words(variation.values[0], "python")
+        stored.exists() and "`gradblame fix --apply" in " ".join(stored.read_text().split()) and not words(variation.values[0], "python")
     )
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("source", "wrapper"), list(filter(has_safe_edit, variations())))
-def test_a_safe_edit_leaves_no_problem(tmp_path, source, wrapper):
+@pytest.mark.parametrize(("source", "wrapper"), list(filter(has_edit, variations())))
+def test_an_edit_leaves_no_problem(tmp_path, source, wrapper):
     record(tmp_path, program_of(source), wrapper, **settings_of(source))
-    assert (applied := gradblame("fix", "--apply", folder=tmp_path)).returncode == 0, applied.stderr
+    assert (applied := gradblame("fix", "--apply", "--unsafe", folder=tmp_path)).returncode == 0, applied.stderr
     record(tmp_path, (tmp_path / "train.py").read_text(), wrapper, **settings_of(source)).assert_healthy()
