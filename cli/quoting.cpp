@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <cstdlib>
+
 #include "analyzer/rules/analyze.h"
 #include "analyzer/stacks/quotes.h"
 #include "cli/output.h"
@@ -29,7 +31,8 @@ void store_quotes(const Process& process) try {
 }  // namespace
 
 void allow_reading_source(const Job& job) {
-  for (const auto& process : job.processes) process->code.quotes().allow_reading();
+  const char* cells = std::getenv("GRADBLAME_CELLS");  // Set by the Python interface.
+  for (const auto& process : job.processes) process->code.quotes().allow_reading(cells != nullptr ? cells : "");
 }
 
 Report analyze_and_quote(const Job& job) {

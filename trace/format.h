@@ -29,9 +29,10 @@ inline constexpr char kTextMask = '*', kDigitMask = '_';
 // The property that is set if a file's text is missing because it was saved after its code was loaded.
 inline std::string changed_file_key(StringId file) { return "changed:" + std::to_string(file); }
 inline std::string checksum_key(uint32_t file) { return "checksum " + std::to_string(file); }  // Of its bytes.
-// Set for source that is a file on disk, as a notebook's cell is not.
+// Set for source that cannot be edited: a file that is read-only, or what is no file, such as a notebook's cell.
 inline std::string access_key(StringId file) { return "access " + std::to_string(file); }
 inline constexpr const char* kReadOnly = "read";
+inline constexpr const char* kNoFile = "none";
 
 // Begins the name of an Unobserved event for a wrapper that was built before recording began.
 inline constexpr std::string_view kEarlier = "earlier ";

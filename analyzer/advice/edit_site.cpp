@@ -8,9 +8,9 @@ namespace gradblame {
 namespace {
 
 std::string obstacle_to_changing(const Process& process, const Frame& frame) {
-  const std::string_view access = process.trace.property(trace::access_key(frame.file_id));
-  if (process.code.native() == nullptr && access.empty() && process.code.checksum_of(frame.file_id).empty())
-    return "it was not run from a file";
+  const std::string_view access =
+      process.code.native() != nullptr ? "" : process.trace.property(trace::access_key(frame.file_id));
+  if (access == trace::kNoFile) return "it was not run from a file";
   if (access == trace::kReadOnly) return "it is read-only";
   return is_downloaded(frame.file) ? "it lies in a cache of downloaded files" : "";
 }

@@ -43,7 +43,9 @@ Quotes::Text Quotes::read(const File& file) const {
                                                : file.checksum == std::to_string(source.checksum);
     if (is_same && !source.text.empty()) return {path, split_lines(source.text, "\r\n")};
   }
-  return {};
+  if (cells_.empty()) return {};
+  const std::filesystem::path cell = cells_ / std::filesystem::path(file.path).filename();
+  return {cell, split_lines(trace::read_source_file(cell).text, "\r\n")};
 }
 
 std::string Quotes::usual_ending(const std::string& name) {

@@ -22,7 +22,11 @@ class Quotes {
       : trace_file_(std::move(trace_file)), working_folder_(std::move(working_folder)) {}
 
   // A trace may come from someone else, so the files that it names are not opened unless this was called.
-  void allow_reading() { may_read_ = true; }
+  // `cells` is a folder with copies of a notebook's cells, or empty.
+  void allow_reading(std::filesystem::path cells) {
+    may_read_ = true;
+    cells_ = std::move(cells);
+  }
 
   // With its ending. Null if it is not known, or is not the line that `masked` was made of.
   const std::string* line(const File& file, uint32_t number, std::string_view masked);
@@ -40,7 +44,7 @@ class Quotes {
 
   Text read(const File& file) const;
 
-  std::filesystem::path trace_file_, working_folder_;
+  std::filesystem::path trace_file_, working_folder_, cells_;
   bool may_read_ = false;
   std::optional<Lines> lines_;
   std::map<std::string, Text> texts_;

@@ -17,28 +17,34 @@ from .__main__ import PROGRAM
 from ._results import GradblameError
 
 
-def _with_cell_names(text: str) -> str:
+def _cell_names() -> dict[str, str]:
     """A notebook compiles each cell under a made-up file name, which tells its user nothing."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     name_cell = getattr(getattr(shell, "compile", None), "format_code_name", None)
-    for path in list(linecache.cache) if name_cell is not None else ():
-        if name_cell and (cell := name_cell(path)):
-            text = text.replace(path, cell[1]).replace(os.path.basename(path), cell[1])
+    return {path: cell[1] for path in list(linecache.cache) if (cell := name_cell(path))} if name_cell else {}
+
+
+def _with_cell_names(text: str) -> str:
+    for path, name in _cell_names().items():
+        text = text.replace(path, name).replace(os.path.basename(path), name)
     return text
 
 
 def _execute(arguments: Sequence[str], folder: str | None = None) -> subprocess.CompletedProcess[str]:
     environment = {name: value for name, value in os.environ.items() if name != "GITHUB_ACTIONS"}
     try:
-        return subprocess.run(
-            [PROGRAM, *arguments],
-            cwd=folder,
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-        )
+        with tempfile.TemporaryDirectory(prefix="gradblame-") as cells:
+            for path in _cell_names():
+                Path(cells, os.path.basename(path)).write_text("".join(linecache.getlines(path)), "utf-8", "replace")
+            return subprocess.run(
+                [PROGRAM, *arguments],
+                cwd=folder,
+                env=environment | {"GRADBLAME_CELLS": cells},
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                encoding="utf-8",
+                errors="replace",
+            )
     except OSError as error:
         raise GradblameError(f"cannot run {PROGRAM}: {error}") from None
 

@@ -19,7 +19,7 @@ bool was_saved_during_run(const struct stat& status) {
 }
 
 void note_access(Session& session, trace::StringId file, const struct stat& status) {
-  session.writer().set_property(trace::access_key(file), (status.st_mode & S_IWUSR) != 0 ? "write" : trace::kReadOnly);
+  if ((status.st_mode & S_IWUSR) == 0) session.writer().set_property(trace::access_key(file), trace::kReadOnly);
 }
 
 }  // namespace
@@ -109,6 +109,7 @@ Sources::Version& Sources::version_for(Session& session, const std::string& path
     session.writer().set_property(trace::checksum_key(file.original->id_), std::to_string(read.checksum));
     file.original->set_text(session, std::make_shared<PythonOutline>(std::move(read.text)));
   } else {
+    session.writer().set_property(trace::access_key(file.original->id_), trace::kNoFile);
     requested_[path] = false;
   }
   return *file.original;

@@ -92,7 +92,9 @@ def test_variation(tmp_path, source, wrapper):
 def has_edit(variation):
     stored = recordings.FOLDER / "variations" / f"{variation.id}.txt"
     return (
-        stored.exists() and "`gradblame fix --apply" in " ".join(stored.read_text().split()) and not words(variation.values[0], "python")
+        stored.exists()
+        and "`gradblame fix --apply" in " ".join(stored.read_text().split())
+        and not words(variation.values[0], "python")
     )
 
 
