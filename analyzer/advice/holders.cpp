@@ -3,6 +3,7 @@
 #include <set>
 
 #include "analyzer/advice/edit_site.h"
+#include "analyzer/causes/inplace_layer.h"
 #include "analyzer/text/wording.h"
 
 namespace gradblame {
@@ -55,6 +56,13 @@ bool is_in_other_branch(const syntax::Outline& outline, const Statement& stateme
   return false;
 }
 
+// No way leads to `later` that leaves the statement out.
+bool always_precedes(const syntax::Outline& outline, const Statement& statement, const Statement& later) {
+  size_t block = statement.parent;
+  while (block != Statement::kNone && outline[block].type == Statement::Type::With) block = outline[block].parent;
+  return block == Statement::kNone || outline[block].block_end >= later.first;
+}
+
 class HolderProof {
  public:
   HolderProof(const Process& process, const TensorUses& uses)
@@ -72,9 +80,10 @@ class HolderProof {
       if (!only_returns_it(callee)) return std::nullopt;
     }
     const Statement *first = lone_statement(code_, maker), *last = lone_statement(code_, writer);
-    if (maker.stack == writer.stack) return HeldWrite{write, last};
+    if (maker.stack == writer.stack)
+      return stays_in_sequential(write) ? std::optional(HeldWrite{write, last}) : std::nullopt;
     if (first == nullptr || last == nullptr || maker.file_id != writer.file_id || first->function != last->function ||
-        first >= last || !takes_it_whole(maker))
+        first >= last || !always_precedes(code_.outline(maker.file_id), *first, *last) || !takes_it_whole(maker))
       return std::nullopt;
     const std::string variable = sole_target(*first);
     if (variable.empty() || mentions_of(variable, *last) == 0 || !stays_in(variable, depth, *first, *last, true))
@@ -83,6 +92,18 @@ class HolderProof {
   }
 
  private:
+  // A loop of the program's own may run both layers from one line too, and keep what lies between them.
+  bool stays_in_sequential(const Event& write) const {
+    const ModuleId layer = inplace_layer(code_, write.stack);
+    for (const Call& call : code_.calls(write.stack)) {
+      if (call.origin != Origin::Torch) break;
+      if (!call.file.ends_with("/nn/modules/container.py")) continue;
+      const std::vector<Module::Member>& members = process_.module(call.module).members;
+      return !members.empty() && members[0].id != layer && code_.has_module(uses_.made_at, call.module);
+    }
+    return false;
+  }
+
   bool takes_it_whole(const Call& call) const {
     const Frame frame = code_.frame(call.stack);
     return syntax::Rewriter(code_.native() != nullptr ? syntax::Language::Cpp : syntax::Language::Python, frame)
@@ -121,7 +142,11 @@ class HolderProof {
       const bool keeps_result_in_it = (ends_in_write && &each == &last && end == last.last) ||
                                       ((each.targets.empty() || each.targets[0].variable == variable) &&
                                        each.targets.size() <= 1 && each.value.calls.size() <= 1);
-      if (mentions_of(variable, each) > operands_in(each, depth, keeps_result_in_it)) return false;
+      const size_t mentions = mentions_of(variable, each);
+      const auto is_it = [&](const syntax::Access& target) { return target.is_plain() && target.variable == variable; };
+      if (mentions > operands_in(each, depth, keeps_result_in_it) ||
+          (mentions == 0 && std::ranges::any_of(each.targets, is_it)))
+        return false;
     }
     return true;
   }

@@ -11,7 +11,7 @@ namespace gradblame {
 struct HeldWrite {
   Event write;
   const syntax::Statement* statement = nullptr;
-  std::string variable{};  // Empty if the tensor never left one call into torch, such as a Sequential's.
+  std::string variable{};  // Empty if the tensor only passed from one layer of a Sequential to the next.
 };
 
 // One write for each stack that `is_changed` picks. Empty unless the proof holds for all of them.

@@ -79,7 +79,7 @@ class LoopEditor {
     };
     if (!backward || !backward->shares_block_with(*step_site_) || !backward->has_its_lines_to_itself() ||
         backward->statement().first > step_site_->statement().first ||
-        std::ranges::count_if(backwards_, is_first_line) > 1)
+        std::ranges::count_if(backwards_, is_first_line) > 1 || is_optimizer_bound_below(backward->statement()))
       return std::nullopt;
     const bool drops_only_leak = first == 0 || (first == 1 && finding_.cause.kind == CauseKind::LeakedGradient);
     const char* doubt = !drops_only_leak ? "the gradients of the backwards before this one are dropped"
@@ -88,6 +88,16 @@ class LoopEditor {
                         : leaves_some_none() ? "what reads a .grad finds None where a step does not use the parameter"
                                              : doubt_of_sharing();
     return backward->edit({backward->line_above(optimizer() + "zero_grad()")}, doubt);
+  }
+
+  bool is_optimizer_bound_below(const Statement& backward) const {
+    const Statement& step = step_site_->statement();
+    return std::ranges::any_of(step_site_->outline().statements(), [&](const Statement& each) {
+      const auto is_read = [&](const syntax::Access& target) {
+        return target.is_plain() && step.value.reads_variable({target.variable});
+      };
+      return each.first > backward.first && each.first < step.first && std::ranges::any_of(each.targets, is_read);
+    });
   }
 
   bool may_skip_step(const Statement& backward) const {

@@ -4,6 +4,7 @@
 
 #include "analyzer/stacks/native_stacks.h"
 #include "analyzer/stacks/quotes.h"
+#include "analyzer/syntax/masking.h"
 #include "analyzer/text/wording.h"
 
 namespace gradblame {
@@ -228,7 +229,13 @@ std::map<uint32_t, std::string> Code::quote(Frame& frame) const {
 
 bool Code::quote(Site& site) const {
   const Frame* location = site.location();
-  return location != nullptr && !quote(site.stack[static_cast<size_t>(location - site.stack.data())]).empty();
+  if (location == nullptr) return false;
+  Frame& frame = site.stack[static_cast<size_t>(location - site.stack.data())];
+  if (quote(frame).empty()) return false;
+  // Without columns the whole line is marked, and its comment is no part of what is blamed.
+  if (const auto line = frame.source.find(frame.line); !native_ && frame.column == 0 && line != frame.source.end())
+    line->second = syntax::without_python_comment(line->second);
+  return true;
 }
 
 }  // namespace gradblame

@@ -34,4 +34,16 @@ std::string masked_cpp(const std::string& text) {
   return masked;
 }
 
+std::string without_python_comment(const std::string& line) {
+  const Tree tree(Language::Python, line + "\n");
+  for (std::vector<Node> open{tree.root()}; !open.empty();) {
+    const Node node = open.back();
+    open.pop_back();
+    if (node.is({"comment"}) && node.first_byte() > 0)
+      return line.substr(0, line.find_last_not_of(" \t", node.first_byte() - 1) + 1);
+    std::ranges::copy(node.children_and_comments(), std::back_inserter(open));
+  }
+  return line;
+}
+
 }  // namespace gradblame::syntax

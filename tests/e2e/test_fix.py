@@ -236,6 +236,24 @@ def test_an_edit_in_doubt_is_shown_and_not_applied(tmp_path):
     assert (tmp_path / "train.py").read_text() == source
 
 
+LAYERS = "layers = net.layers = nn.Sequential(nn.Tanh(), nn.ReLU(inplace=True))\nkept = []"
+
+
+@pytest.mark.parametrize(
+    ("middle", "is_flag_safe"),
+    [
+        ("hidden = layers(hidden - 0.5)", True),
+        (
+            "hidden = hidden - 0.5\n    for layer in layers:\n        hidden = layer(hidden)\n        kept.append(hidden)",
+            False,
+        ),
+    ],
+)
+def test_a_layer_stays_in_place_where_a_loop_keeps_what_it_overwrites(tmp_path, middle, is_flag_safe):
+    edit = record(tmp_path, PROGRAM.format(**USUAL | {"top": LAYERS, "middle": middle})).problems()[0]["edit"]
+    assert (edit["safe"] and "inplace=False" in edit["changes"][0]["after"]) == is_flag_safe
+
+
 NEAR_MISSES = {
     "limit-set-between": {"end": USUAL["end"] + "\n    limit = step + 1\n    " + CLIP.replace("1.0", "limit")},
     "clip-with-else": {"end": USUAL["end"] + f"\n    if step < 9:\n        {CLIP}\n    else:\n        total += 1"},
