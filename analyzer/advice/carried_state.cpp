@@ -18,6 +18,14 @@ bool is_handed_back(const syntax::Outline& outline, const Statement& carrier, co
   });
 }
 
+bool share_loop(const syntax::Outline& outline, const Statement& carrier, const Statement& backward) {
+  for (size_t block = backward.parent; block != Statement::kNone; block = outline[block].parent) {
+    if (outline[block].is_loop() && outline[block].first < carrier.first && carrier.first <= outline[block].block_end)
+      return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 std::optional<Edit> detach_carried_state(const Process& process, const Finding& finding, std::string_view op,
@@ -27,7 +35,7 @@ std::optional<Edit> detach_carried_state(const Process& process, const Finding& 
                              : nullptr;
   const Statement& statement = carrier.statement();
   if (!backward || &backward->outline() != &carrier.outline() || backward->statement().function != statement.function ||
-      !backward->has_its_lines_to_itself())
+      !backward->has_its_lines_to_itself() || !share_loop(carrier.outline(), statement, backward->statement()))
     return std::nullopt;
   const bool has_later_backward = std::ranges::any_of(carrier.outline().calls_of("backward"), [&](size_t index) {
     const Statement& each = carrier.outline()[index];

@@ -167,10 +167,26 @@ class Editor {
                        "the first loss may be meant to train what made it");
   }
 
+  // What it stores may go on to the loss from there.
+  bool is_read_below(const syntax::Statement& store) const {
+    const auto is_stored = [&](const syntax::Access& read) {
+      const syntax::Access& target = store.targets[0];
+      return read.variable == target.variable &&
+             std::ranges::mismatch(target.attributes, read.attributes).in1 == target.attributes.end();
+    };
+    return !store.targets.empty() &&
+           std::ranges::any_of(site_->outline().statements(), [&](const syntax::Statement& each) {
+             return each.function == store.function && each.first > store.last &&
+                    std::ranges::any_of(each.value.reads, is_stored);
+           });
+  }
+
   // No backward goes through a chain that grows, or it would meet a graph that is freed. The line's own op shows that
   // what is detached is a tensor.
   std::optional<Edit> detach_kept() const {
     const syntax::Statement& statement = site_->statement();
+    if (statement.targets.size() > 1 || (finding_.severity == Severity::Error && is_read_below(statement)))
+      return std::nullopt;
     const bool is_chain =
         finding_.cause.site.location() == finding_.cause.site.stack.data() && site_->code().assigns_arithmetic();
     const bool keeps_graphs = std::ranges::any_of(
