@@ -1,6 +1,6 @@
 """Tells the exceptions that the program aims at itself from the recorder's own errors.
 
-Python runs a signal handler in whatever code is running, the recorder's too, and what the handler raises comes out there.
+Python runs a signal handler in whatever code is running, the recorder's too, and what it raises comes out there.
 """
 
 from __future__ import annotations

@@ -244,7 +244,7 @@ LAYERS = "layers = net.layers = nn.Sequential(nn.Tanh(), nn.ReLU(inplace=True))\
     [
         ("hidden = layers(hidden - 0.5)", True),
         (
-            "hidden = hidden - 0.5\n    for layer in layers:\n        hidden = layer(hidden)\n        kept.append(hidden)",
+            "for layer in layers:\n        hidden = layer(hidden)\n        kept.append(hidden)",
             False,
         ),
     ],
@@ -266,7 +266,7 @@ NEAR_MISSES = {
     "read-in-a-rare-branch": {
         "clear": "",
         "steps": 10,
-        "end": 'loss.backward()\n    if step % 2:\n        opt.step()\n    if step > 99:\n        print(net["head"].bias.grad + 1)',
+        "end": "loss.backward()\n    if step % 2:\n        opt.step()\n    if step > 99:\n        print(x.grad + 1)",
     },
     "slice-from-itself": {"middle": "hidden = hidden + 1\n    hidden[:, 0] = hidden[:, 1].square()"},
     "weight-written-in-forward": {

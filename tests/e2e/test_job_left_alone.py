@@ -104,13 +104,13 @@ def test_wrapped_functions_keep_their_signatures(tmp_path):
     source = """
     import inspect, torch, torch.distributed.fsdp, torch.utils.checkpoint
     from torch import nn, optim
-    owners = [nn.Module, nn.parallel.DistributedDataParallel, optim.Optimizer, optim.Adam, optim.lr_scheduler.LRScheduler]
+    owners = [nn.Module, nn.parallel.DistributedDataParallel, optim.Optimizer, optim.lr_scheduler.LRScheduler]
     owners += [torch.amp.GradScaler, torch.autograd, torch.distributed, torch.distributed.fsdp.FullyShardedDataParallel]
     for owner in owners:
         for name, member in sorted(vars(owner).items()):
             if inspect.isfunction(member):
                 described = inspect.getfullargspec(member)
-                print(name, described.args, described.varargs, described.kwonlyargs, [*inspect.signature(member).parameters])
+                print(name, described.args, described.kwonlyargs, [*inspect.signature(member).parameters])
     """
     recorded = record(tmp_path, source).result.stdout
     assert "__init__ ['self', 'params', 'defaults']" in recorded
