@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <array>
 
-#include "analyzer/rules/analyze.h"
 #include "cli/checking.h"
 #include "cli/output.h"
 #include "cli/quoting.h"
@@ -21,12 +20,6 @@ constexpr std::chrono::seconds kBetweenAnalyses{3};
 constexpr uint64_t kFewestBackwardsForAWarning = 20;  // Before that, a layer may only not have had its turn.
 constexpr int kLooksToConfirm = 2;  // The ranks' traces are not read at one instant, so one look may mislead.
 constexpr char kSeparator = '\0', kWitnessed = '!', kAwaited = '?';
-
-// Nothing is stored, since later steps may refute the findings.
-Report analyze_with_source(const Job& job) {
-  allow_reading_source(job);
-  return analyze(job);
-}
 
 // It rests on something that happened. A call, a gradient or a step that has only not come yet may follow a warm-up.
 bool was_witnessed(const Finding& finding) {

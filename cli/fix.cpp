@@ -1,7 +1,6 @@
 #include <fmt/core.h>
 
 #include "analyzer/expectations/config_text.h"
-#include "analyzer/rules/analyze.h"
 #include "cli/command.h"
 #include "cli/output.h"
 #include "cli/quoting.h"
@@ -67,8 +66,7 @@ class FixCommand : public Command {
   int execute() override {
     if (takes_risk_ && !applies_) throw std::invalid_argument("--unsafe says what to apply, so add --apply");
     const Job job = load_selected_job(selection_);
-    allow_reading_source(job);
-    const Report report = analyze(job);
+    const Report report = analyze_with_source(job);
     if (!report.has_problem()) {
       say("there is no error or warning to mend");
       return kNoEdit;

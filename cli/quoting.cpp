@@ -30,14 +30,14 @@ void store_quotes(const Process& process) try {
 
 }  // namespace
 
-void allow_reading_source(const Job& job) {
+Report analyze_with_source(const Job& job) {
   const char* cells = std::getenv("GRADBLAME_CELLS");  // Set by the Python interface.
   for (const auto& process : job.processes) process->code.quotes().allow_reading(cells != nullptr ? cells : "");
+  return analyze(job);
 }
 
 Report analyze_and_quote(const Job& job) {
-  allow_reading_source(job);
-  Report report = analyze(job);
+  Report report = analyze_with_source(job);
   for (const auto& process : job.processes) store_quotes(*process);
   return report;
 }

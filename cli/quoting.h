@@ -5,9 +5,10 @@
 
 namespace gradblame::cli {
 
-void allow_reading_source(const Job& job);
+// As analyze(), with those lines read. Nothing is stored.
+Report analyze_with_source(const Job& job);
 
-// As analyze(), and keeps those lines beside the traces for later reports.
+// That, and keeps those lines beside the traces for later reports.
 Report analyze_and_quote(const Job& job);
 
 }  // namespace gradblame::cli

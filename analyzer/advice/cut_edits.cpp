@@ -89,9 +89,10 @@ bool is_exported_below(const EditSite& site) {
 bool is_used_as_number(const Process& process, const EditSite& site, Ordinal around) {
   std::map<uint32_t, bool> gives_tensor;  // By statement, of its last op.
   visit_sample(process, around, [&](Ordinal, const Event& event) {
+    if (event.kind != Kind::Op) return;
     const Call call = process.code.call(process.code.location(event.stack));
     const Statement* statement = call.file_id == site.frame().file_id ? site.outline().at(call.line) : nullptr;
-    if (event.kind == Kind::Op && statement != nullptr) gives_tensor[statement->first] = !event.outputs.empty();
+    if (statement != nullptr) gives_tensor[statement->first] = !event.outputs.empty();
   });
   std::set<const Statement*> seen;
   for (std::vector<const Statement*> open{&site.statement()}; !open.empty();) {

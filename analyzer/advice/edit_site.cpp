@@ -137,10 +137,7 @@ std::optional<Edit> EditSite::move_above(uint32_t line, std::string doubt) const
   }
   const auto [first, end] = std::minmax(line, frame_.line);
   const auto is_read = [&](const syntax::Access& target) {
-    return std::ranges::any_of(moved.reads, [&](const syntax::Access& read) {
-      return read.variable == target.variable &&
-             std::ranges::mismatch(target.attributes, read.attributes).in1 == target.attributes.end();
-    });
+    return std::ranges::any_of(moved.reads, [&](const syntax::Access& read) { return read.starts_with(target); });
   };
   for (const syntax::Statement& each : outline_.statements()) {
     const auto reads_it = [&](const syntax::Access& target) { return each.value.reads_variable({target.variable}); };

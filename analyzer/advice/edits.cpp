@@ -169,11 +169,7 @@ class Editor {
 
   // What it stores may go on to the loss from there.
   bool is_read_below(const syntax::Statement& store) const {
-    const auto is_stored = [&](const syntax::Access& read) {
-      const syntax::Access& target = store.targets[0];
-      return read.variable == target.variable &&
-             std::ranges::mismatch(target.attributes, read.attributes).in1 == target.attributes.end();
-    };
+    const auto is_stored = [&](const syntax::Access& read) { return read.starts_with(store.targets[0]); };
     return !store.targets.empty() &&
            std::ranges::any_of(site_->outline().statements(), [&](const syntax::Statement& each) {
              return each.function == store.function && each.first > store.last &&

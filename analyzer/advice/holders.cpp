@@ -143,9 +143,7 @@ class HolderProof {
                                       ((each.targets.empty() || each.targets[0].variable == variable) &&
                                        each.targets.size() <= 1 && each.value.calls.size() <= 1);
       const size_t mentions = mentions_of(variable, each);
-      const auto is_it = [&](const syntax::Access& target) { return target.is_plain() && target.variable == variable; };
-      if (mentions > operands_in(each, depth, keeps_result_in_it) ||
-          (mentions == 0 && std::ranges::any_of(each.targets, is_it)))
+      if (mentions > operands_in(each, depth, keeps_result_in_it) || (mentions == 0 && each.binds(variable)))
         return false;
     }
     return true;

@@ -19,9 +19,8 @@ bool has_result(const Statement& statement) {
 // The variable is not read again before it has taken the op's result.
 bool goes_on_with_result(const HeldWrite& held) {
   if (held.variable.empty()) return true;
-  const std::vector<syntax::Access>& targets = held.statement->targets;
   return held.statement->type == Statement::Type::Return ||
-         (targets.size() == 1 && targets[0].is_plain() && targets[0].variable == held.variable);
+         (held.statement->targets.size() == 1 && held.statement->binds(held.variable));
 }
 
 // A write keeps its tensor's type, where a new tensor takes the wider one, or autocast's.
@@ -126,9 +125,8 @@ class WriteEditor {
     if (!finding_.parameters.empty() && finding_.kind != FindingKind::FsdpState) return false;
     return std::ranges::any_of(outline.assignments_to(variable), [&](size_t index) {
       const Statement& each = outline[index];
-      const auto is_it = [&](const syntax::Access& target) { return target.is_plain() && target.variable == variable; };
       return (index == statement_->function || each.function == statement_->function) &&
-             each.first < statement_->first && std::ranges::any_of(each.targets, is_it);
+             each.first < statement_->first && each.binds(variable);
     });
   }
 

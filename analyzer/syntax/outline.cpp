@@ -26,6 +26,11 @@ void append_line(std::string& text, std::string_view line) {
 
 }  // namespace
 
+bool Access::starts_with(const Access& other) const {
+  return variable == other.variable &&
+         std::ranges::mismatch(other.attributes, attributes).in1 == other.attributes.end();
+}
+
 const Invocation* Expression::call(Words functions) const {
   const auto found = std::ranges::find_if(calls, [&](const auto& each) { return is_one_of(each.function, functions); });
   return found == calls.end() ? nullptr : &*found;
@@ -58,6 +63,10 @@ void Expression::add(const Expression& other) {
 }
 
 bool Statement::is(std::initializer_list<Type> types) const { return std::ranges::find(types, type) != types.end(); }
+
+bool Statement::binds(const std::string& variable) const {
+  return std::ranges::any_of(targets, [&](const Access& each) { return each.is_plain() && each.variable == variable; });
+}
 
 Outline::Outline(Language language, const std::map<uint32_t, std::string_view>& lines) {
   for (auto line = lines.begin(); line != lines.end();) {

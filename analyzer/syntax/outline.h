@@ -22,6 +22,7 @@ struct Access {
   bool is_subscripted = false;
 
   bool is_plain() const { return attributes.empty() && !is_subscripted; }
+  bool starts_with(const Access& other) const;  // `a.b.c` does with `a.b`, and with itself.
   const std::string& last_name() const { return attributes.empty() ? variable : attributes.back(); }
 };
 
@@ -94,6 +95,7 @@ struct Statement {
   } update{};
 
   bool is(std::initializer_list<Type> types) const;
+  bool binds(const std::string& variable) const;  // The variable itself, and not a part of it.
   bool is_condition() const { return is({Type::If, Type::ElseIf, Type::Else, Type::Handler}); }
   bool is_loop() const { return is({Type::For, Type::While}); }
 };
