@@ -19,6 +19,22 @@ def gpt2(width: int, layers: int, tokens: tuple[int, int], device: str) -> Workl
     return GPT2LMHeadModel(config).to(device), lambda model: model(batch).logits.mean()
 
 
+def llama(width: int, layers: int, tokens: tuple[int, int], device: str) -> Workload:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": width // 64}
+    config = LlamaConfig(**sizes, num_hidden_layers=layers, vocab_size=8 * width, use_cache=False)
+    batch = torch.randint(config.vocab_size, tokens, device=device)
+    with torch.device(device):
+        return LlamaForCausalLM(config), lambda model: model(batch, labels=batch).loss
+
+
+def encoder(device: str) -> Workload:
+    layers = [nn.TransformerEncoderLayer(256, 4, 1024, 0.0, batch_first=True, device=device) for _ in range(25)]
+    tokens = torch.randn(2, 16, 256, device=device)
+    return nn.Sequential(*layers), lambda model: model(tokens).float().square().mean()
+
+
 def resnet18(device: str) -> Workload:
     from transformers import ResNetConfig, ResNetModel
 
@@ -60,6 +76,9 @@ WORKLOADS: dict[str, Callable[[str], Workload]] = {
     "gpt2-wide": lambda device: gpt2(1024, 8, (16, 128), device),  # Large enough to keep a GPU busy.
     "gpt2-16-compiled": lambda device: compiled(gpt2(16, 12, (2, 8), device)),
     "gpt2-256-compiled": lambda device: compiled(gpt2(256, 4, (4, 128), device)),
+    "llama": lambda device: llama(256, 8, (4, 128), device),
+    "llama-wide": lambda device: llama(2048, 8, (4, 1024), device),
+    "encoder": encoder,
     "resnet18": resnet18,
     "mlp": lambda device: stack_of(lambda: nn.Sequential(nn.Linear(8, 8), nn.Tanh()), 8, device),
     "experts": lambda device: stack_of(RoutedExperts, 4, device),

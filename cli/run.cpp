@@ -1,10 +1,12 @@
 #include <fmt/core.h>
 #include <sys/wait.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <cstdio>
 #include <cstdlib>
+#include <set>
 #include <system_error>
 #include <thread>
 
@@ -18,6 +20,7 @@
 #include "cli/page.h"
 #include "cli/quoting.h"
 #include "cli/resolve.h"
+#include "cli/second_run.h"
 #include "viz/text.h"
 
 namespace gradblame::cli {
@@ -160,6 +163,21 @@ Outcome print_verdict(const Analysis& analysis, const Expectations& expectations
   return verdict.outcome.value();
 }
 
+// One run, with all that its findings ask for and all that bounded this one.
+void offer_second_run(const RunOptions& options, const Analysis& analysis) {
+  std::set<std::string> wanted;
+  for (const Report& report : analysis.reports) {
+    for (const Finding& finding : report.findings) {
+      if (!finding.rerun_option.empty() && finding.severity != Severity::Note) wanted.emplace(finding.rerun_option);
+    }
+  }
+  if (wanted.empty()) return;
+  if (options.eager || wanted.contains("--eager")) wanted = {"--eager", "--values ops"};
+  if (options.steps > 0) wanted.insert(fmt::format("--steps {}", options.steps));
+  if (options.no_source) wanted.insert("--no-source");
+  say("for the line, run: " + second_run(join({wanted.begin(), wanted.end()}, " "), options.command, isatty(STDERR_FILENO) != 0));
+}
+
 void tell_if_steps_were_ignored(const RunOptions& options, const Analysis& analysis) {
   const auto overran = [&](const Job& job) {
     const Process& first = *job.processes[0];
@@ -183,6 +201,7 @@ int conclude(const RunOptions& options, const Expectations& expectations, int ru
         outcome = Outcome::Failed;
       print_diagnosis(analysis);
     }
+    offer_second_run(options, analysis);
     write_pages(options, analysis);
   } catch (const std::exception& error) {
     say(error.what());
@@ -252,7 +271,7 @@ class RunCommand : public Command {
     arguments.text("-o,--output", "DIR", options_.folder, "Where the traces go (default: gradblame-out)");
     arguments.count("--steps", "N", options_.steps, "End a Python program after this many optimizer steps");
     arguments.choice("--values", {"off", "gradients", "ops"}, options_.values,
-                     "What is checked for NaN, Inf and zero (default: ops on a CPU, gradients on a GPU)");
+                     "What is checked for NaN, Inf and zero (default: ops, on a GPU only the likely ones)");
     arguments.flag("--light", options_.light, "Record ops only at first, and again when something changes");
     arguments.flag("--stop-on-finding", options_.stop_on_finding,
                    "End the command at the first fault that is seen and not allowed, and exit with 1");

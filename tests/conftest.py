@@ -1,12 +1,11 @@
 import os
 import signal
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
 
-sys.path.insert(0, str(Path(__file__).parent / "e2e"))
+sys.path[:0] = [str(Path(__file__).parent / name) for name in ("e2e", "stand_in")]
 pytest.register_assert_rewrite("harness", "checking", "recordings")
 
 
@@ -15,6 +14,7 @@ def pytest_addoption(parser):
         "--live", type=int, metavar="N", help="run every Nth recorded test on torch, and leave out the rest"
     )
     parser.addoption("--device-thread", action="store_true", help="run each backward on autograd's device thread")
+    parser.addoption("--gpu", action="store_true", help="run tests/gpu on real devices, and not on the stand-in")
     parser.addoption("--store", choices=["runs", "text"], help="store the recorded tests' runs, or their reports, anew")
 
 
@@ -58,18 +58,14 @@ def warm_python(request, device_thread):
 
     replays = recording_mode(request.config) in ("replay", "text")
     needs_no_torch = replays and all(item.get_closest_marker("recorded") for item in request.session.items)
-    if needs_no_torch or os.environ.get(harness.WARM_SOCKET):
+    has_own_server = all("cuda" in item.fixturenames for item in request.session.items)
+    if needs_no_torch or has_own_server or os.environ.get(harness.WARM_SOCKET):
         yield
         return
-    with tempfile.TemporaryDirectory() as folder:
-        address = os.path.join(folder, "socket")
-        server = harness.start([harness.PYTHON, harness.WARM_PYTHON, "--serve", address], folder)
-        assert server.stdout.readline() == "ready\n", server.stderr.read()
+    with harness.warm_server() as address:
         os.environ[harness.WARM_SOCKET] = address
         yield
         del os.environ[harness.WARM_SOCKET]
-        server.kill()
-        server.wait()
 
 
 @pytest.fixture(scope="session")

@@ -59,12 +59,15 @@ enum class Kind : uint8_t {
   Recomputed,     // A checkpoint read the parameters `inputs` again; value: back to an op of its forward
   OldGraphs,      // value: the most edges that lead to one parameter from graphs of earlier backwards
   Schedule,       // A schedule of rates is built for optimizer `subject`, at stack
-  // The next four come after the event that they are about, on a device by a step or so; value: back to it.
+  // The next four come after the event that they are about, on a device by some steps; value: back to it.
   OpValues,        // Of an Op with an unusual result: its operands that are not of the usual class
   LossValues,      // Of a BackwardBegin whose loss is not finite; subject: its class
   GradientValues,  // Of a Gradient: inputs[0] with its class; subject: its biased exponent; other: back to the op whose
                    // derivative made it unusual. For samples, the first that is not zero, and those that are not finite
-  WeightValues,    // Of a Step, or before the first if value is 0: inputs[0] with its class; other: its digest + 1
+  WeightValues,    // Of a Step, or before the first if value is 0: inputs[0] with its class; other: its digest + 1;
+                   // subject, if it is not finite: after how many of its steps before that one it was not read
+  ValuesLag,       // value: the readings of so many backwards, up to the next to end, have yet to come. Until the next
+  Synchronized,    // The host has waited for its device, since a collective on it
   Unknown,         // Never stored. Stands for the kinds of later releases, which readers pass over
 };
 
@@ -95,6 +98,9 @@ inline constexpr uint32_t kByEngine = 1U << 21;     // Step: it was made on copi
 inline constexpr uint32_t kLight =
     1U << 22;  // BackwardBegin: the ops before it are not recorded. BackwardEnd: after it
 inline constexpr uint32_t kOneType = 1U << 23;  // Op that writes: all its tensors have the type of the first
+// Op on a device: these values were not read, so that the lack of OpValues says nothing of them.
+inline constexpr uint32_t kUnreadInputs = 1U << 24;  // GradientValues: it was so before that op's derivative
+inline constexpr uint32_t kUnreadResult = 1U << 25;  // BackwardBegin: not all its ops were. WeightValues: it was gone
 }  // namespace flag
 
 inline constexpr int kExponentBias = 1100;

@@ -36,6 +36,8 @@ inline constexpr const char* kNoFile = "none";
 
 // Begins the name of an Unobserved event for a wrapper that was built before recording began.
 inline constexpr std::string_view kEarlier = "earlier ";
+// Likewise for a kind of device whose values are not read.
+inline constexpr std::string_view kValuesOn = "values on ";
 
 // What a recorder may or may not be able to see. The property "observed" lists the words of those that it did.
 enum class Observation : uint8_t { SavedReads, Switches, Reducer, Branches, GradientHistory, Values };

@@ -39,6 +39,8 @@ bool is_milestone(Kind kind) {
     case Kind::StaleRead:
     case Kind::Reduced:
     case Kind::Branch:
+    case Kind::ValuesLag:
+    case Kind::Synchronized:
       return false;
     default:
       return true;

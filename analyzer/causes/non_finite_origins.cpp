@@ -1,5 +1,7 @@
 #include "analyzer/causes/non_finite_origins.h"
 
+#include <set>
+
 #include "analyzer/lore/numerics.h"
 #include "analyzer/lore/ops.h"
 
@@ -22,7 +24,32 @@ void keep_likelier(std::optional<NonFiniteOrigin>& best, const std::optional<Non
 }  // namespace
 
 NonFiniteOrigins::NonFiniteOrigins(ValueGraph graph) : graph_(std::move(graph)), classes_(graph_) {
-  for (NodeId node = 0; classes_.has_any() && node < graph_.nodes().size(); ++node) follow(node);
+  unread_.resize(graph_.nodes().size());
+  for (NodeId node = 0; node < graph_.nodes().size(); ++node) {
+    const auto is_unread = [&](const ValueEdge& edge) { return comes_unread(edge); };
+    const bool is_view = classes_.hands_on(node) && graph_.node(node).kind == Kind::Op &&
+                         std::ranges::none_of(graph_.inputs(node), &ValueEdge::written);
+    unread_[node] = graph_.node(node).kind == Kind::Op &&
+                    (classes_.is_unread(node) || (is_view && std::ranges::any_of(graph_.inputs(node), is_unread)));
+    if (classes_.has_any()) follow(node);
+  }
+}
+
+bool NonFiniteOrigins::comes_unread(const ValueEdge& edge) const { return edge.from != kNone && unread_[edge.from]; }
+
+std::vector<NodeId> NonFiniteOrigins::unread_before(NodeId node) const {
+  std::vector<NodeId> stretch;
+  for (std::set<NodeId> open = {node}; !open.empty();) {
+    const NodeId latest = open.extract(std::prev(open.end())).value();
+    stretch.push_back(latest);
+    const bool was_read = !unread_[latest] && !classes_.hands_on(latest) && graph_.node(latest).tracks_gradient;
+    if (latest != node && was_read) break;
+    for (const ValueEdge& edge : graph_.inputs(latest)) {
+      if (edge.from != kNone && edge.floating()) open.insert(edge.from);
+    }
+  }
+  std::ranges::reverse(stretch);
+  return stretch;
 }
 
 const NonFiniteOrigin* NonFiniteOrigins::of_result(NodeId node) const {
@@ -38,7 +65,7 @@ void NonFiniteOrigins::follow(NodeId node) {
       written_.insert_or_assign(written, origin);
     return;
   }
-  if (!classes_.hands_on(node) || origins_.empty()) return;
+  if ((!classes_.hands_on(node) && !classes_.is_unread(node)) || origins_.empty()) return;
   std::optional<NonFiniteOrigin> best;
   bool is_write = false;
   for (const ValueEdge& edge : graph_.inputs(node)) {
@@ -52,7 +79,8 @@ void NonFiniteOrigins::follow(NodeId node) {
     }
   }
   if (!best) return;
-  best->is_certain = best->is_certain && !is_write && op.kind != Kind::Function && !op.is_compiled();
+  best->is_certain = best->is_certain && !is_write && !classes_.is_unread(node) && op.kind != Kind::Function && !op.is_compiled();
+  best->met_weights = best->met_weights || ops::applies_weights(op.name);
   origins_[node] = *best;
 }
 
@@ -83,9 +111,18 @@ std::optional<NonFiniteOrigin> NonFiniteOrigins::from_outside(NodeId node, const
 
 std::optional<NonFiniteOrigin> NonFiniteOrigins::through(NodeId node, const ValueEdge& edge) const {
   const bool is_loss = graph_.node(node).kind == Kind::BackwardBegin;
-  const uint16_t classes = classes_.of_input(node, edge);
+  const bool is_left_out = classes_.are_inputs_unread(node) && edge.floating();
+  const uint16_t classes = is_left_out ? Operand::kUnread : classes_.of_input(node, edge);
   const NonFiniteOrigin* earlier = of_result(edge.from);
-  if (is_loss || (classes & Operand::kNonFinite) != 0) {
+  const bool is_seen = is_loss || (classes & Operand::kNonFinite) != 0;
+  // An intended Inf does not explain a NaN.
+  const bool is_only_mask = earlier != nullptr && earlier->type != Type::Op && !holds_nan(*earlier) &&
+                            (classes & Operand::kNaN) != 0;
+  if (comes_unread(edge) && (earlier == nullptr || is_only_mask) && (is_seen || (classes & Operand::kUnread) != 0)) {
+    const uint16_t shown = is_seen ? classes : classes_.of_result(node);
+    return NonFiniteOrigin{.type = Type::Unread, .node = node, .classes = shown, .is_certain = is_seen};
+  }
+  if (is_seen) {
     // A tensor that was written through a view has one edge to its maker and one to the write.
     const auto knows = [&](const ValueEdge& other) {
       return other.tensor == edge.tensor && of_result(other.from) != nullptr;
@@ -97,7 +134,7 @@ std::optional<NonFiniteOrigin> NonFiniteOrigins::through(NodeId node, const Valu
     return origin;
   }
   if ((classes & Operand::kUnread) == 0) return std::nullopt;
-  if (earlier != nullptr) return *earlier;
+  if (earlier != nullptr || is_left_out) return earlier != nullptr ? std::optional(*earlier) : std::nullopt;
   // It was overwritten or too large to read, and only an op that can fail by itself is likelier.
   const std::string_view op = graph_.node(node).name;
   if (numerics::forward_hazard(op, classes_.of_result(node)) || numerics::fills(op) ||
@@ -121,6 +158,9 @@ NonFiniteOrigin NonFiniteOrigins::explain_result(NodeId node, uint16_t result) c
   const auto is_huge = [&](const ValueEdge& edge) { return (classes_.of_input(node, edge) & Operand::kHuge) != 0; };
   const bool has_infinite_number = (ops::adds(op) || op.starts_with("mul")) && (result & Operand::kHalf) == 0 &&
                                    std::ranges::none_of(graph_.inputs(node), is_huge);
+  // A tame op whose inputs were not read may have got it from a weight or from the data.
+  const bool is_only_mask = origin && is_nan && origin->type == Type::Constant;
+  if (classes_.are_inputs_unread(node) && (!origin || is_only_mask)) return {Type::Unread, node, result};
   if (!origin)
     return {(numerics::fills(op) || has_infinite_number) && !is_nan ? Type::Constant : Type::Op, node, result};
   origin->is_certain = true;

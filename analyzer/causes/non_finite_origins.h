@@ -14,6 +14,7 @@ struct NonFiniteOrigin {
     Uninitialised,  // `mask` allocated it.
     Outside,        // No op of this graph made `tensor`.
     Received,       // From another rank.
+    Unread,         // `node` is the first to show it, after ops whose values were not read.
     Constant,       // `node` fills it in, as for a mask.
   };
 
@@ -40,14 +41,19 @@ class NonFiniteOrigins {
   const NonFiniteOrigin* of_result(NodeId node) const;  // Null if it is finite.
   std::optional<NonFiniteOrigin> of_inputs(NodeId node) const;
 
+  // The ops that lead to `node` since the last one that was read and finite, in their order. That one comes first.
+  std::vector<NodeId> unread_before(NodeId node) const;
+
  private:
   void follow(NodeId node);
   NonFiniteOrigin explain_result(NodeId node, uint16_t result) const;
+  bool comes_unread(const ValueEdge& edge) const;
   std::optional<NonFiniteOrigin> through(NodeId node, const ValueEdge& edge) const;
   std::optional<NonFiniteOrigin> from_outside(NodeId node, const ValueEdge& edge, uint16_t classes) const;
 
   ValueGraph graph_;
   ValueClasses classes_;
+  std::vector<bool> unread_;  // By node: its result is that of an op that was not read, or a view of one.
   std::unordered_map<NodeId, NonFiniteOrigin> origins_;
   std::unordered_map<ParameterId, NonFiniteOrigin> written_;
 };

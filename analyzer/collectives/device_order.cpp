@@ -91,11 +91,12 @@ std::vector<StuckCall> run_queues(const Queues& queues, std::vector<size_t> abse
   return stuck;
 }
 
-// A real device may have found room for both calls. It did if the host has since read a value from it, or has ended.
+// A real device may have found room for both calls. It did if the host has since waited for it, or has ended.
+// Older traces show a wait only by `item`.
 bool is_disproved(const StuckCall& stuck) {
   if ((stuck.call->flags & flag::kOnDevice) == 0) return false;
   const trace::Trace& trace = stuck.process->trace;
-  bool has_read = stuck.process->exited;
+  bool has_read = stuck.process->exited || stuck.process->last_synchronized > stuck.call->ordinal;
   trace.visit(stuck.call->ordinal, has_read ? 0 : trace.end(), [&](Ordinal, const Event& event) {
     has_read = has_read || (event.kind == Kind::Op && trace.text(event.name) == "aten::item");
   });

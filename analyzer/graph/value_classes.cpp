@@ -3,7 +3,7 @@
 namespace gradblame {
 namespace {
 
-// A device's readings are written some backwards after their ops.
+// Where a trace does not say how late a device's readings came.
 constexpr size_t kBackwardsOfDelay = 4;
 constexpr Ordinal kLongestDelay = 2'000'000;
 
@@ -21,7 +21,11 @@ ValueClasses::ValueClasses(const ValueGraph& graph) : graph_(graph) {
   const Ordinal first = graph.nodes().front().ordinal, last = graph.nodes().back().ordinal;
   const size_t later = static_cast<uint32_t>(process.backward_before(last) + 1) + kBackwardsOfDelay;
   const Ordinal end = later < process.backwards.size() ? process.backwards[later].begin : process.trace.end();
-  process.trace.visit(first, std::min(end, last + kLongestDelay), [&](Ordinal ordinal, const Event& event) {
+  // The ops after a backward are told with the next.
+  const size_t next = static_cast<uint32_t>(process.backward_before(last) + 1);
+  const Ordinal told = next < process.backwards.size() ? process.backwards[next].values_told_by : 0;
+  const Ordinal soon = std::min(end, last + kLongestDelay);
+  process.trace.visit(first, told != 0 ? std::max(told, soon) : process.trace.end(), [&](Ordinal ordinal, const Event& event) {
     if (event.kind == Kind::OpValues && event.value < ordinal) unusual_.emplace(ordinal - event.value, event);
     if (event.kind == Kind::Op && ordinal <= last && is_aliasing(event)) aliasing_.insert(ordinal);
   });
@@ -43,6 +47,12 @@ uint16_t ValueClasses::of_input(NodeId node, const ValueEdge& edge) const {
   });
   return input != found->second.inputs.end() ? input->flags : 0;
 }
+
+bool ValueClasses::is_unread(NodeId node) const {
+  return (graph_.node(node).flags & flag::kUnreadResult) != 0 || (of_result(node) & Operand::kUnread) != 0;
+}
+
+bool ValueClasses::are_inputs_unread(NodeId node) const { return (graph_.node(node).flags & flag::kUnreadInputs) != 0; }
 
 bool ValueClasses::hands_on(NodeId node) const {
   return graph_.node(node).kind != Kind::Op || graph_.node(node).is_compiled() ||

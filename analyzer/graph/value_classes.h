@@ -15,6 +15,10 @@ class ValueClasses {
   uint16_t of_result(NodeId node) const;
   uint16_t of_input(NodeId node, const ValueEdge& edge) const;  // Known only where the result is unusual.
 
+  // On a device, most steps leave out the ops that seldom make a NaN.
+  bool is_unread(NodeId node) const;
+  bool are_inputs_unread(NodeId node) const;
+
   // A view, a collective or a Function, whose results are not read; or a write, which may leave the rest as it was.
   bool hands_on(NodeId node) const;
 

@@ -81,6 +81,7 @@ void ProcessBuilder::end_backward(const Event& event) {
   Backward& backward = process_.backwards[open->index];
   backward.end = ordinal_;
   process_.ends_light = event.has(flag::kLight);
+  note_told_values();
   if (event.has(flag::kFailed)) {
     backward.flags |= flag::kFailed;
     backward.error = text(event.name);

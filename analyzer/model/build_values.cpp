@@ -17,9 +17,9 @@ void ProcessBuilder::add_gradient_values(const Event& event) {
   // As for gradients themselves, only a flat parameter's views count.
   if (meaning->role == Meaning::Role::Shard && process_.parameters[id].tensor != gradient.id) return;
   ParameterValues& values = process_.parameters[id].values;
-  const Turned turned{back(event.other), gradient.flags};
+  const Turned turned{back(event.other), gradient.flags, event.has(flag::kUnreadInputs)};
   if (gradient.has(Operand::kZero)) {
-    if (values.last_zero != kNone && !process_.backwards[index].has_ops()) return;
+    if (values.last_zero != kNone && !process_.backwards[index].has_all_values()) return;
     values.last_zero = index;
     values.zeroed = turned;
     return;
@@ -40,6 +40,12 @@ void ProcessBuilder::close_non_finite() {
   non_finite_.clear();
 }
 
+void ProcessBuilder::note_told_values() {
+  std::vector<Backward>& backwards = process_.backwards;
+  for (; told_backwards_ < backwards.size() && backwards.size() - told_backwards_ > process_.values_lag; ++told_backwards_)
+    backwards[told_backwards_].values_told_by = ordinal_;
+}
+
 void ProcessBuilder::add_weight_values(const Event& event) {
   const Meaning* meaning = event.inputs.empty() ? nullptr : process_.meaning(event.inputs[0].id);
   if (meaning == nullptr) return;
@@ -48,13 +54,16 @@ void ProcessBuilder::add_weight_values(const Event& event) {
     ParameterValues& values = process_.parameters[id].values;
     values.has_moved = values.has_moved || event.has(flag::kMoved);
     if (event.has(flag::kMoved)) values.moved_digest = static_cast<uint32_t>(event.other);
-    if (event.value == 0) {
+    if (event.has(flag::kUnreadResult)) {
+      if (values.spoiled_by == 0) std::tie(values.lost_after, values.unread_steps) = std::pair(back(event.value), event.subject);
+    } else if (event.value == 0) {
       values.digest = static_cast<uint32_t>(event.other);
       values.first_classes = weight.flags;
     } else if (weight.has(Operand::kNonFinite) && values.spoiled_by == 0 &&
                (values.first_classes & Operand::kNonFinite) == 0) {
       values.spoiled_by = back(event.value);
       values.spoiled_classes = weight.flags;
+      values.unread_steps = event.subject;
     }
   }
 }

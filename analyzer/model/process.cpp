@@ -104,6 +104,12 @@ size_t Process::with_ops_like(size_t index) const {
   return index;
 }
 
+Ordinal Process::values_end() const {
+  if (values_lag == 0) return trace.end();
+  const auto last = std::ranges::find_if(backwards.rbegin(), backwards.rend(), &Backward::values_told_by);
+  return last != backwards.rend() ? last->end : 0;
+}
+
 uint32_t Process::backward_before(Ordinal ordinal) const {
   const auto next = std::ranges::upper_bound(backwards, ordinal, {}, &Backward::begin);
   return next == backwards.begin() ? kNone : static_cast<uint32_t>(next - backwards.begin() - 1);

@@ -84,11 +84,13 @@ struct Backward {
   uint16_t loss_classes = 0;  // 0 if it was finite.
   ListId non_finite = 0;      // Reached with NaN or Inf.
   Turned turned{};            // For the first of those.
+  Ordinal values_told_by = 0;  // A device's readings up to its end lie before this; 0 if some are missing.
 
   bool is_non_finite() const { return loss_classes != 0 || non_finite != 0; }
   bool failed() const { return (flags & flag::kFailed) != 0; }
   bool completed() const { return end != 0 && !failed(); }
   bool has_ops() const { return (flags & flag::kLight) == 0; }  // Those since the backward before it.
+  bool has_all_values() const { return has_ops() && (flags & flag::kUnreadResult) == 0; }
   bool accumulates() const { return (flags & flag::kReturnsGrads) == 0; }
 };
 
@@ -221,6 +223,8 @@ struct Process {
   bool hides_training = false;  // As that, in a trace whose recorder could not follow it.
   std::string left_world{};     // The start of its groups' keys, once it has begun to destroy them.
   uint64_t backward_count = 0, step_count = 0, scaler_updates = 0;
+  uint64_t values_lag = 0;       // The readings of so many backwards at the end never came from the device.
+  Ordinal last_synchronized = 0;  // When the host last waited for its device, after a collective.
 
   std::vector<Parameter> parameters;
   std::unordered_map<TensorId, Meaning> meanings;
@@ -241,6 +245,7 @@ struct Process {
   Ordinal last_failed_op = 0;
   std::vector<Ordinal> labels;
   std::map<std::string_view, StackId> unobserved;
+  std::string_view unread_device;  // The kind of one that it trained on, if its values cannot be read.
   std::vector<ParameterList> lists{1};
 
   const ParameterList& list(ListId id) const { return lists[id]; }
@@ -255,6 +260,7 @@ struct Process {
 
   bool has_ops_in(uint64_t step) const;
   size_t with_ops_like(size_t backward) const;      // It, or one soon after that has ops and reaches the same.
+  Ordinal values_end() const;                       // From here on, readings may be missing.
   uint32_t backward_before(Ordinal ordinal) const;  // The last that began by then; kNone if none did.
 
   Site site(StackId stack) const;

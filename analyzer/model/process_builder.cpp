@@ -44,6 +44,9 @@ void ProcessBuilder::add(Ordinal ordinal, const Event& event) {
       return add_gradient_values(event);
     case Kind::WeightValues:
       return add_weight_values(event);
+    case Kind::ValuesLag:
+      process_.values_lag = event.value;
+      return;
     case Kind::World:
       return join_world(event);
     case Kind::Group:
@@ -90,6 +93,7 @@ void ProcessBuilder::finish() {
     return each.first == "deepspeed" || adapter_failed || each.first.starts_with(trace::kEarlier);
   });
   close_non_finite();
+  note_told_values();
   // It never came back from destroying its groups, so nothing caught the exception.
   if (is_unwinding_ && !process_.exited) process_.failures.back().uncaught = true;
   while (in_backward()) close_backward(open_backwards_.back());
@@ -143,7 +147,12 @@ void ProcessBuilder::add_remark(const Event& event) {
     process_.exited = true;
     process_.exit_status = static_cast<uint8_t>(event.value);
   }
-  if (event.kind == Kind::Unobserved) process_.unobserved.try_emplace(text(event.name), event.stack);
+  if (event.kind == Kind::Unobserved && text(event.name).starts_with(trace::kValuesOn)) {
+    process_.unread_device = text(event.name).substr(trace::kValuesOn.size());
+  } else if (event.kind == Kind::Unobserved) {
+    process_.unobserved.try_emplace(text(event.name), event.stack);
+  }
+  if (event.kind == Kind::Synchronized) process_.last_synchronized = ordinal_;
   if (event.kind == Kind::Label) process_.labels.push_back(ordinal_);
   if (event.kind == Kind::Op && event.has(flag::kFailed)) process_.last_failed_op = ordinal_;
   if (event.kind == Kind::Op && text(event.name) == "aten::_amp_update_scale_") ++process_.scaler_updates;

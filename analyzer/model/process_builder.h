@@ -76,6 +76,7 @@ class ProcessBuilder {
   void add_gradient_values(const Event& event);
   void add_weight_values(const Event& event);
   void close_non_finite();
+  void note_told_values();
 
   // build_ranks.cpp
   void join_world(const Event& event);
@@ -101,6 +102,7 @@ class ProcessBuilder {
   std::set<std::tuple<StackId, trace::StringId, TensorId, bool>> stale_lines_;
   uint32_t non_finite_in_ = kNone;  // The backward whose list is still growing.
   ParameterList non_finite_;
+  size_t told_backwards_ = 0;  // All of whose readings have come.
 
   bool world_is_declared_ = false;
   int worlds_ = 0;

@@ -113,7 +113,7 @@ void state_scope_of_loop(const Process& process, Report& report) {
 }
 
 void state_scope_of_values(const Process& process, Report& report) {
-  if (!process.trace.observed(trace::Observation::Values)) {
+  if (!process.trace.observed(trace::Observation::Values) || !process.unread_device.empty()) {
     report.not_checked.emplace_back("values (NaN, Inf, zero)");
     return;
   }

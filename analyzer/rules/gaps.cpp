@@ -6,6 +6,7 @@
 #include <set>
 
 #include "analyzer/model/ending.h"
+#include "analyzer/rules/values/onset.h"
 #include "analyzer/text/wording.h"
 
 namespace gradblame {
@@ -124,6 +125,19 @@ std::optional<NotJudged> earlier_optimizer(const Process& process) {
   return std::nullopt;
 }
 
+// The end of a process that is still running or was killed is listed as unfinished anyway.
+std::optional<NotJudged> missing_values(const Process& process) {
+  if (process.values_lag > 0 && process.exited) {
+    return NotJudged{GapKind::Unobserved, "the values of the last steps, which had not come from the device when the program ended",
+                     "let the device finish first, as with torch.cuda.synchronize()"};
+  }
+  const Step* step = process.exited ? unread_step_on_bad_gradients(process) : nullptr;
+  if (step == nullptr || onset_of(process)) return std::nullopt;
+  return NotJudged{GapKind::Unobserved,
+                   fmt::format("whether the NaN or Inf in the gradients of step {} reached the weights: they were freed before the device told of it", step->step),
+                   "record a few more steps"};
+}
+
 std::optional<NotJudged> on_any_rank(const Job& job, std::optional<NotJudged> (*find)(const Process&)) {
   for (const auto& process : job.processes) {
     if (std::optional<NotJudged> gap = find(*process)) return gap;
@@ -163,6 +177,12 @@ std::vector<NotJudged> gaps_in_evidence(const Job& job) {
                                                counted(process->step_count, "step"), process->trace.cut_short())});
     }
     for (const auto& [what, stack] : process->unobserved) add_once(describe_unobserved(*process, what, stack));
+    if (!process->unread_device.empty()) {
+      add_once({GapKind::Unobserved,
+                fmt::format("NaN, Inf and zero: values are read on a CPU and on NVIDIA's GPUs, and not on this `{}` device",
+                            process->unread_device),
+                "run a few steps on one of those; or leave these checks out with `--values off`"});
+    }
     for (const auto& [observation, what] : kNeededObservations) {
       if (!process->trace.observed(observation)) add_once(describe_unobserved(*process, what, 0));
     }
@@ -172,7 +192,7 @@ std::vector<NotJudged> gaps_in_evidence(const Job& job) {
 
 std::vector<NotJudged> unfinished_work(const Job& job) {
   std::vector<NotJudged> gaps = bad_endings(job);
-  for (const auto find : {awaited_optimizer, earlier_optimizer}) {
+  for (const auto find : {awaited_optimizer, earlier_optimizer, missing_values}) {
     if (std::optional<NotJudged> gap = on_any_rank(job, find)) gaps.push_back(std::move(*gap));
   }
   return gaps;

@@ -121,7 +121,8 @@ void find_no_update(const Job& job, Findings& findings) {
       continue;
     const Optimizer* optimizer = stepper_of(process, each.id);
     const uint64_t at_some_rate = values.steps - values.steps_at_zero_rate;
-    if (optimizer == nullptr || (at_some_rate > 0 && at_some_rate < kFewestRoundedAway)) continue;
+    // A device may not have told yet of a move in the last steps.
+    if (optimizer == nullptr || (at_some_rate > 0 && at_some_rate < kFewestRoundedAway + process.values_lag)) continue;
     Finding finding{.kind = FindingKind::NoUpdate,
                     .severity = Severity::Warning,
                     .message = fmt::format("stayed the same through all {}", counted(values.steps, "step")),

@@ -23,6 +23,7 @@ struct Zeroing {
   Severity severity = Severity::Warning;
   bool needs_settling = true;
   Ordinal op = 0;  // The one that is blamed, which need not be where the gradient became zero.
+  std::string_view rerun_option{};
 };
 
 // The forward of one backward, with what was zero in it.
@@ -113,7 +114,7 @@ class Zeros {
     if (!contains(process_.parameters[id].shape, ",")) return std::nullopt;
     return Zeroing{.cause = {CauseKind::Unknown, "It becomes zero in this compiled region, whose values are not read",
                              process_.site(call_of_region(graph_, end))},
-                   .fixes = {kRunEager}};
+                   .fixes = {kRunEager}, .rerun_option = kEager};
   }
 
   // A parameter before any other, since that is where a zero can be changed.
@@ -260,7 +261,7 @@ void find_zero_gradients(const Job& job, Findings& findings) {
     } else if (values.zeroed.op == 0 && has_matrix) {
       verdict = {.cause = {CauseKind::Unknown, "This backward gives them only zeros",
                            process.site(process.backwards[values.last_zero].stack)},
-                 .fixes = {check_ops_advice(process)}};
+                 .fixes = {check_ops_advice(process)}, .rerun_option = kCheckOps};
     }
     if (!verdict || (verdict->needs_settling && (!is_settled || parameter.gradients < kFewestSteps))) continue;
     verdict->cause.ranks = each.ranks;
@@ -275,7 +276,7 @@ void find_zero_gradients(const Job& job, Findings& findings) {
                   .story = verdict->story,
                   .fixes = verdict->fixes,
                   .focus = {.backward = values.last_zero, .cause = verdict->op != 0 ? verdict->op : values.zeroed.op},
-                  .only_changes_values = true});
+                  .rerun_option = verdict->rerun_option, .only_changes_values = true});
   }
 }
 

@@ -32,7 +32,7 @@ ValueChecks value_checks(const char* given) {
   if (word == "gradients") return ValueChecks::Gradients;
   if (word == "ops") return ValueChecks::Ops;
   if (!word.empty()) say("gradblame: GRADBLAME_VALUES is off, gradients or ops, not '" + word + "'. It is ignored.\n");
-  return ValueChecks::OpsOnHost;
+  return ValueChecks::LikelyOps;
 }
 
 // The child drops the session without a word: the file is still its parent's.
@@ -74,7 +74,6 @@ Settings Settings::from_environment(std::string folder) {
     settings.light_after = std::strtoull(count, nullptr, 10);
   if (const char* commit = std::getenv("GRADBLAME_COMMIT")) settings.properties["commit"] = commit;
   settings.properties["started_at"] = std::to_string(std::time(nullptr));
-  settings.defers_values = switched_on("GRADBLAME_DEFER_VALUES");
   settings.writer.use_mapping = !switched_on("GRADBLAME_NO_MMAP");
   if (const char* size = std::getenv("GRADBLAME_MAX_SIZE")) settings.writer.max_size = std::strtoull(size, nullptr, 10);
   for (const char* variable : kLauncherVariables) {

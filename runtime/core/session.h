@@ -23,15 +23,15 @@ using trace::Ordinal;
 using trace::StackId;
 namespace flag = trace::flag;
 
-enum class ValueChecks : uint8_t { Off, Gradients, OpsOnHost, Ops };
+// LikelyOps is all ops on the host, and on a device those that runtime/values/coverage.h picks.
+enum class ValueChecks : uint8_t { Off, Gradients, LikelyOps, Ops };
 
 struct Settings {
   std::string folder;
   bool embed_source = true;
   bool counts_updates = false;  // For --steps, in a program that has no optimizer.
   uint64_t light_after = 0;     // With --light: how many backwards are recorded in full at first.
-  ValueChecks values = ValueChecks::OpsOnHost;
-  bool defers_values = false;  // Reads the host's tensors as it would a device's, to test that.
+  ValueChecks values = ValueChecks::LikelyOps;
   trace::WriterOptions writer{};
   std::map<std::string, std::string> properties{};
   std::string (*before_opening)() = nullptr;  // If set, it is asked for the folder when the file is first needed.

@@ -8,6 +8,7 @@
 #include "runtime/observers/light.h"
 #include "runtime/observers/observers.h"
 #include "runtime/observers/writes.h"
+#include "runtime/values/cuda_calls.h"
 #include "runtime/recorder.h"
 
 namespace gradblame::runtime {
@@ -155,6 +156,7 @@ void record_collective(Session& session, const c10::FunctionSchema& schema, cons
                                  .flags = event.flags & flag::kInBackward});
   }
   session.emit(event);
+  if (event.has(flag::kOnDevice)) cuda::has_unconfirmed_collective = true;
 }
 
 }  // namespace gradblame::runtime

@@ -11,6 +11,7 @@
 #include "runtime/observers/replicas.h"
 #include "runtime/observers/writes.h"
 #include "runtime/recorder.h"
+#include "runtime/values/cuda_calls.h"
 #include "runtime/values/values.h"
 
 namespace gradblame::runtime {
@@ -235,7 +236,7 @@ void check_recomputed_input(Session& session, const c10::TensorImpl* tensor, Ord
 
 bool is_node_wanted_when_light(const compat::Node* node) {
   return node == nullptr || compat::leaf_of(*node) != nullptr || has_flat_views || Replicas::exist ||
-         OldGraphs::is_counting;
+         OldGraphs::is_counting || (cuda::captures_begun > 0 && !compat::is_builtin(*node));
 }
 
 void begin_node(const at::RecordFunction& record) {
@@ -255,6 +256,10 @@ void begin_node(const at::RecordFunction& record) {
   if (arrival.event != 0 && values::are_checked())
     values::note_arrival(*node, record, arrival.parameter, arrival.event);
   if (values::may_check_ops() && !Light::skips_ops()) values::begin_node(*node, record);
+  if (leaf == nullptr && !compat::is_builtin(*node)) {
+    const bool is_compiled = std::string_view(record.name()).starts_with("CompiledFunction");
+    is_compiled ? values::before_compiled_code() : values::before_unseen_writes(record);
+  }
   if (leaf == nullptr && Replicas::exist.load(std::memory_order_relaxed))
     with_session([&](Session& session) { session.table<Replicas>().note_node(*node, record.inputs()); });
   if (OldGraphs::is_counting.load(std::memory_order_relaxed)) {
@@ -297,6 +302,7 @@ BackwardCall::BackwardCall(Tensors roots, Tensors requested, uint32_t flags, con
     if (!in_backward()) thread.lane = take_lane(session.table<BackwardState>().busy_lanes);
     Event event{.kind = Kind::BackwardBegin, .flags = flags_, .stack = current_stack(session), .other = thread.lane};
     if (Light::skips_ops()) event.flags |= flag::kLight;
+    if (values::leaves_ops_unread()) event.flags |= flag::kUnreadResult;
     for (c10::TensorImpl* root : roots) event.inputs.push_back(identify(session, root));
     for (const uint64_t sequence : root_nodes) {
       const Operand root{session.table<Identities>().new_id(), Operand::kRequiresGrad | Operand::kFloating};
@@ -338,6 +344,7 @@ void BackwardCall::returned_without_graph(Tensors gradients) {
 
 BackwardCall::~BackwardCall() {
   const bool was_light = Light::skips_ops();
+  if (session_ != 0 && (flags_ & flag::kInBackward) == 0 && values::are_checked()) values::end_backward(failure_.has_value());
   with_session([&](Session& session) {
     if (session.serial() != session_) return;
     auto& state = session.table<BackwardState>();
@@ -371,7 +378,6 @@ BackwardCall::~BackwardCall() {
   });
   if (Light::skips_ops()) patch_new_objects();  // An extension may run collectives, and knows of no callback now.
   if (Light::skips_ops() != was_light) follow_light();
-  if (session_ != 0 && (flags_ & flag::kInBackward) == 0 && values::are_checked()) values::tell_arrived_readings();
 }
 
 Progress take_progress(Session& session) {

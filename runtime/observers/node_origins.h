@@ -13,14 +13,14 @@ namespace gradblame::runtime {
 class NodeOrigins {
  public:
   // The nodes that the calling thread made since its last call belong to `op`.
-  void claim_new_nodes(Ordinal op) {
+  void claim_new_nodes(Ordinal op, bool is_unread = false) {
     Window& window = current_window();
     const uint64_t end = at::sequence_number::peek();
     if (window.ops.empty()) window.first = std::min(window.first, end);
     if (end > window.end() + kMostNodes) window = {.first = end - kMostNodes};
-    while (window.end() < end) window.ops.push_back(op);
+    while (window.end() < end) window.ops.push_back({op, is_unread});
     const Ordinal horizon = backward_ends_[backwards_ % backward_ends_.size()];
-    while (window.ops.size() > kFewestNodes && (window.ops.size() > kMostNodes || window.ops.front() < horizon)) {
+    while (window.ops.size() > kFewestNodes && (window.ops.size() > kMostNodes || window.ops.front().op < horizon)) {
       window.ops.pop_front();
       ++window.first;
     }
@@ -40,33 +40,43 @@ class NodeOrigins {
   void end_backward(Ordinal ordinal) { backward_ends_[backwards_++ % backward_ends_.size()] = ordinal; }
 
   void reassign(uint64_t sequence, Ordinal op) {
-    if (Window& window = current_window(); window.holds(sequence)) window.ops[sequence - window.first] = op;
+    if (Window& window = current_window(); window.holds(sequence)) window.ops[sequence - window.first] = {op, false};
   }
 
   Ordinal op_on_this_thread(uint64_t sequence) {
     const Window& window = current_window();
-    return window.holds(sequence) ? window.ops[sequence - window.first] : 0;
+    return window.holds(sequence) ? window.ops[sequence - window.first].op : 0;
   }
 
   // 0 if the node is older than the recording, or has been forgotten.
-  Ordinal op_of(const compat::Node& node) {
-    const auto found = windows_.find(node.thread_id());
-    if (found == windows_.end() || !found->second.holds(node.sequence_nr())) return 0;
-    return found->second.ops[node.sequence_nr() - found->second.first];
-  }
+  Ordinal op_of(const compat::Node& node) const { return origin_of(node).op; }
+
+  // Whether the values of its op's inputs were left unread, so that those of its gradients are too.
+  bool is_unread(const compat::Node& node) const { return origin_of(node).is_unread; }
 
  private:
+  struct Origin {
+    Ordinal op : 63 = 0;
+    bool is_unread : 1 = false;
+  };
+
   // Between these numbers, a thread remembers the nodes of the last 32 backwards.
   static constexpr uint64_t kFewestNodes = 1U << 16, kMostNodes = 1U << 21;
   static constexpr size_t kMaxThreads = 256;
 
   struct Window {
-    std::deque<Ordinal> ops{};
+    std::deque<Origin> ops{};
     uint64_t first = UINT64_MAX;
 
     uint64_t end() const { return first + ops.size(); }
     bool holds(uint64_t sequence) const { return sequence >= first && sequence < end(); }
   };
+
+  Origin origin_of(const compat::Node& node) const {
+    const auto found = windows_.find(node.thread_id());
+    if (found == windows_.end() || !found->second.holds(node.sequence_nr())) return {};
+    return found->second.ops[node.sequence_nr() - found->second.first];
+  }
 
   Window& current_window() {
     const uint64_t thread = at::RecordFunction::currentThreadId();

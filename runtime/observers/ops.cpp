@@ -26,6 +26,7 @@ struct OpInfo {
   bool is_landmark = false;
   bool zeroes = false;
   bool computes_values = false;
+  values::Tameness tameness = values::Tameness::Never;
 };
 
 namespace {
@@ -59,6 +60,7 @@ class OpTable {
                 .is_landmark = name == "aten::_amp_update_scale_",
                 .zeroes = name == "aten::zero_" || name == "aten::_foreach_zero_"};
     info.computes_values = computes_values(schema);
+    info.tameness = values::tameness_of(name);
     // These change a tensor's description and not its values.
     if (name == "aten::detach_" || name == "aten::requires_grad_" || name == "aten::record_stream") return info;
     for (size_t index = 0; index < std::min<size_t>(schema.arguments().size(), 64); ++index) {
@@ -221,8 +223,10 @@ Ordinal end_op(Session& session, const at::RecordFunction& record) {
   }
   if (thread.op_info->is_landmark) thread.op.flags |= flag::kLandmark;
   if (record.outputs().empty() && std::uncaught_exceptions() > thread.op_exceptions) mark_as_failed(thread);
+  const bool reads_values = reads_values_of_op(thread);
+  if (reads_values) thread.op.flags |= values::choose_readings(thread, record, thread.op_info->tameness);
   const Ordinal ordinal = session.emit(thread.op);
-  session.table<NodeOrigins>().claim_new_nodes(ordinal);
+  session.table<NodeOrigins>().claim_new_nodes(ordinal, !reads_values || thread.op.has(flag::kUnreadInputs));
   return ordinal;
 }
 
@@ -256,7 +260,9 @@ void end_function(Session& session) {
 void begin_scope(ThreadState& thread, const at::RecordFunction& record) {
   if (!at_top_level() || thread.recompute_depth > 0) return;
   const std::string_view name = record.name();
+  if (name == "CompiledFunction" || name.starts_with("Torch-Compiled Region")) values::before_compiled_code();
   if (record.seqNr() >= 0 && !name.starts_with("autograd::engine::")) {
+    values::before_unseen_writes(record);
     if (!thread.recorded) thread.recorded = starts_training(record);
     if (thread.recorded) with_session([&](Session& session) { begin_function(session, record); });
   }
@@ -295,10 +301,10 @@ void begin_record(const at::RecordFunction& record) {
   // Only a subclass or a mode can run a collective inside one of torch's own ops.
   thread.muted = schema->name().starts_with("aten::") && !compat::has_dispatch_mode() &&
                  !any_tensor(record.inputs(), compat::is_subclass);
-  if (is_collective) return;
-  if (!thread.recorded) thread.recorded = starts_training(record);
-  if (thread.recorded) with_session([&](Session& session) { begin_op(session, *schema, record); });
-  if (reads_values_of_op(thread)) values::begin_op(thread);
+  if (!is_collective && !thread.recorded) thread.recorded = starts_training(record);
+  if (!is_collective && thread.recorded) with_session([&](Session& session) { begin_op(session, *schema, record); });
+  if (reads_values_of_op(thread)) values::begin_op(thread, record, thread.op_info->tameness);
+  values::before_op(*schema, record);
 }
 
 void end_record(const at::RecordFunction& record) {
@@ -311,6 +317,7 @@ void end_record(const at::RecordFunction& record) {
     } else if (thread.values) {
       thread.values->op.inputs.clear();
     }
+    values::after_op();
     thread.op_record = nullptr;
     thread.muted = false;
   } else if (!thread.functions.empty() && thread.functions.back().record == &record) {

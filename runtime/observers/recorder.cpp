@@ -5,6 +5,7 @@
 #include "runtime/observers/identities.h"
 #include "runtime/observers/light.h"
 #include "runtime/observers/observers.h"
+#include "runtime/values/cuda_calls.h"
 #include "runtime/values/values.h"
 
 namespace gradblame::runtime {
@@ -120,7 +121,7 @@ std::vector<Capability> capabilities() {
           {switch_patches(), trace::Observation::Switches},
           {reducer_patches(), trace::Observation::Reducer},
           {values::gradient_patches(), std::nullopt},
-          {capture_patches(), std::nullopt},
+          {cuda::patches(), std::nullopt},
           {{redirect("_ZN2at27getStepCallbacksUnlessEmptyE", callbacks_unless_empty, torch_callbacks_unless_empty),
             redirect("_ZN2at16getStepCallbacksE", callbacks, torch_callbacks)},
            std::nullopt}};
@@ -148,6 +149,7 @@ void note_observations(Settings& settings) {
 
 void resume_after_fork(Settings settings) {
   note_observations(settings);
+  batches::reset();
   begin_session(std::move(settings));
 }
 
@@ -156,7 +158,8 @@ void start(Settings settings) {
   note_observations(settings);
   Light::reset();
   values::checks = settings.values;
-  prepare_readings(settings);
+  values::Coverage::reset();
+  batches::reset();
   begin_session(std::move(settings));
   register_callback();
 }
@@ -172,7 +175,7 @@ void follow_light() {
 }
 
 void stop(std::optional<int> exit_status) {
-  if (recording()) values::tell_arrived_readings();
+  values::finish();
   exit_status ? end_session_for_exit(*exit_status) : end_session();
   if (callback_handle) at::removeCallback(*std::exchange(callback_handle, std::nullopt));
   remove_patches();

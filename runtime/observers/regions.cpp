@@ -6,6 +6,7 @@
 #include "runtime/observers/node_origins.h"
 #include "runtime/observers/observers.h"
 #include "runtime/observers/writes.h"
+#include "runtime/values/values.h"
 
 namespace gradblame::runtime {
 namespace {
@@ -25,13 +26,9 @@ struct OpenRegion {
 
 thread_local OpenRegion open_region;
 
-uint32_t version_of(const c10::TensorImpl* tensor) {
-  return tensor != nullptr && compat::counter_of(tensor) ? compat::counter_of(tensor)->version_.load() : 0;
-}
-
 void note_writes(Session& session, const Region& region, Tensors arguments) {
   for (size_t slot = 0; slot < arguments.size(); ++slot) {
-    if (version_of(arguments[slot]) == open_region.versions[slot]) continue;
+    if (compat::version_of(arguments[slot]) == open_region.versions[slot]) continue;
     const Operand written = session.table<Identities>().describe(arguments[slot]);
     const auto writer = std::ranges::find_if(region.ops, [&](const Event& op) {
       return !op.inputs.empty() && op.inputs[0].id == slot && op.inputs[0].has(Operand::kWritten);
@@ -76,6 +73,7 @@ void emit_ops(Session& session, const Region& region, Tensors arguments) {
 }  // namespace
 
 RegionCall begin_region(uint64_t graph, Tensors arguments) {
+  values::before_compiled_code();
   ThreadState& thread = this_thread();
   if (Light::skips_ops() || !at_top_level() || thread.recompute_depth > 0 ||
       (in_backward() && !c10::GradMode::is_enabled()))
@@ -94,7 +92,7 @@ RegionCall begin_region(uint64_t graph, Tensors arguments) {
     session.table<NodeOrigins>().start_thread();
     open_region.region = &region->second;
     open_region.versions.clear();
-    for (const c10::TensorImpl* argument : arguments) open_region.versions.push_back(version_of(argument));
+    for (const c10::TensorImpl* argument : arguments) open_region.versions.push_back(compat::version_of(argument));
     // As inside an op, where only collectives are seen.
     thread.op_record = &open_region;
     thread.op_info = nullptr;

@@ -60,6 +60,9 @@ inline c10::TensorImpl* gradient_of(const c10::TensorImpl* tensor) {
 
 // Null for inference tensors.
 inline const auto& counter_of(const c10::TensorImpl* tensor) { return tensor->version_counter_.version_counter_; }
+inline uint32_t version_of(const c10::TensorImpl* tensor) {
+  return tensor != nullptr && counter_of(tensor) ? counter_of(tensor)->version_.load() : 0;
+}
 using WeakCounter = c10::weak_intrusive_ptr<c10::VariableVersion::VersionCounter>;
 
 inline c10::StorageImpl* storage_of(const c10::TensorImpl* tensor) { return tensor->storage_.unsafeGetStorageImpl(); }

@@ -75,9 +75,12 @@ PythonStacks::KnownFrame& PythonStacks::known_frame(Session& session, const RawF
   frame.file = session.intern(path);
   frame.function = session.intern(function);
   StackTraits traits;
+  bool is_left_out = false;
   if (const auto in_torch = below(session, "torch_folder", path)) {
     traits.switches_grad_mode = *in_torch == "autograd/grad_mode.py";
     traits.leaves_block = traits.switches_grad_mode && function.ends_with("__exit__");
+    // Under set_default_device() every op is called from here, which would hide who did call it.
+    is_left_out = *in_torch == "utils/_device.py";
     traits.replicates = *in_torch == "nn/parallel/replicate.py";
     traits.in_optimizer = in_torch->starts_with("optim/") && !in_torch->ends_with("swa_utils.py");
   } else if (!engine_folder_.empty() && path.starts_with(engine_folder_)) {
@@ -91,7 +94,7 @@ PythonStacks::KnownFrame& PythonStacks::known_frame(Session& session, const RawF
   // `train(model)` also has a module for its first argument, but does not run inside it.
   PyObject* first = first_parameter_of(raw.code);
   return known = {session.table<Stacks>().intern(session, frame, traits),
-                  first != nullptr && (utf8_of(first) == "self" || function.ends_with("forward")), ran_op};
+                  first != nullptr && (utf8_of(first) == "self" || function.ends_with("forward")), ran_op, is_left_out};
 }
 
 StackId PythonStacks::intern(Session& session, std::span<const RawFrame> frames, bool ran_op) {
@@ -106,7 +109,7 @@ StackId PythonStacks::intern(Session& session, std::span<const RawFrame> frames,
   for (const RawFrame& frame : frames.subspan(shared)) {
     const KnownFrame known = known_frame(session, frame, ran_op);
     const auto module = known.is_method ? modules_.find(frame.first) : modules_.end();
-    stack = stacks.extend(session, stack, known.id, module != modules_.end() ? module->second : 0);
+    if (!known.is_left_out) stack = stacks.extend(session, stack, known.id, module != modules_.end() ? module->second : 0);
     last_.emplace_back(frame, stack);
   }
   return stack;

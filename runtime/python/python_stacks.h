@@ -42,7 +42,7 @@ class PythonStacks {
  private:
   struct KnownFrame {
     trace::FrameId id = 0;
-    bool is_method = false, is_quoted = false, is_outlined = false;
+    bool is_method = false, is_quoted = false, is_left_out = false, is_outlined = false;
   };
 
   struct KnownCode {

@@ -7,18 +7,19 @@
 #include <vector>
 
 #include "runtime/core/session.h"
-#include "runtime/core/symbol_patch.h"
 #include "runtime/observers/torch_compat.h"
 
 namespace gradblame::runtime {
 
 struct DeviceResults {
-  std::vector<double> numbers{};  // Empty if the device's work failed.
+  std::vector<double> numbers{};
   std::atomic<bool> have_arrived{false};
 };
 
 class Reading {
  public:
+  static constexpr double kUnknown = -1;
+
   Reading() = default;  // Of a tensor that was not read.
   Reading(double number, uint16_t format) : number_(number), format_(format) {}
   Reading(std::shared_ptr<const DeviceResults> results, size_t index, uint16_t format)
@@ -26,9 +27,7 @@ class Reading {
 
   bool is_ready() const { return !results_ || results_->have_arrived; }
   bool is_known() const { return number() != kUnknown; }
-  double number() const {
-    return !results_ ? number_ : index_ < results_->numbers.size() ? results_->numbers[index_] : kUnknown;
-  }
+  double number() const { return !results_ ? number_ : is_ready() ? results_->numbers[index_] : kUnknown; }
   uint16_t format() const { return format_; }  // Operand::kHalf, kBFloat or 0.
 
   // Of a magnitude, as Operand's flags: 0 for the usual class.
@@ -38,28 +37,31 @@ class Reading {
   bool may_be_unusual() const { return !is_ready() || is_zero() || is_non_finite(); }
 
  private:
-  static constexpr double kUnknown = -1;
-
   double number_ = kUnknown;
   std::shared_ptr<const DeviceResults> results_;
   size_t index_ = 0;
   uint16_t format_ = 0;
 };
 
+// What a reading is worth on a device, where it has a price.
+struct Request {
+  bool is_needed = true;    // Else it is given up where it would take a launch of its own.
+  bool is_lasting = false;  // The program keeps the tensor anyway, so holding it costs no memory.
+};
+inline constexpr Request kOfWeight{.is_needed = true, .is_lasting = true};
+
 // The dense tensor that holds a tensor's numbers: itself, a sparse one's values or a DTensor's shard. Null if there is
 // none that can be read.
 const c10::TensorImpl* numbers_of(const c10::TensorImpl* tensor);
 
+// Its name, if the tensor has values on a kind of device that is not read; else empty.
+std::string unread_device_of(const c10::TensorImpl* tensor);
+
 // These take what numbers_of() gave.
-bool is_read_later(const c10::TensorImpl* numbers);
-Reading read_magnitude(const c10::TensorImpl* numbers);  // The largest; NaN if any is.
+Reading read_magnitude(const c10::TensorImpl* numbers, Request request = {});  // The largest; NaN if any is.
 Reading read_digest(const c10::TensorImpl* numbers);
 
-// Starts the copy of a device's results to the host, and takes in those of earlier copies that have ended.
-void exchange_with_devices();
-bool has_many_unsent_readings();
-
-void prepare_readings(const Settings& settings);
-std::vector<SymbolPatch> capture_patches();
+uint16_t format_flag(c10::ScalarType type);
+double shortened_digest(uint64_t sum, size_t width);
 
 }  // namespace gradblame::runtime

@@ -1,11 +1,18 @@
 // Notes where values are NaN, Inf or all zero. These take the session's lock themselves, and read outside it.
 #pragma once
 
+#include <torch/csrc/autograd/anomaly_mode.h>
+
 #include <bit>
 #include <span>
 #include <unordered_map>
+#include <unordered_set>
 
+#include "runtime/core/symbol_patch.h"
 #include "runtime/observers/thread_state.h"
+#include "runtime/values/batches.h"
+#include "runtime/values/coverage.h"
+#include "runtime/values/layout.h"
 #include "runtime/values/pending.h"
 
 namespace gradblame::runtime::values {
@@ -25,12 +32,15 @@ class Doubts {
 
 inline bool are_checked() { return checks.load(std::memory_order_relaxed) != ValueChecks::Off; }
 
-inline bool may_check_ops() { return checks.load(std::memory_order_relaxed) >= ValueChecks::OpsOnHost; }
+inline bool may_check_ops() { return checks.load(std::memory_order_relaxed) >= ValueChecks::LikelyOps; }
 
-inline bool checks_ops_on(const c10::TensorImpl* numbers) {
-  return numbers != nullptr && may_check_ops() &&
-         (checks.load(std::memory_order_relaxed) == ValueChecks::Ops || !is_read_later(numbers));
+// Whether only some of a device's ops are read at present. The host's all are.
+inline bool is_selective() {
+  return checks.load(std::memory_order_relaxed) == ValueChecks::LikelyOps && !Coverage::is_full() &&
+         !torch::autograd::AnomalyMode::is_enabled();
 }
+
+inline bool leaves_ops_unread() { return batches::are_used() && is_selective(); }
 
 // 1, 2, 3, 4, 6, 8, 12, 16, 24, ...
 inline bool is_sample(uint64_t count) { return count != 0 && count >> std::countr_zero(count) <= 3; }
@@ -42,6 +52,11 @@ struct OpenOp {
   Readings early;                     // By input, if they were read before the op.
   std::vector<bool> odd_numbers;      // By input: a plain Inf or NaN, which is part of the op and not its data.
   bool has_indices = false;
+  bool is_tame = false, reads_host = false;
+  bool takes_only_data = false;  // Beside weights: nothing that has a graph.
+  int range = 0;                 // The widest of its inputs' types.
+  bool is_needed = true;  // Else it is read only because that is cheap.
+  uint32_t unread = 0;    // flag::kUnreadInputs and flag::kUnreadResult.
 };
 
 struct OpenNode {
@@ -49,6 +64,18 @@ struct OpenNode {
   Readings inputs{};
   const void* memory = nullptr;  // Of its first input, which a view or a sum hands on as it is.
   int64_t numbers = 0;
+  Ordinal op = 0;  // Known only where a device's ops are read selectively.
+  bool is_read = true, are_inputs_read = true;
+};
+
+// From a node whose result for it is not read, to the next node.
+using UnreadEdges = std::vector<std::pair<const void*, const void*>>;
+
+// A node's result that goes to a leaf, so that a large one is not read a second time when it arrives.
+struct HandedOn {
+  const c10::TensorImpl* tensor = nullptr;
+  uint32_t version = 0;
+  Reading reading{};
 };
 
 // On one thread.
@@ -56,6 +83,11 @@ struct InProgress {
   OpenOp op;
   std::vector<OpenNode> nodes;
   OpenNode ended_node;
+  int unread_ops_in_a_row = 0;
+  uint64_t backward = 0;  // The one that the next three are of.
+  std::unordered_map<const void*, HandedOn> to_leaves;  // By the leaf's node.
+  UnreadEdges unread_edges;                    // Since the last reading in backward.
+  std::unordered_set<const void*> inner_nodes;  // Their inputs come from another node of the same op.
 };
 
 inline InProgress& in_progress() {
@@ -65,17 +97,33 @@ inline InProgress& in_progress() {
 }
 
 // forward.cpp. The op is the thread's current one.
-void begin_op(ThreadState& thread);
+void begin_op(ThreadState& thread, const at::RecordFunction& record, Tameness tameness);
+uint32_t choose_readings(const ThreadState& thread, const at::RecordFunction& record, Tameness tameness);  // Gives OpenOp::unread.
 void end_op(ThreadState& thread, const at::RecordFunction& record, Ordinal op);
 
 // gradients.cpp
 void begin_backward(std::span<c10::TensorImpl* const> losses, Ordinal call);
 void begin_node(const compat::Node& node, const at::RecordFunction& record);
 void end_node();
-void note_arrival(const compat::Node& node, const at::RecordFunction& record, Operand parameter, Ordinal arrival);
 Ordinal last_op_to_spoil_a_gradient(Session& session);  // Under the lock; 0 if none did in this backward.
 std::vector<SymbolPatch> gradient_patches();
 
-void tell_arrived_readings();
+// arrivals.cpp
+void note_arrival(const compat::Node& node, const at::RecordFunction& record, Operand parameter, Ordinal event);
+void look_for_placeholders(std::span<c10::TensorImpl* const> held);  // After a step.
+
+// weights.cpp. For a doubt that came from a device after the last step.
+void read_doubted_weights();
+
+// exchange.cpp.
+void exchange();  // Sends what is held, and tells what has arrived.
+void exchange_if_full();
+void take_in();
+void before_op(const c10::FunctionSchema& schema, const at::RecordFunction& record);
+void after_op();
+void before_unseen_writes(const at::RecordFunction& record);  // A custom kernel may write to any of its inputs.
+void before_compiled_code();  // Its CUDA graphs are recorded anew if other tensors are alive than the last time.
+void end_backward(bool has_failed);
+void finish();  // Waits a bounded time for what is still on its way.
 
 }  // namespace gradblame::runtime::values

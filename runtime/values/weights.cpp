@@ -8,29 +8,48 @@
 namespace gradblame::runtime {
 namespace {
 
+// On a device a doubt comes steps late, or after the program has ended. So the first numbers of some weights are read
+// after every step, which nearly always catches the one that spoils them.
+constexpr size_t kMostGlancedAt = 32;
+
 struct Weights {
   struct Known {
     double first_digest = -1;
     uint16_t classes = 0;
     bool has_moved = false;
   };
+  struct Unread {
+    batches::WeakNumbers numbers;
+    Operand parameter;
+    uint32_t optimizer;
+    uint32_t steps = 0;  // With a gradient, since it was last read whole.
+    Ordinal last_step = 0;
+  };
   ska::flat_hash_map<trace::TensorId, Known> by_parameter;
+  std::unordered_map<trace::TensorId, Unread> unread;  // On a device.
   ska::flat_hash_map<uint32_t, uint64_t> steps;  // By optimizer.
 };
 
+enum class Extent : uint8_t { Nothing, FirstNumbers, Whole };
+
 struct WantedWeight {
-  const c10::TensorImpl* tensor;
+  const c10::TensorImpl* tensor;  // Only until it is read.
   Operand parameter;
-  bool wants_magnitude, wants_digest;
+  Extent extent;
+  bool wants_digest;
+  uint32_t unread_steps = 0;
 };
 
 // `step` is 0 before the first.
-void tell_weight(Session& session, Operand parameter, Ordinal step, const Reading& magnitude, const Reading& digest) {
-  Weights::Known& known = session.table<Weights>().by_parameter[parameter.id];
-  Event event{.kind = Kind::WeightValues, .value = session.back_to(step), .inputs = {parameter}};
-  const uint16_t classes = magnitude.is_known() ? magnitude.classes() & ~Operand::kHuge : known.classes;
+void tell_weight(Session& session, const WantedWeight& weight, Ordinal step, const Reading& magnitude,
+                 const Reading& digest) {
+  Weights::Known& known = session.table<Weights>().by_parameter[weight.parameter.id];
+  Event event{.kind = Kind::WeightValues, .value = session.back_to(step), .inputs = {weight.parameter}};
+  const bool is_telling = weight.extent == Extent::Whole ? magnitude.is_known() : magnitude.is_non_finite();
+  const uint16_t classes = is_telling ? magnitude.classes() & ~Operand::kHuge : known.classes;
   const bool has_changed = std::exchange(known.classes, classes) != classes;
   event.inputs[0].flags |= classes | digest.format() | magnitude.format();
+  if (magnitude.is_non_finite()) event.subject = weight.unread_steps;
   if (step == 0 && digest.is_known()) {
     known.first_digest = digest.number();
     event.other = static_cast<uint64_t>(digest.number()) + 1;
@@ -42,24 +61,45 @@ void tell_weight(Session& session, Operand parameter, Ordinal step, const Readin
   if (has_changed || event.other != 0 || event.flags != 0) session.emit(event);
 }
 
-void read_weights(const std::vector<WantedWeight>& wanted, Ordinal step) {
+void read_weights(std::vector<WantedWeight> wanted, Ordinal step) {
   if (wanted.empty()) return;
   Readings readings;
-  std::vector<Operand> parameters;
   for (const WantedWeight& each : wanted) {
     const c10::TensorImpl* numbers = numbers_of(each.tensor);
-    parameters.push_back(each.parameter);
-    readings.push_back(each.wants_magnitude ? read_magnitude(numbers) : Reading());
+    readings.push_back(each.extent == Extent::Whole                         ? read_magnitude(numbers, kOfWeight)
+                       : each.extent == Extent::FirstNumbers ? batches::ask_first_numbers(numbers)
+                                                                            : Reading());
     readings.push_back(each.wants_digest ? read_digest(numbers) : Reading());
+    values::exchange_if_full();
   }
   with_session([&](Session& session) {
     session.table<PendingReadings>().when_ready(
-        session, std::move(readings), [step, parameters](Session& later, const Readings& read) {
-          for (size_t index = 0; index < parameters.size(); ++index)
-            tell_weight(later, parameters[index], step, read[2 * index], read[2 * index + 1]);
+        session, std::move(readings), [step, wanted = std::move(wanted)](Session& later, const Readings& read) {
+          for (size_t index = 0; index < wanted.size(); ++index)
+            tell_weight(later, wanted[index], step, read[2 * index], read[2 * index + 1]);
         });
   });
-  values::tell_arrived_readings();
+  values::exchange();
+}
+
+// The numbers of those that are read late, and null for the rest. A DTensor's shard is found outside the lock.
+std::vector<const c10::TensorImpl*> on_device(Tensors held) {
+  std::vector<const c10::TensorImpl*> found(held.size());
+  for (size_t index = 0; index < held.size() && batches::are_used(); ++index) {
+    const c10::TensorImpl* numbers = is_on_device(held[index]) ? numbers_of(held[index]) : nullptr;
+    if (numbers != nullptr && numbers->numel_ > 0) found[index] = numbers;
+  }
+  return found;
+}
+
+// Gives the number of its steps before this one after which it was not read.
+uint32_t count_unread_step(Weights& weights, const WantedWeight& weight, const c10::TensorImpl* numbers,
+                           uint32_t optimizer, Ordinal step) {
+  const auto known = weights.unread.find(weight.parameter.id);
+  const uint32_t before = known != weights.unread.end() ? known->second.steps : 0;
+  weights.unread.insert_or_assign(weight.parameter.id, Weights::Unread{batches::weak_numbers(numbers), weight.parameter, optimizer,
+                                                      weight.extent == Extent::Whole ? 0 : before + 1, step});
+  return before;
 }
 
 }  // namespace
@@ -71,32 +111,67 @@ void read_first_weights(Tensors held) {
     for (c10::TensorImpl* tensor : held) {
       const Operand parameter = identify_lasting(session, tensor);
       if (session.table<Weights>().by_parameter.emplace(parameter.id, Weights::Known{}).second)
-        wanted.push_back({tensor, parameter, true, true});
+        wanted.push_back({tensor, parameter, Extent::Whole, true});
     }
   });
-  read_weights(wanted, 0);
+  read_weights(std::move(wanted), 0);
 }
 
 void read_stepped_weights(uint32_t optimizer, Ordinal step, Tensors held) {
   if (!values::are_checked() || step == 0) return;
+  values::take_in();
+  const std::vector<const c10::TensorImpl*> late = on_device(held);
+  const auto trained = static_cast<size_t>(std::ranges::count_if(held, compat::gradient_of));
   std::vector<WantedWeight> wanted;
+  bool reads_all = false;
   with_session([&](Session& session) {
     auto& weights = session.table<Weights>();
     const bool is_sample = values::is_sample(++weights.steps[optimizer]);
-    const bool is_in_doubt = session.table<values::Doubts>().take(optimizer);
-    for (c10::TensorImpl* tensor : held) {
-      const c10::TensorImpl* gradient = compat::gradient_of(tensor);
+    reads_all = session.table<values::Doubts>().take(optimizer) || is_sample;
+    for (size_t index = 0, count = 0; index < held.size(); ++index) {
+      const c10::TensorImpl* gradient = compat::gradient_of(held[index]);
       if (gradient == nullptr) continue;
-      const Operand parameter = identify_lasting(session, tensor);
-      const auto known = weights.by_parameter.find(parameter.id);
+      // The step is odd, so that it meets both weights and biases.
+      const bool is_glanced_at = late[index] != nullptr && count++ % ((trained / kMostGlancedAt) | 1) == 0;
+      const Extent extent = reads_all ? Extent::Whole : is_glanced_at ? Extent::FirstNumbers : Extent::Nothing;
+      WantedWeight weight{held[index], identify_lasting(session, held[index]), extent, false};
+      const auto known = weights.by_parameter.find(weight.parameter.id);
       // A step on a sparse gradient costs far less than a pass over its table.
-      const bool wants_digest = known != weights.by_parameter.end() && !known->second.has_moved &&
-                                (is_sample || !gradient->key_set_.has_all(c10::sparse_ks));
-      if (is_sample || is_in_doubt || wants_digest)
-        wanted.push_back({tensor, parameter, is_sample || is_in_doubt, wants_digest});
+      weight.wants_digest = known != weights.by_parameter.end() && !known->second.has_moved && (is_sample || !gradient->key_set_.has_all(c10::sparse_ks));
+      if (late[index] != nullptr) weight.unread_steps = count_unread_step(weights, weight, late[index], optimizer, step);
+      if (extent != Extent::Nothing || weight.wants_digest) wanted.push_back(weight);
     }
   });
-  read_weights(wanted, step);
+  if (reads_all) values::look_for_placeholders(held);
+  read_weights(std::move(wanted), step);
+}
+
+void values::read_doubted_weights() {
+  std::vector<Weights::Unread> doubted;
+  with_session([&](Session& session) {
+    auto& weights = session.table<Weights>();
+    std::unordered_set<uint32_t> optimizers;
+    for (const auto& [optimizer, steps] : weights.steps) {
+      if (session.table<Doubts>().take(optimizer)) optimizers.insert(optimizer);
+    }
+    for (const auto& [parameter, unread] : weights.unread) {
+      if (unread.steps > 0 && optimizers.contains(unread.optimizer)) doubted.push_back(unread);
+    }
+  });
+  for (const Weights::Unread& each : doubted) {
+    const Reading magnitude = batches::ask_magnitude(each.numbers);
+    with_session([&](Session& session) {
+      session.table<PendingReadings>().when_ready(session, {magnitude}, [each](Session& later, const Readings& read) {
+        if (read[0].is_known())
+          return tell_weight(later, {nullptr, each.parameter, Extent::Whole, false, each.steps - 1}, each.last_step, read[0], {});
+        later.emit({.kind = Kind::WeightValues,
+                    .flags = flag::kUnreadResult,
+                    .subject = each.steps - 1,
+                    .value = later.back_to(each.last_step),
+                    .inputs = {each.parameter}});
+      });
+    });
+  }
 }
 
 }  // namespace gradblame::runtime

@@ -1,5 +1,6 @@
 """Runs real programs under the real `gradblame`, as a user would."""
 
+import contextlib
 import functools
 import json
 import os
@@ -8,6 +9,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,10 +59,22 @@ def gradblame(*arguments, folder, env=None, stdin=""):
     return execute([GRADBLAME, *arguments], folder, env, stdin)
 
 
-def launcher(ranks, script="train.py", *arguments, cold=False):
+@contextlib.contextmanager
+def warm_server(env=None):
+    """Gives the address of a Python that has imported torch."""
+    with tempfile.TemporaryDirectory() as folder:
+        address = os.path.join(folder, "socket")
+        server = start([PYTHON, WARM_PYTHON, "--serve", address], folder, env)
+        assert server.stdout.readline() == "ready\n", server.stderr.read()
+        yield address
+        server.kill()
+        server.wait()
+
+
+def launcher(ranks, script="train.py", *arguments, cold=False, env=None):
     """Starts the ranks directly, which saves torchrun's own import of torch. Unless `cold`, they fork a warm Python."""
-    if not cold and os.environ.get(WARM_SOCKET):
-        script, arguments = WARM_PYTHON, (os.environ[WARM_SOCKET], script, *arguments)
+    if not cold and (address := (env or {}).get(WARM_SOCKET) or os.environ.get(WARM_SOCKET)):
+        script, arguments = WARM_PYTHON, (address, script, *arguments)
     if ranks == 1:
         return [PYTHON, script, *arguments]
     return [PYTHON, ROOT / "tests/e2e/launch.py", ranks, free_port(), script, *arguments]
@@ -108,7 +122,7 @@ def record(folder, source, *arguments, ranks=1, options=(), env=None, cold=False
     """Writes `source` to train.py and runs it under `gradblame run`."""
     source = textwrap.dedent(source)
     (folder / "train.py").write_text(source)
-    command = launcher(ranks, "train.py", *arguments, cold=cold)
+    command = launcher(ranks, "train.py", *arguments, cold=cold, env=env)
     return Recorded(folder, source, gradblame("run", *options, "--", *command, folder=folder, env=env))
 
 
@@ -133,8 +147,3 @@ def build_device_thread(folder):
     built = execute(["c++", "-std=c++20", "-shared", "-fPIC", source, *options, "-lc10", "-o", library], folder)
     assert built.returncode == 0, built.stderr
     return str(library)
-
-
-@functools.cache
-def gpu_count():
-    return int(execute([PYTHON, "-c", "import torch; print(torch.cuda.device_count())"], ROOT).stdout)

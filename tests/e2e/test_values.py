@@ -1,13 +1,10 @@
-"""The recorder's readings: every type and layout, sharded weights, and the path that a device takes."""
+"""The recorder's readings: every type and layout, and sharded weights. tests/gpu has those of a device."""
 
 import json
 
 import harness
 import pytest
 from harness import blamed_line, marked_lines, record
-
-DEFERRED = {"GRADBLAME_DEFER_VALUES": "1"}
-PATHS = pytest.mark.parametrize("env", [{}, DEFERRED], ids=["at-once", "deferred"])
 
 TYPES = """
 import os, sys, torch
@@ -30,21 +27,82 @@ for step in range(6):
 """
 
 
-@pytest.mark.parametrize("kind", ["float64", "float16", "bfloat16", "complex64", "sparse", "strided"])
-@PATHS
-def test_each_type_and_layout_is_read(tmp_path, kind, env):
-    run = record(tmp_path, TYPES, kind, options=["--values", "ops"], env=env)
+KINDS = ["float64", "float16", "bfloat16", "complex64", "sparse", "strided"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_type_and_layout_is_read(tmp_path, kind):
+    run = record(tmp_path, TYPES, kind)
     [finding] = run.problems()
     assert (finding["kind"], finding["step"]) == ("non-finite", 3), run.result.stderr
     assert blamed_line(finding["cause"]) in marked_lines(run.source, kind), run.result.stderr
 
 
-def test_a_device_has_only_its_gradients_checked_unless_asked(tmp_path):
-    run = record(tmp_path, TYPES, "float64", env=DEFERRED)
-    [finding] = run.problems()
-    assert (finding["kind"], finding["cause"]["kind"], finding["step"]) == ("non-finite", "unknown", 3)
-    assert finding["parameters"] == ["0"]
-    assert "--values ops" in finding["fixes"][0]
+PLACEHOLDER = """
+import sys, torch
+from torch import nn
+given, kept = sys.argv[1:]
+class IntoBuffer(torch.autograd.Function):
+    @staticmethod
+    def forward(context, inputs, weight):
+        context.save_for_backward(inputs, weight)
+        return inputs @ weight.t()
+    @staticmethod
+    def backward(context, gradient):
+        inputs, weight = context.saved_tensors
+        if kept != "nowhere":
+            buffer.add_(gradient.t() @ inputs)
+        return gradient @ weight, None if given == "none" else torch.full_like(weight, float(given))
+torch.manual_seed(0)
+first, last = nn.Linear(8, 8), nn.Linear(8, 1)
+buffer, master = torch.zeros(8, 8), nn.Parameter(first.weight.detach().clone())
+optimizer = torch.optim.SGD([master if kept == "master" else first.weight, first.bias, *last.parameters()], lr=0.01)
+for step in range(12):
+    optimizer.zero_grad()
+    last(IntoBuffer.apply(torch.randn(4, 8), first.weight) + first.bias).square().mean().backward()  # CAUSE
+    if kept == "master":
+        first.weight.grad, master.grad = None, buffer.clone()
+    elif kept == "copied":
+        first.weight.grad.copy_(buffer)
+    elif kept == "assigned":
+        first.weight.grad = buffer.clone()
+    buffer.zero_()
+    optimizer.step()
+    if kept == "master":
+        first.weight.data.copy_(master.data)
+"""
+# What autograd is given, and how the buffer gets to the optimizer.
+BYPASSES = [("0", "assigned"), ("0", "copied"), ("nan", "assigned"), ("none", "assigned"), ("0", "master"), ("nan", "master")]
+
+
+@pytest.mark.parametrize(("given", "kept"), BYPASSES)
+def test_a_gradient_that_goes_into_a_buffer_is_not_judged_by_its_placeholder(tmp_path, given, kept):
+    record(tmp_path, PLACEHOLDER, given, kept).assert_healthy()
+
+
+@pytest.mark.parametrize(("given", "kind", "cause"), [("0", "zero-gradient", "flat-op"), ("nan", "non-finite", "backward-op")])
+def test_a_function_that_has_no_buffer_is_blamed(tmp_path, given, kind, cause):
+    record(tmp_path, PLACEHOLDER, given, "nowhere").assert_blames(kind, cause)
+
+
+ON_LAZY_DEVICE = """
+import torch, torch._lazy.ts_backend
+torch._lazy.ts_backend.init()
+model = torch.nn.Linear(4, 4).to("lazy")
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+for step in range(3):
+    optimizer.zero_grad()
+    model(torch.ones(2, 4).to("lazy")).sum().backward()
+    optimizer.step()
+"""
+
+
+def test_a_device_that_is_not_read_is_not_judged(tmp_path):
+    run = record(tmp_path, ON_LAZY_DEVICE)
+    run.assert_healthy(not_judged=["unobserved"])
+    assert "`lazy` device" in " ".join(run.result.stderr.split())
+    assert "NaN and Inf" not in run.report()["checked"]
+    record(tmp_path, ON_LAZY_DEVICE, options=["--values", "off"]).assert_healthy()
 
 
 SHARDED = """
@@ -111,9 +169,8 @@ print(json.dumps([[hashlib.sha256(each.detach().numpy().tobytes()).hexdigest(), 
 """
 
 
-@PATHS
-def test_results_are_bit_identical(tmp_path, env):
-    run = record(tmp_path, EXACT, options=["--values", "ops"], env=env)
+def test_results_are_bit_identical(tmp_path):
+    run = record(tmp_path, EXACT)
     run.assert_healthy()
     plain = harness.execute(harness.launcher(1), tmp_path)
     assert json.loads(run.result.stdout) == json.loads(plain.stdout)

@@ -38,8 +38,8 @@ def release(version):
     return tuple(map(int, version.split(".")))
 
 
-def variations():
-    for path in sorted(FOLDER.glob("*.txt")):
+def variations(paths=None):
+    for path in paths or sorted(FOLDER.glob("*.txt")):
         parts = re.split(r"^=== (\w+)\n", path.read_text(), flags=re.MULTILINE)[1:]
         for name, source in zip(parts[::2], parts[1::2]):
             for wrapper in words(source, "under") or ["plain"]:
@@ -66,16 +66,16 @@ def assert_finds(recorded, kind, cause, *parameters):
         assert blamed_line(finding["victim"]) in victims, recorded.result.stderr
 
 
-@pytest.mark.recorded
-@pytest.mark.parametrize(("source", "wrapper"), list(variations()))
-def test_variation(tmp_path, source, wrapper):
+def skip_if_unfit(source, runs_program):
     if any(torch_release() > release(last) for last in words(source, "until")):
         pytest.skip("this torch does not have the bug")
-    if recordings.current.runs_program and any(torch_release() < release(each) for each in words(source, "since")):
+    if runs_program and any(torch_release() < release(each) for each in words(source, "since")):
         pytest.skip("this torch is too old to run it")
-    if recordings.current.runs_program and any(python_release() < release(each) for each in words(source, "python")):
+    if runs_program and any(python_release() < release(each) for each in words(source, "python")):
         pytest.skip("this Python is too old to record it")
-    recorded = recordings.replay(tmp_path, program_of(source), wrapper, **settings_of(source))
+
+
+def assert_as_marked(recorded, source):
     if expected := words(source, "finds"):
         assert_finds(recorded, *expected)
     else:
@@ -87,6 +87,13 @@ def test_variation(tmp_path, source, wrapper):
     printed = " ".join(recorded.result.stderr.split())
     assert [text for text in header(source, "says") if text not in printed] == [], recorded.result.stderr
     assert [text for text in header(source, "omits") if text in printed] == [], recorded.result.stderr
+
+
+@pytest.mark.recorded
+@pytest.mark.parametrize(("source", "wrapper"), list(variations()))
+def test_variation(tmp_path, source, wrapper):
+    skip_if_unfit(source, recordings.current.runs_program)
+    assert_as_marked(recordings.replay(tmp_path, program_of(source), wrapper, **settings_of(source)), source)
 
 
 def has_edit(variation):

@@ -3,21 +3,19 @@
 import shutil
 
 import pytest
-from cpp_project import default_project, layers, succeed
-from harness import PYTHON, ROOT, execute, gradblame
+from cpp_project import default_project, layers
+from harness import execute, gradblame
 
 
 @pytest.fixture(scope="module")
-def gpus():
-    if not shutil.which("nvidia-smi"):
-        pytest.skip("there is no GPU")
-    return int(succeed([PYTHON, "-c", "import torch; print(torch.cuda.device_count())"], ROOT).stdout)
+def gpus(cuda):
+    if not cuda.is_real:
+        pytest.skip("the stand-in cannot run a program that nvcc built")
+    return cuda.gpus
 
 
 @pytest.fixture(scope="module")
 def project(gpus, tmp_path_factory):
-    if gpus == 0:
-        pytest.skip("torch sees no GPU")
     if not (shutil.which("cmake") and shutil.which("nvcc")):
         pytest.skip("needs CMake and the CUDA Toolkit")
     return default_project(tmp_path_factory).require("nccl_on_gpu", "the CUDA Toolkit and NCCL")

@@ -3,23 +3,21 @@
 import shutil
 
 import pytest
-from harness import ROOT, blamed_line, free_port, gpu_count, record
+from harness import ROOT, blamed_line, free_port
 from test_samples import SAMPLES
 
 ON_CUDA = ["gan_detach", "pooler_dropped", "teacher_not_frozen", "frozen_network_wrapped"]
 
 
 @pytest.mark.parametrize("name", ON_CUDA)
-def test_sample_is_diagnosed_and_its_fix_is_healthy(tmp_path, name):
-    if gpu_count() == 0:
-        pytest.skip("torch sees no GPU")
+def test_sample_is_diagnosed_and_its_fix_is_healthy(cuda, tmp_path, name):
     _, kind, cause, text = SAMPLES[name]
     shutil.copy(ROOT / "samples/ranks.py", tmp_path)
     source = (ROOT / "samples" / f"{name}.py").read_text()
 
     def run(*arguments):
         alone = {"RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-        return record(tmp_path, source, "--cuda", *arguments, ranks=min(gpu_count(), 2), env=alone, cold=True)
+        return cuda.record(tmp_path, source, "--cuda", *arguments, ranks=min(cuda.gpus, 2), env=alone)
 
     (finding,) = run().problems()
     assert (finding["kind"], finding["cause"]["kind"]) == (kind, cause)

@@ -6,6 +6,7 @@
 #include "analyzer/graph/origins.h"
 #include "analyzer/graph/regions.h"
 #include "analyzer/lore/numerics.h"
+#include "analyzer/lore/ops.h"
 #include "analyzer/model/terms.h"
 #include "analyzer/text/wording.h"
 
@@ -27,8 +28,10 @@ class OnsetExplainer {
     finding_.step = onset.step;
     if (onset.harm == Onset::Harm::Stuck && process_.scaler_updates > 0) {
       explain_backward(static_cast<uint32_t>(process_.with_ops_like(onset.backward)));  // The weights are still good.
+      if (finding_.cause.kind == CauseKind::Unknown) explain_recurrence(onset.backward);
     } else if (onset.backward != kNone) {
       explain_backward(onset.backward);
+      if (finding_.cause.kind == CauseKind::Unknown && onset.spoiler == nullptr) explain_recurrence(onset.backward);
     } else if (onset.spoiler != nullptr) {
       explain_step(*onset.spoiler, onset.spoiled);
     } else {
@@ -65,7 +68,52 @@ class OnsetExplainer {
     if (origin && (origins.classes().has_any() || origins.graph().node(origin->node).is_compiled()) &&
         (origin->node != loss || origin->type != Type::Outside))
       return explain_origin(origins, *origin);
-    blame(CauseKind::Unknown, "It is so when it reaches this backward", backward.stack, {check_ops_advice(process_)});
+    blame_without_line("It is so when it reaches this backward", backward.stack);
+  }
+
+  // While the weights stay good, the same NaN comes again, and the recorder then reads a device's backward in full.
+  void explain_recurrence(uint32_t first) {
+    const auto later = std::span(process_.backwards).subspan(first);
+    const auto full = std::ranges::find_if(later, [](const Backward& each) { return each.has_all_values(); });
+    if (full == later.begin() || full == later.end() || !std::all_of(later.begin(), full + 1, std::mem_fn(&Backward::is_non_finite)))
+      return;
+    const Finding without_line = std::exchange(finding_, {.kind = FindingKind::NonFinite});
+    explain_backward(first + static_cast<uint32_t>(full - later.begin()));
+    // With an optimizer that is not seen, it may be the weights after all.
+    const bool is_op = finding_.cause.kind == CauseKind::ForwardOp || finding_.cause.kind == CauseKind::BackwardOp;
+    if (!is_op) finding_ = without_line;
+    finding_.step = without_line.step;
+  }
+
+  void blame_without_line(std::string label, StackId stack) {
+    blame(CauseKind::Unknown, std::move(label), stack, {check_ops_advice(process_)});
+    finding_.rerun_option = kCheckOps;
+  }
+
+  // The innermost that all these ops ran in; 0 if there is none.
+  ModuleId module_around(const ValueGraph& graph, std::span<const NodeId> nodes) const {
+    const auto runs_in = [&](NodeId node, ModuleId module) {
+      return std::ranges::count(process_.code.calls(graph.node(node).stack), module, &Call::module) > 0;
+    };
+    for (const Call& call : process_.code.calls(graph.node(nodes.back()).stack)) {
+      if (call.module != 0 && std::ranges::all_of(nodes, [&](NodeId each) { return runs_in(each, call.module); }))
+        return call.module;
+    }
+    return 0;
+  }
+
+  void explain_unread(const NonFiniteOrigins& origins, const NonFiniteOrigin& origin) {
+    const ValueGraph& graph = origins.graph();
+    const ValueNode& op = graph.node(origin.node);
+    const std::vector<NodeId> stretch = origins.unread_before(origin.node);
+    const auto unread = std::ranges::find_if(stretch, [&](NodeId each) { return origins.classes().is_unread(each); });
+    const auto suspects = std::span(stretch).subspan(unread != stretch.end() ? unread - stretch.begin() : 0);
+    const ModuleId module = module_around(graph, suspects);
+    blame_without_line(fmt::format("It first shows at `{}`, after ops{} whose values were not read", op.name,
+                                   module != 0 ? fmt::format(" in `{}`", process_.module_label(module)) : ""),
+                       op.stack);
+    if (stretch.size() > 1 && !origins.classes().is_unread(stretch[0]) && !origins.classes().hands_on(stretch[0]))
+      tell(Role::Made, fmt::format("The result of `{}` was still finite", graph.node(stretch[0]).name), graph.node(stretch[0]).stack);
   }
 
   void explain_test(Ordinal tested) {
@@ -81,10 +129,18 @@ class OnsetExplainer {
     const std::string word = backward.failed() ? "NaN" : class_word(backward.turned.classes);
     finding_.message = fmt::format("a finite loss gave gradients that are {}", word);
     const NodeId node = origins.graph().node_at(backward.failed() ? backward.failed_op : backward.turned.op);
-    if (node == kNone) {
-      return blame(CauseKind::Unknown, "It happens in this backward", backward.stack, {check_ops_advice(process_)});
+    if (node == kNone && backward.non_finite != 0) {
+      return blame_without_line(fmt::format("It happens in this backward, and first shows in the gradient of `{}`",
+                                            name_of_parameter(process_.list(backward.non_finite)[0])),
+                                backward.stack);
     }
+    if (node == kNone) return blame_without_line("It happens in this backward", backward.stack);
     const ValueNode& op = origins.graph().node(node);
+    if (backward.turned.is_only_first_seen) {
+      return blame_without_line(
+          fmt::format("It first shows at the derivative of `{}`, after others whose values were not read", op.name),
+          op.stack);
+    }
     finding_.focus.cause = op.ordinal;
     finding_.focus.classes = backward.turned.classes;
     const NonFiniteOrigin* hidden = op.kind == Kind::Op ? origins.of_result(node) : nullptr;
@@ -134,6 +190,7 @@ class OnsetExplainer {
   void explain_function(const ValueGraph& graph, NodeId node, CauseKind kind, std::string_view pass) {
     const ValueNode& function = graph.node(node);
     if (function.is_compiled()) {
+      finding_.rerun_option = kEager;
       return blame(CauseKind::Unknown,
                    fmt::format("It first shows after the {} of this compiled region, whose values are not read", pass),
                    call_of_region(graph, node), {kRunEager});
@@ -165,6 +222,8 @@ class OnsetExplainer {
       case Type::Received:
         return blame(CauseKind::Unknown, fmt::format("The {} arrives here from another rank", word), op.stack,
                      {"record every rank, and report on their traces together"});
+      case Type::Unread:
+        return explain_unread(origins, origin);
       case Type::Uninitialised:
         blame(CauseKind::BadInput, "This memory is not initialised, and is read before all of it is written",
               origins.graph().node(origin.mask).stack, {"allocate it with zeros, or write every entry first"});
@@ -284,6 +343,15 @@ class OnsetExplainer {
     tell(Role::Made, "It is made here", parameter.declared_at);
   }
 
+  bool is_replayed(const Step& step) const {
+    const uint32_t last = process_.backward_before(step.ordinal);
+    bool has_replay = false;
+    process_.trace.visit(last != kNone ? process_.backwards[last].end : 1, step.ordinal, [&](Ordinal, const Event& event) {
+      has_replay = has_replay || (event.kind == Kind::Op && process_.trace.text(event.name) == ops::kGraphReplay);
+    });
+    return has_replay;
+  }
+
   void explain_step(const Step& step, const ParameterList& spoiled) {
     const Optimizer& optimizer = process_.optimizers.at(step.optimizer);
     const ParameterValues& values = process_.parameters[spoiled[0]].values;
@@ -292,6 +360,11 @@ class OnsetExplainer {
     finding_.parameters = process_.names(spoiled);
     finding_.message = "a step on finite gradients left weights that are not finite";
     finding_.focus = {};
+    if (is_replayed(step)) {
+      finding_.message = "weights became " + class_word(values.spoiled_classes) + " in a step whose backward was not seen";
+      return blame(CauseKind::Unknown, "It happens in the CUDA graph that is replayed for this step, whose values are not read",
+                   step.stack, {"for the line, run again without CUDA graphs"});
+    }
     if (last != kNone) {
       finding_.focus.backward = last;
       if (explain_change_of_gradients(process_.backwards[last].end, step.ordinal)) return;

@@ -29,19 +29,54 @@ uint32_t first_bad_before(const Process& process, const Step& step, ParameterId 
   return found;
 }
 
+const Step* step_at(const Process& process, Ordinal ordinal) {
+  const auto step = std::ranges::lower_bound(process.steps, ordinal, {}, &Step::ordinal);
+  return ordinal != 0 && step != process.steps.end() ? &*step : nullptr;
+}
+
+// A device's weight is read steps after a bad backward. Of `last` and the steps before it that went unread, this is the
+// first that applied one; null if none did.
+const Step* first_bad_step(const Process& process, ParameterId id, const Step& last) {
+  if (process.scaler_updates > 0) return nullptr;  // A scaler applies no bad gradient.
+  const Step* found = first_bad_before(process, last, id) != kNone ? &last : nullptr;
+  uint32_t unread = process.parameters[id].values.unread_steps;
+  for (const Step* step = &last; unread > 0 && step != process.steps.data();) {
+    if ((--step)->optimizer != last.optimizer) continue;
+    if (step->with_gradient != last.with_gradient && !has_parameter(process.list(step->with_gradient), id)) continue;
+    --unread;
+    if (first_bad_before(process, *step, id) != kNone) found = step;
+  }
+  return found;
+}
+
+const Step* spoiling_step(const Process& process, ParameterId id) {
+  const Step* seen = step_at(process, process.parameters[id].values.spoiled_by);
+  const Step* earlier = first_bad_step(process, id, *seen);
+  return earlier != nullptr ? earlier : seen;
+}
+
 std::optional<Onset> spoiled_weights(const Process& process) {
-  Ordinal first = UINT64_MAX;
-  for (const Parameter& parameter : process.parameters) {
-    if (parameter.values.spoiled_by != 0) first = std::min(first, parameter.values.spoiled_by);
-  }
-  const auto step = std::ranges::lower_bound(process.steps, first, {}, &Step::ordinal);
-  if (step == process.steps.end()) return std::nullopt;
-  Onset onset{.process = &process, .harm = Harm::Weights, .step = step->step, .spoiler = &*step};
+  ParameterList spoiled;
   for (ParameterId id = 0; id < process.parameters.size(); ++id) {
-    if (process.parameters[id].values.spoiled_by == first) onset.spoiled.push_back(id);
+    if (step_at(process, process.parameters[id].values.spoiled_by) != nullptr) spoiled.push_back(id);
   }
+  if (spoiled.empty()) return std::nullopt;
+  const auto found_at = [&](ParameterId id) { return process.parameters[id].values.spoiled_by; };
+  std::ranges::stable_sort(spoiled, {}, found_at);
   // Clipping spreads one bad gradient to all, so any of them may show the way.
   constexpr size_t kMostTried = 64;
+  const Step* step = spoiling_step(process, spoiled[0]);
+  for (size_t index = 1; index < spoiled.size(); index += spoiled.size() / kMostTried + 1)
+    step = std::min(step, spoiling_step(process, spoiled[index]));
+  Onset onset{.process = &process, .harm = Harm::Weights, .step = step->step, .spoiler = step};
+  const uint32_t last = process.backward_before(step->ordinal);
+  for (const ParameterId id : spoiled) {
+    const bool was_found_late = process.parameters[id].values.unread_steps > 0 && last != kNone &&
+                                has_parameter(process.list(process.backwards[last].non_finite), id);
+    if (found_at(id) == step->ordinal || was_found_late) onset.spoiled.push_back(id);
+  }
+  if (onset.spoiled.empty()) onset.spoiled = {spoiled[0]};
+  std::ranges::sort(onset.spoiled);
   for (size_t index = 0; index < onset.spoiled.size(); index += onset.spoiled.size() / kMostTried + 1)
     onset.backward = std::min(onset.backward, first_bad_before(process, *step, onset.spoiled[index]));
   return onset;
@@ -51,7 +86,7 @@ std::optional<Onset> applied_bad_loss(const Process& process) {
   for (uint32_t index = 0; index < process.backwards.size(); ++index) {
     const Backward& backward = process.backwards[index];
     if (backward.loss_classes == 0 || backward.non_finite != 0 || backward.reached == 0 || !backward.completed() ||
-        !backward.accumulates())
+        !backward.accumulates() || backward.values_told_by == 0)
       continue;
     const auto step = std::ranges::lower_bound(process.steps, backward.end, {}, &Step::ordinal);
     if (step != process.steps.end() && step->with_gradient != 0 &&
@@ -61,18 +96,23 @@ std::optional<Onset> applied_bad_loss(const Process& process) {
   return std::nullopt;
 }
 
-// The first of the bad backwards that end the run.
-uint32_t start_of_last_bad(const Process& process) {
-  auto first = static_cast<uint32_t>(process.backwards.size());
+size_t backwards_with_values(const Process& process) {
+  return process.backwards.size() - std::min<size_t>(process.values_lag, process.backwards.size());
+}
+
+// The first of the bad backwards that end the run, as far as its readings go.
+uint32_t start_of_last_bad(const Process& process, size_t end) {
+  auto first = static_cast<uint32_t>(end);
   while (first > 0 && process.backwards[first - 1].is_non_finite()) --first;
   return first;
 }
 
 std::optional<Onset> stuck(const Process& process) {
-  const uint32_t first = start_of_last_bad(process);
-  const size_t count = process.backwards.size() - first;
+  const size_t end = backwards_with_values(process);
+  const uint32_t first = start_of_last_bad(process, end);
+  const size_t count = end - first;
   if (count == 0) return std::nullopt;
-  const Backward &start = process.backwards[first], &last = process.backwards.back();
+  const Backward &start = process.backwards[first], &last = process.backwards[end - 1];
   const bool may_be_scale = process.scaler_updates > 0 && last.loss_classes == 0 &&
                             (last.turned.op == 0 || (last.turned.classes & Operand::kHalf) != 0);
   const ParameterList& reached = process.list(start.non_finite);
@@ -102,7 +142,8 @@ NodeId tested_value(const NonFiniteOrigins& origins, NodeId test) {
   for (size_t next = 0; next < std::min(open.size(), kMostLookedAt); ++next) {
     for (const ValueEdge& edge : origins.graph().inputs(open[next])) {
       const NonFiniteOrigin* origin = origins.of_result(edge.from);
-      if (origin != nullptr && origin->is_certain && origin->type != NonFiniteOrigin::Type::Constant) return edge.from;
+      const bool is_bad = origin != nullptr && (origin->is_certain || origins.classes().is_unread(edge.from));
+      if (is_bad && origin->type != NonFiniteOrigin::Type::Constant) return edge.from;
       if (!edge.floating() && edge.from != kNone) open.push_back(edge.from);
     }
   }
@@ -126,14 +167,23 @@ std::optional<Onset> stopped(const Process& process) {
   const NodeId value = is_test ? tested_value(origins, test) : kNone;
   if (value == kNone) return std::nullopt;
   Onset onset{&process, Harm::Stopped, process.step_count + 1};
-  const bool is_of_backward = origins.of_result(value)->type == NonFiniteOrigin::Type::Gradient ||
-                              origins.of_result(value)->type == NonFiniteOrigin::Type::Outside;
+  const NonFiniteOrigin::Type type = origins.of_result(value)->type;
+  const bool is_of_backward = type == NonFiniteOrigin::Type::Gradient || type == NonFiniteOrigin::Type::Outside ||
+                              type == NonFiniteOrigin::Type::Unread;
   if (is_of_backward && last != kNone && process.backwards[last].is_non_finite()) onset.backward = last;
   onset.tested = graph.node(value).ordinal;
   return onset;
 }
 
 }  // namespace
+
+const Step* unread_step_on_bad_gradients(const Process& process) {
+  for (ParameterId id = 0; id < process.parameters.size(); ++id) {
+    const Step* last = step_at(process, process.parameters[id].values.lost_after);
+    if (const Step* step = last != nullptr ? first_bad_step(process, id, *last) : nullptr) return step;
+  }
+  return nullptr;
+}
 
 std::optional<Onset> onset_of(const Process& process) {
   std::optional<Onset> onset = spoiled_weights(process);

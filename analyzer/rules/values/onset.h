@@ -24,4 +24,7 @@ struct Onset {
 
 std::optional<Onset> onset_of(const Process& process);
 
+// A step whose gradients a device showed to be bad only when the weights were gone. Null if there is none.
+const Step* unread_step_on_bad_gradients(const Process& process);
+
 }  // namespace gradblame

@@ -10,10 +10,11 @@ bool has_settled(const Process& process) {
     if (parameter.values.first_non_zero != kNone) latest = std::max(latest, parameter.values.first_non_zero);
   }
   if (process.backwards.empty()) return true;
-  if (process.steps.empty()) return process.backwards.size() > latest + kQuietSteps;
+  if (process.steps.empty()) return process.backwards.size() > latest + kQuietSteps + process.values_lag;
+  const Ordinal end = process.values_end();
   std::set<uint64_t> steps;
   for (const Step& step : process.steps) {
-    if (step.has_rate && step.ordinal > process.backwards[latest].begin) steps.insert(step.step);
+    if (step.has_rate && step.ordinal > process.backwards[latest].begin && step.ordinal <= end) steps.insert(step.step);
     if (steps.size() > kQuietSteps) return true;
   }
   return false;

@@ -1,0 +1,4 @@
+// NCCL's header asks for this one, which needs nvcc.
+#pragma once
+
+#include <cuda_runtime_api.h>
