@@ -23,6 +23,8 @@ STEPPER = Path(__file__).with_name("stepper.py")
 # Left to itself, malloc returns memory in one process and not in another, which moves a step by a tenth.
 SETTINGS = {"OMP_NUM_THREADS": "1", "MALLOC_TRIM_THRESHOLD_": str(1 << 32), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
 RECORDERS = {"gradblame": [], "values_off": ["--values", "off"], "light": ["--light"]}
+# The first steps are recorded or read in full, and are not timed.
+FULL_STEPS, FULL_STEPS_UNDER_LIGHT = 5, 33
 # A second plain run shows the noise.
 CLOSE_TO_PLAIN = (*RECORDERS, "plain")
 
@@ -84,7 +86,7 @@ def main() -> None:
                             plain,
                             observed,
                             options.seconds / (1 if tool in CLOSE_TO_PLAIN else 6),
-                            33 if tool == "light" else 3,
+                            FULL_STEPS_UNDER_LIGHT if tool == "light" else FULL_STEPS,
                         )
                     except ChildProcessError as error:
                         if tool in CLOSE_TO_PLAIN:

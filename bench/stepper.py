@@ -52,7 +52,7 @@ def timed_step():
 step = trainer(model, (lambda _: loss_of(forward_under_torchlens)) if tool == "torchlens" else loss_of)
 for _ in sys.stdin:
     # The other process has just had the caches, which a short step would feel.
-    if workload.startswith("gpt2-16"):
+    if workload.startswith("gpt2-16") or device == "cuda":
         timed_step()
     print(timed_step(), file=answers, flush=True)
 os._exit(0)

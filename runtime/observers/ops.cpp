@@ -189,7 +189,7 @@ void begin_op(Session& session, const c10::FunctionSchema& schema, const at::Rec
     note_writes_only(session, info, record, thread.op);
     return;
   }
-  session.table<NodeOrigins>().start_thread();
+  if (thread.functions.empty()) session.table<NodeOrigins>().start_thread();  // Else its node would be passed over.
   read_inputs(session, thread, info, record);
   thread.op_info = &info;
   thread.op_exceptions = std::uncaught_exceptions();

@@ -193,18 +193,17 @@ void reduce_larger(std::vector<HeldTensor*>& held) {
   }
 }
 
+// It runs on the stream that made or used each tensor. No use is recorded with the allocator, as the CUDA graphs of
+// torch.compile fail on a block that has one.
 void start_copy(OpenBatch& batch, SentBatch& sent) {
   // A replay writes to the tensors of its graph unobserved.
   if (batch.captures_before != cuda::captures_begun) return;
   const c10::StreamGuard on_its_stream(batch.stream);
-  const c10::impl::VirtualGuardImpl device(batch.stream.device_type());
   std::vector<HeldTensor*> held;
   for (HeldTensor& each : batch.held) {
     if (each.is_unchanged()) held.push_back(&each);
   }
   if (held.empty()) return;
-  // For a tensor that another stream allocated, the program ordered only its own use, and not this later one.
-  for (const HeldTensor* each : held) device.recordDataPtrOnStream(each->stretch.memory.data_ptr(), batch.stream);
   reduce_larger(held);
   // The widest first, so that each is aligned.
   std::ranges::stable_sort(held, std::greater(), [](const HeldTensor* each) { return each->stretch.width(); });

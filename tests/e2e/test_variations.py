@@ -86,7 +86,9 @@ def assert_as_marked(recorded, source):
         assert blamed_line(notes[0]["cause"]) in marked_lines(recorded.source, "NOTE"), recorded.result.stderr
     printed = " ".join(recorded.result.stderr.split())
     assert [text for text in header(source, "says") if text not in printed] == [], recorded.result.stderr
-    assert [text for text in header(source, "omits") if text in printed] == [], recorded.result.stderr
+    if omitted := header(source, "omits"):  # The program's own errors are printed too, and may say it.
+        report = " ".join(gradblame("report", folder=recorded.folder).stdout.split())
+        assert [text for text in omitted if text in report] == [], report
 
 
 @pytest.mark.recorded

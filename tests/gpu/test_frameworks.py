@@ -15,7 +15,7 @@ class Net(nn.Module):
         self.body, self.head, self.calls = nn.Linear(8, 64), nn.Linear(64, 1), 0
     def forward(self, rows):
         self.calls += 1
-        floor = -9 if (sys.argv[1], self.calls) == ("broken", 10) else 1
+        floor = -9 if sys.argv[1] == "broken" and self.calls >= 10 else 1
         hidden = (self.body(rows).tanh().square() + floor).sqrt()  # CAUSE
         return {"loss": self.head(hidden).float().square().mean()}
 data = torch.randn(14 * 8, 64, 8)

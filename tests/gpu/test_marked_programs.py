@@ -6,28 +6,46 @@ import pytest
 from test_variations import FOLDER, assert_as_marked, program_of, settings_of, skip_if_unfit, variations
 
 OF_VALUES = [FOLDER / "non_finite.txt", FOLDER / "vanishing.txt"]
-# These need what only a CPU has: numpy's view of a tensor, gloo's sends, or a compiler that the stand-in lacks.
-HOST_ONLY = ("ZZZ",)
-SAMPLED_EVERY = 1
+HOST_ONLY = (
+    "enqueued-",  # Their backend imitates NCCL for the host's tensors.
+    "exits-function_returns_none_for_all",  # These two hand a tensor to numpy.
+    "exits-numpy_after_data",
+    "no_path-replaced_by_to_empty",  # It names the CPU.
+    "non_finite-infinite_target",  # The copy to the device is the first op to read its data, on another line.
+)
+NEED_REAL_KERNELS = ("compiled-", "healthy-sparse_")
+SAMPLED_EVERY = 12
 
 
-def portable(programs):
-    return [each for each in programs if not any(text in each.values[0] for text in HOST_ONLY)]
+def portable(paths):
+    return [each for each in variations(paths) if not each.id.startswith(HOST_ONLY)]
 
 
-def check(cuda, folder, source, wrapper, lags):
-    skip_if_unfit(source, runs_program=True)
-    assert_as_marked(cuda.record_moved(folder, program_of(source), wrapper, lags=lags, **settings_of(source)), source)
+def sampled(programs):
+    return [
+        pytest.param(*each.values, id=each.id, marks=[pytest.mark.slow] if index % SAMPLED_EVERY else [])
+        for index, each in enumerate(programs)
+    ]
 
 
-@pytest.mark.parametrize(("source", "wrapper"), portable(variations([*OF_VALUES, Path(__file__).with_name("late.txt")])))
-def test_values(cuda, tmp_path, source, wrapper, lags):
-    check(cuda, tmp_path, source, wrapper, lags)
+@pytest.fixture
+def check(request, cuda, tmp_path):
+    if not cuda.is_real and any(name in request.node.name for name in NEED_REAL_KERNELS):
+        pytest.skip("the stand-in has neither Triton's kernels nor sparse ones")
+
+    def run(source, wrapper, lags):
+        skip_if_unfit(source, runs_program=True)
+        recorded = cuda.record_moved(tmp_path, program_of(source), wrapper, lags=lags, **settings_of(source))
+        assert_as_marked(recorded, source)
+
+    return run
 
 
-OTHERS = portable(variations(sorted(set(FOLDER.glob("*.txt")) - set(OF_VALUES))))
+@pytest.mark.parametrize(("source", "wrapper"), portable([*OF_VALUES, Path(__file__).with_name("late.txt")]))
+def test_values(check, source, wrapper, lags):
+    check(source, wrapper, lags)
 
 
-@pytest.mark.parametrize(("source", "wrapper"), OTHERS[::SAMPLED_EVERY])
-def test_a_sample_of_the_others(cuda, tmp_path, source, wrapper):
-    check(cuda, tmp_path, source, wrapper, lags=True)
+@pytest.mark.parametrize(("source", "wrapper"), sampled(portable(sorted(set(FOLDER.glob("*.txt")) - set(OF_VALUES)))))
+def test_others(check, source, wrapper):
+    check(source, wrapper, lags=True)

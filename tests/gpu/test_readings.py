@@ -98,7 +98,7 @@ model, optimizer = make()
 for step in range(9):
     loss = model(data).square().mean()
     if step == 6:
-        loss.register_hook(lambda _: cuda_stand_in.runtime.stand_in_fail_assertion() and None)
+        loss.register_hook(lambda _: cuda_stand_in.fail_assertion())
     train(optimizer, loss)
     loss.item()
 """

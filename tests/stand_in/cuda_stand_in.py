@@ -19,6 +19,11 @@ def contexts():
     return [index for index in range(torch.cuda.device_count()) if runtime.stand_in_contexts() >> index & 1]
 
 
+def fail_assertion():
+    """From here on every call fails, as after an assertion in a kernel."""
+    runtime.stand_in_fail_assertion()
+
+
 def _biased(gates, bias):
     return gates if bias is None else gates + bias
 

@@ -84,6 +84,10 @@ void run_on_cpu(const c10::OperatorHandle& op, Stack* stack) {
     scratch.push_back(is_copied ? mapped(host.back(), [](const at::Tensor& tensor) { return tensor.clone(); }) : host.back());
   }
   const Stack results = computed(op, scratch);
+  // CUDA's foreach kernels count their writes themselves.
+  if (op.schema().name().starts_with("aten::_foreach_") && op.schema().is_mutable()) {
+    for (const at::Tensor& written : tensors_in({given[0]})) written.unsafeGetTensorImpl()->bump_version();
+  }
   Stack made;
   for (size_t index = 0; index < results.size(); ++index) {
     if (const c10::AliasInfo* alias = op.schema().returns()[index].alias_info()) {
