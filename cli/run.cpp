@@ -175,7 +175,8 @@ void offer_second_run(const RunOptions& options, const Analysis& analysis) {
   if (options.eager || wanted.contains("--eager")) wanted = {"--eager", "--values ops"};
   if (options.steps > 0) wanted.insert(fmt::format("--steps {}", options.steps));
   if (options.no_source) wanted.insert("--no-source");
-  say("for the line, run: " + second_run(join({wanted.begin(), wanted.end()}, " "), options.command, isatty(STDERR_FILENO) != 0));
+  say("for the line, run: " +
+      second_run(join({wanted.begin(), wanted.end()}, " "), options.command, isatty(STDERR_FILENO) != 0));
 }
 
 void tell_if_steps_were_ignored(const RunOptions& options, const Analysis& analysis) {

@@ -8,7 +8,8 @@ namespace {
 
 std::string for_shell(const std::string& word) {
   const auto is_plain = [](unsigned char each) {
-    return std::isalnum(each) != 0 || std::string_view("_-+=.,:/@%").find(static_cast<char>(each)) != std::string_view::npos;
+    return std::isalnum(each) != 0 ||
+           std::string_view("_-+=.,:/@%").find(static_cast<char>(each)) != std::string_view::npos;
   };
   if (!word.empty() && std::ranges::all_of(word, is_plain)) return word;
   std::string quoted = "'";

@@ -79,7 +79,8 @@ void NonFiniteOrigins::follow(NodeId node) {
     }
   }
   if (!best) return;
-  best->is_certain = best->is_certain && !is_write && !classes_.is_unread(node) && op.kind != Kind::Function && !op.is_compiled();
+  best->is_certain =
+      best->is_certain && !is_write && !classes_.is_unread(node) && op.kind != Kind::Function && !op.is_compiled();
   best->met_weights = best->met_weights || ops::applies_weights(op.name);
   origins_[node] = *best;
 }
@@ -116,8 +117,8 @@ std::optional<NonFiniteOrigin> NonFiniteOrigins::through(NodeId node, const Valu
   const NonFiniteOrigin* earlier = of_result(edge.from);
   const bool is_seen = is_loss || (classes & Operand::kNonFinite) != 0;
   // An intended Inf does not explain a NaN.
-  const bool is_only_mask = earlier != nullptr && earlier->type != Type::Op && !holds_nan(*earlier) &&
-                            (classes & Operand::kNaN) != 0;
+  const bool is_only_mask =
+      earlier != nullptr && earlier->type != Type::Op && !holds_nan(*earlier) && (classes & Operand::kNaN) != 0;
   if (comes_unread(edge) && (earlier == nullptr || is_only_mask) && (is_seen || (classes & Operand::kUnread) != 0)) {
     const uint16_t shown = is_seen ? classes : classes_.of_result(node);
     return NonFiniteOrigin{.type = Type::Unread, .node = node, .classes = shown, .is_certain = is_seen};

@@ -25,10 +25,12 @@ ValueClasses::ValueClasses(const ValueGraph& graph) : graph_(graph) {
   const size_t next = static_cast<uint32_t>(process.backward_before(last) + 1);
   const Ordinal told = next < process.backwards.size() ? process.backwards[next].values_told_by : 0;
   const Ordinal soon = std::min(end, last + kLongestDelay);
-  process.trace.visit(first, told != 0 ? std::max(told, soon) : process.trace.end(), [&](Ordinal ordinal, const Event& event) {
-    if (event.kind == Kind::OpValues && event.value < ordinal) unusual_.emplace(ordinal - event.value, event);
-    if (event.kind == Kind::Op && ordinal <= last && is_aliasing(event)) aliasing_.insert(ordinal);
-  });
+  process.trace.visit(first, told != 0 ? std::max(told, soon) : process.trace.end(),
+                      [&](Ordinal ordinal, const Event& event) {
+                        if (event.kind == Kind::OpValues && event.value < ordinal)
+                          unusual_.emplace(ordinal - event.value, event);
+                        if (event.kind == Kind::Op && ordinal <= last && is_aliasing(event)) aliasing_.insert(ordinal);
+                      });
 }
 
 uint16_t ValueClasses::of_result(NodeId node) const {

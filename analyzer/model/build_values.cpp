@@ -42,7 +42,8 @@ void ProcessBuilder::close_non_finite() {
 
 void ProcessBuilder::note_told_values() {
   std::vector<Backward>& backwards = process_.backwards;
-  for (; told_backwards_ < backwards.size() && backwards.size() - told_backwards_ > process_.values_lag; ++told_backwards_)
+  for (; told_backwards_ < backwards.size() && backwards.size() - told_backwards_ > process_.values_lag;
+       ++told_backwards_)
     backwards[told_backwards_].values_told_by = ordinal_;
 }
 
@@ -55,7 +56,8 @@ void ProcessBuilder::add_weight_values(const Event& event) {
     values.has_moved = values.has_moved || event.has(flag::kMoved);
     if (event.has(flag::kMoved)) values.moved_digest = static_cast<uint32_t>(event.other);
     if (event.has(flag::kUnreadResult)) {
-      if (values.spoiled_by == 0) std::tie(values.lost_after, values.unread_steps) = std::pair(back(event.value), event.subject);
+      if (values.spoiled_by == 0)
+        std::tie(values.lost_after, values.unread_steps) = std::pair(back(event.value), event.subject);
     } else if (event.value == 0) {
       values.digest = static_cast<uint32_t>(event.other);
       values.first_classes = weight.flags;

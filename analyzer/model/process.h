@@ -81,9 +81,9 @@ struct Backward {
   std::string_view error{};
   Ordinal failed_op = 0;
   ListId behind_failure = 0;
-  uint16_t loss_classes = 0;  // 0 if it was finite.
-  ListId non_finite = 0;      // Reached with NaN or Inf.
-  Turned turned{};            // For the first of those.
+  uint16_t loss_classes = 0;   // 0 if it was finite.
+  ListId non_finite = 0;       // Reached with NaN or Inf.
+  Turned turned{};             // For the first of those.
   Ordinal values_told_by = 0;  // A device's readings up to its end lie before this; 0 if some are missing.
 
   bool is_non_finite() const { return loss_classes != 0 || non_finite != 0; }
@@ -223,7 +223,7 @@ struct Process {
   bool hides_training = false;  // As that, in a trace whose recorder could not follow it.
   std::string left_world{};     // The start of its groups' keys, once it has begun to destroy them.
   uint64_t backward_count = 0, step_count = 0, scaler_updates = 0;
-  uint64_t values_lag = 0;       // The readings of so many backwards at the end never came from the device.
+  uint64_t values_lag = 0;        // The readings of so many backwards at the end never came from the device.
   Ordinal last_synchronized = 0;  // When the host last waited for its device, after a collective.
 
   std::vector<Parameter> parameters;

@@ -11,8 +11,8 @@ inline constexpr uint32_t kNone = UINT32_MAX;
 
 // The op whose derivative made a gradient zero or not finite.
 struct Turned {
-  trace::Ordinal op = 0;  // 0 if ops were not checked.
-  uint16_t classes = 0;   // With the type that it happened in.
+  trace::Ordinal op = 0;            // 0 if ops were not checked.
+  uint16_t classes = 0;             // With the type that it happened in.
   bool is_only_first_seen = false;  // It was so already, after derivatives that were not read.
 };
 
@@ -28,7 +28,7 @@ struct ParameterValues {
   trace::Ordinal spoiled_by = 0;  // The step after which it was first seen not to be finite.
   uint16_t spoiled_classes = 0;
   trace::Ordinal lost_after = 0;  // Its last step, if it was freed before a doubt from a device could be settled.
-  uint32_t unread_steps = 0;  // Before either of those steps: its steps after which it was not read.
+  uint32_t unread_steps = 0;      // Before either of those steps: its steps after which it was not read.
   uint64_t steps = 0, steps_at_zero_rate = 0;  // Those in which it had a gradient.
 };
 

@@ -70,11 +70,11 @@ void withhold_unfounded_blame(const Process& process, Finding& finding) {
   finding.trails.clear();
   finding.remarks.clear();
   finding.focus.cause = 0;
-  const bool is_on_device = std::ranges::any_of(process.backwards, [](const Backward& each) {
-    return (each.flags & flag::kUnreadResult) != 0;
-  });
+  const bool is_on_device = std::ranges::any_of(
+      process.backwards, [](const Backward& each) { return (each.flags & flag::kUnreadResult) != 0; });
   finding.fixes = {"for the line, run again without --light"};
-  if (is_on_device && !finding.rerun_option.empty()) finding.fixes[0] += fmt::format(", and with `{}`", finding.rerun_option);
+  if (is_on_device && !finding.rerun_option.empty())
+    finding.fixes[0] += fmt::format(", and with `{}`", finding.rerun_option);
 }
 
 }  // namespace

@@ -128,13 +128,16 @@ std::optional<NotJudged> earlier_optimizer(const Process& process) {
 // The end of a process that is still running or was killed is listed as unfinished anyway.
 std::optional<NotJudged> missing_values(const Process& process) {
   if (process.values_lag > 0 && process.exited) {
-    return NotJudged{GapKind::Unobserved, "the values of the last steps, which had not come from the device when the program ended",
+    return NotJudged{GapKind::Unobserved,
+                     "the values of the last steps, which had not come from the device when the program ended",
                      "let the device finish first, as with torch.cuda.synchronize()"};
   }
   const Step* step = process.exited ? unread_step_on_bad_gradients(process) : nullptr;
   if (step == nullptr || onset_of(process)) return std::nullopt;
   return NotJudged{GapKind::Unobserved,
-                   fmt::format("whether the NaN or Inf in the gradients of step {} reached the weights: they were freed before the device told of it", step->step),
+                   fmt::format("whether the NaN or Inf in the gradients of step {} reached the weights: they were "
+                               "freed before the device told of it",
+                               step->step),
                    "record a few more steps"};
 }
 
@@ -179,7 +182,7 @@ std::vector<NotJudged> gaps_in_evidence(const Job& job) {
     for (const auto& [what, stack] : process->unobserved) add_once(describe_unobserved(*process, what, stack));
     if (!process->unread_device.empty()) {
       add_once({GapKind::Unobserved,
-                fmt::format("NaN, Inf and zero: values are read on a CPU and on NVIDIA's GPUs, and not on this `{}` device",
+                fmt::format("NaN, Inf and zero: values are read on a CPU and on CUDA, and this ran on {}",
                             process->unread_device),
                 "run a few steps on one of those; or leave these checks out with `--values off`"});
     }

@@ -114,7 +114,8 @@ class Zeros {
     if (!contains(process_.parameters[id].shape, ",")) return std::nullopt;
     return Zeroing{.cause = {CauseKind::Unknown, "It becomes zero in this compiled region, whose values are not read",
                              process_.site(call_of_region(graph_, end))},
-                   .fixes = {kRunEager}, .rerun_option = kEager};
+                   .fixes = {kRunEager},
+                   .rerun_option = kEager};
   }
 
   // A parameter before any other, since that is where a zero can be changed.
@@ -261,7 +262,8 @@ void find_zero_gradients(const Job& job, Findings& findings) {
     } else if (values.zeroed.op == 0 && has_matrix) {
       verdict = {.cause = {CauseKind::Unknown, "This backward gives them only zeros",
                            process.site(process.backwards[values.last_zero].stack)},
-                 .fixes = {check_ops_advice(process)}, .rerun_option = kCheckOps};
+                 .fixes = {check_ops_advice(process)},
+                 .rerun_option = kCheckOps};
     }
     if (!verdict || (verdict->needs_settling && (!is_settled || parameter.gradients < kFewestSteps))) continue;
     verdict->cause.ranks = each.ranks;
@@ -276,7 +278,8 @@ void find_zero_gradients(const Job& job, Findings& findings) {
                   .story = verdict->story,
                   .fixes = verdict->fixes,
                   .focus = {.backward = values.last_zero, .cause = verdict->op != 0 ? verdict->op : values.zeroed.op},
-                  .rerun_option = verdict->rerun_option, .only_changes_values = true});
+                  .rerun_option = verdict->rerun_option,
+                  .only_changes_values = true});
   }
 }
 

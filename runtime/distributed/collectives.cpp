@@ -8,8 +8,8 @@
 #include "runtime/observers/light.h"
 #include "runtime/observers/observers.h"
 #include "runtime/observers/writes.h"
-#include "runtime/values/cuda_calls.h"
 #include "runtime/recorder.h"
+#include "runtime/values/cuda_calls.h"
 
 namespace gradblame::runtime {
 namespace {

@@ -7,6 +7,7 @@
 #include "runtime/distributed/groups.h"
 #include "runtime/observers/observers.h"
 #include "runtime/recorder.h"
+#include "runtime/values/values.h"
 
 namespace gradblame::runtime {
 namespace {
@@ -98,6 +99,7 @@ void finalize_backward(Reducer* reducer) {
   // Before the call, which waits for the other ranks: what counts is that this rank had every gradient.
   with_session(
       [&](Session& session) { session.emit({.kind = Kind::Reduced, .subject = known_reducer(session, reducer).id}); });
+  values::release_held();
   torch_finalize_backward(reducer);
 }
 

@@ -258,7 +258,7 @@ void begin_node(const at::RecordFunction& record) {
   if (values::may_check_ops() && !Light::skips_ops()) values::begin_node(*node, record);
   if (leaf == nullptr && !compat::is_builtin(*node)) {
     const bool is_compiled = std::string_view(record.name()).starts_with("CompiledFunction");
-    is_compiled ? values::before_compiled_code() : values::before_unseen_writes(record);
+    is_compiled ? values::release_held() : values::before_unseen_writes(record);
   }
   if (leaf == nullptr && Replicas::exist.load(std::memory_order_relaxed))
     with_session([&](Session& session) { session.table<Replicas>().note_node(*node, record.inputs()); });
@@ -344,7 +344,8 @@ void BackwardCall::returned_without_graph(Tensors gradients) {
 
 BackwardCall::~BackwardCall() {
   const bool was_light = Light::skips_ops();
-  if (session_ != 0 && (flags_ & flag::kInBackward) == 0 && values::are_checked()) values::end_backward(failure_.has_value());
+  if (session_ != 0 && (flags_ & flag::kInBackward) == 0 && values::are_checked())
+    values::end_backward(failure_.has_value());
   with_session([&](Session& session) {
     if (session.serial() != session_) return;
     auto& state = session.table<BackwardState>();

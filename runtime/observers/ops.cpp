@@ -260,7 +260,7 @@ void end_function(Session& session) {
 void begin_scope(ThreadState& thread, const at::RecordFunction& record) {
   if (!at_top_level() || thread.recompute_depth > 0) return;
   const std::string_view name = record.name();
-  if (name == "CompiledFunction" || name.starts_with("Torch-Compiled Region")) values::before_compiled_code();
+  if (name == "CompiledFunction" || name.starts_with("Torch-Compiled Region")) values::release_held();
   if (record.seqNr() >= 0 && !name.starts_with("autograd::engine::")) {
     values::before_unseen_writes(record);
     if (!thread.recorded) thread.recorded = starts_training(record);

@@ -37,8 +37,9 @@ void begin_light_record(const at::RecordFunction& record) {
   const c10::FunctionSchema* schema = compat::schema_of(record);
   if (schema == nullptr) return;
   if (schema->name().starts_with("aten::")) plain_call_sites.add(asking_site);
-  if (schema->name().starts_with("c10d::") && !compat::is_tracing())
-    with_session([&](Session& session) { record_collective(session, *schema, record); });
+  if (!schema->name().starts_with("c10d::") || compat::is_tracing()) return;
+  with_session([&](Session& session) { record_collective(session, *schema, record); });
+  values::before_unseen_writes(record);
 }
 
 std::unique_ptr<at::ObserverContext> on_begin(const at::RecordFunction& record) {

@@ -73,7 +73,7 @@ void emit_ops(Session& session, const Region& region, Tensors arguments) {
 }  // namespace
 
 RegionCall begin_region(uint64_t graph, Tensors arguments) {
-  values::before_compiled_code();
+  values::release_held();
   ThreadState& thread = this_thread();
   if (Light::skips_ops() || !at_top_level() || thread.recompute_depth > 0 ||
       (in_backward() && !c10::GradMode::is_enabled()))

@@ -109,7 +109,8 @@ StackId PythonStacks::intern(Session& session, std::span<const RawFrame> frames,
   for (const RawFrame& frame : frames.subspan(shared)) {
     const KnownFrame known = known_frame(session, frame, ran_op);
     const auto module = known.is_method ? modules_.find(frame.first) : modules_.end();
-    if (!known.is_left_out) stack = stacks.extend(session, stack, known.id, module != modules_.end() ? module->second : 0);
+    if (!known.is_left_out)
+      stack = stacks.extend(session, stack, known.id, module != modules_.end() ? module->second : 0);
     last_.emplace_back(frame, stack);
   }
   return stack;

@@ -11,7 +11,7 @@ struct Arrivals {
   struct Count {
     uint64_t gradients = 0;
     bool was_non_zero = false;
-    uint16_t from_function = 0;    // The class of the last, if a custom Function made it unusual and gave it straight on.
+    uint16_t from_function = 0;  // The class of the last, if a custom Function made it unusual and gave it straight on.
     bool is_placeholder = false;  // The true gradient goes past autograd, as into Megatron's main_grad.
   };
   ska::flat_hash_map<trace::TensorId, Count> by_parameter;
@@ -60,7 +60,8 @@ void tell_if_out_of_reach(const c10::TensorImpl* gradient) {
 Reading read_arriving(const compat::Node& leaf, const c10::TensorImpl* numbers) {
   if (numbers != nullptr && numbers->numel_ == 0) return {0, 0};  // A sparse gradient without entries is zero.
   const auto handed = in_progress().to_leaves.extract(&leaf);
-  const bool is_read = handed && handed.mapped().tensor == numbers && handed.mapped().version == compat::version_of(numbers);
+  const bool is_read =
+      handed && handed.mapped().tensor == numbers && handed.mapped().version == compat::version_of(numbers);
   return is_read ? handed.mapped().reading : read_magnitude(numbers);
 }
 
@@ -123,10 +124,10 @@ void look_for_placeholders(std::span<c10::TensorImpl* const> held) {
   with_session([&](Session& session) {
     std::vector<trace::TensorId> stepped;
     for (const c10::TensorImpl* each : with_gradient) stepped.push_back(session.table<Identities>().describe(each).id);
-    session.table<PendingReadings>().when_ready(
-        session, std::move(readings), [stepped = std::move(stepped)](Session& later, const Readings& read) {
-          mark_placeholders(later.table<Arrivals>(), stepped, read);
-        });
+    session.table<PendingReadings>().when_ready(session, std::move(readings),
+                                                [stepped = std::move(stepped)](Session& later, const Readings& read) {
+                                                  mark_placeholders(later.table<Arrivals>(), stepped, read);
+                                                });
   });
 }
 

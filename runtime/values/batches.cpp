@@ -133,8 +133,7 @@ Reading hold(const c10::TensorImpl* tensor, int64_t count, Measure measure, Requ
   const c10::StorageImpl* memory = compat::storage_of(tensor);
   // Outside the lock, as a storage's count of references may take the GIL.
   HeldTensor wanted{stretch_of(tensor, count), measure, compat::WeakCounter(compat::counter_of(tensor)),
-                    compat::version_of(tensor),
-                    memory->data_ptr_.get()};
+                    compat::version_of(tensor), memory->data_ptr_.get()};
   const std::lock_guard lock(all->mutex);
   auto batch = std::ranges::find_if(all->open, [&](const OpenBatch& each) {
     return each.stream == stream && each.captures_before == cuda::captures_begun;

@@ -2,7 +2,8 @@
 //
 // A tensor that is asked for is held: its memory is kept alive, and nothing is launched. When a batch is sent, one
 // foreach kernel reduces its larger tensors, one cat gathers those results and the small tensors themselves, and one
-// copy takes them to the host. Whoever may write to a held tensor must first have the batch sent, or the tensor dropped.
+// copy takes them to the host. Whoever may write to a held tensor must first have the batch sent, or the tensor
+// dropped.
 //
 // Nothing here may be called under the session's lock.
 #pragma once

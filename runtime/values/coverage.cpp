@@ -11,8 +11,10 @@ namespace {
 // reading is what shows that an earlier NaN or Inf did no harm.
 constexpr std::string_view kAlwaysTame =
     " linear addmm mm bmm baddbmm matmul einsum conv1d conv2d conv3d convolution conv_transpose1d conv_transpose2d"
-    " conv_transpose3d add sub rsub mul neg square abs sum mean relu leaky_relu gelu silu tanh sigmoid hardswish cos sin"
-    " dropout layer_norm rms_norm group_norm batch_norm instance_norm embedding cat concat stack clone contiguous reshape"
+    " conv_transpose3d add sub rsub mul neg square abs sum mean relu leaky_relu gelu silu tanh sigmoid hardswish cos "
+    "sin"
+    " dropout layer_norm rms_norm group_norm batch_norm instance_norm embedding cat concat stack clone contiguous "
+    "reshape"
     " flatten repeat repeat_interleave roll pad max_pool2d avg_pool2d adaptive_avg_pool2d upsample_nearest2d"
     " upsample_bilinear2d zeros zeros_like new_zeros zero ones ones_like rand rand_like randn randn_like ";
 
@@ -44,7 +46,8 @@ bool is_tame(Tameness tameness, c10::ArrayRef<const c10::IValue> arguments) {
   const auto is_odd = [](const c10::IValue& each) { return !std::isfinite(plain_number(each).value_or(0)); };
   if (tameness == Tameness::Never || std::ranges::any_of(arguments, is_odd)) return false;
   constexpr size_t kAttentionMask = 3;
-  if (tameness == Tameness::UnlessMasked) return arguments.size() > kAttentionMask && arguments[kAttentionMask].isNone();
+  if (tameness == Tameness::UnlessMasked)
+    return arguments.size() > kAttentionMask && arguments[kAttentionMask].isNone();
   if (tameness != Tameness::ByLargeNumber && tameness != Tameness::ToWholePower) return true;
   const double number = arguments.size() > 1 ? plain_number(arguments[1]).value_or(0) : 0;
   return tameness == Tameness::ByLargeNumber ? std::abs(number) >= 1 : number >= 1 && number == std::floor(number);

@@ -85,7 +85,7 @@ void before_unseen_writes(const at::RecordFunction& record) {
   for (const c10::IValue& input : record.inputs()) compat::for_each_tensor(input, before_write);
 }
 
-void before_compiled_code() {
+void release_held() {
   if (batches::hold_any()) exchange();
 }
 
@@ -93,7 +93,8 @@ void end_backward(bool has_failed) {
   early_batches = 0;
   exchange();
   // Anomaly mode has just waited itself, and the readings tell which derivative it stopped at.
-  if (has_failed && torch::autograd::AnomalyMode::is_enabled()) wait_for_readings(std::chrono::steady_clock::now() + kLongestWait);
+  if (has_failed && torch::autograd::AnomalyMode::is_enabled())
+    wait_for_readings(std::chrono::steady_clock::now() + kLongestWait);
   with_session([](Session& session) {
     session.table<PendingReadings>().end_backward(session);
     session.table<Coverage>().end_backward();

@@ -38,9 +38,34 @@ bool is_computed(const ThreadState& thread, Operand output, const c10::TensorImp
 
 bool is_small(const c10::TensorImpl* tensor) { return tensor->numel_ <= kMostNumbersAlwaysRead; }
 
-Request request_for(Operand operand, bool is_needed) {
-  const bool is_lasting = operand.has(Operand::kLasting | Operand::kGradient);
-  return {.is_needed = is_needed && !(is_lasting && is_selective()), .is_lasting = is_lasting};
+// A tensor that outlives steps is seldom where a NaN comes from, and may be large.
+Request request_for(const OpenOp& op, Operand operand, bool is_needed) {
+  return {.is_needed = is_needed && !(op.is_selective && operand.has(Operand::kLasting | Operand::kGradient))};
+}
+
+bool is_past_full_reading() {
+  return batches::are_used() && checks.load(std::memory_order_relaxed) == ValueChecks::LikelyOps &&
+         Coverage::has_many_without_gradient();
+}
+
+// Fills in what choose_readings() needs of the inputs, which a boxed call may have freed by then. Says whether they
+// are likely to be read.
+bool survey_inputs(const ThreadState& thread, OpenOp& op) {
+  op.reads_host = false;
+  op.range = 0;
+  bool has_device = false, are_all_small = true, has_data = false, has_node = false;
+  for (size_t index = 0; index < thread.op_inputs.size(); ++index) {
+    const c10::TensorImpl* input = input_of(thread, index);
+    has_device = has_device || is_on_device(input);
+    are_all_small = are_all_small && is_small(input);
+    has_node = has_node || compat::node_of(input) != nullptr;
+    if (!thread.op.inputs[index].has(Operand::kFloating) || input->is_wrapped_number_) continue;
+    has_data = has_data || !thread.op.inputs[index].has(Operand::kLasting);
+    op.reads_host = op.reads_host || !is_on_device(input);
+    op.range = std::max(op.range, range_of(input));
+  }
+  op.takes_only_data = has_data && !has_node;
+  return !has_device || (thread.op_inputs.size() <= kMostOperandsRead && (!op.is_tame || are_all_small));
 }
 
 Reading read_input_now(const ThreadState& thread, size_t index, int64_t most) {
@@ -52,7 +77,7 @@ Reading read_input_now(const ThreadState& thread, size_t index, int64_t most) {
   // A device's are read before it is known whether the result is unusual.
   if (is_on_device(numbers) && most == INT64_MAX && input.has(Operand::kLasting | Operand::kGradient))
     most = kSmallTensor;
-  return numbers->numel_ <= most ? read_magnitude(numbers, request_for(input, op.is_needed || !is_small(numbers)))
+  return numbers->numel_ <= most ? read_magnitude(numbers, request_for(op, input, op.is_needed || !is_small(numbers)))
                                  : Reading();
 }
 
@@ -78,41 +103,29 @@ void begin_op(ThreadState& thread, const at::RecordFunction& record, Tameness ta
   op.early.clear();
   op.odd_numbers.clear();
   op.has_indices = false;
-  op.reads_host = false;
-  op.range = 0;
-  bool has_device = false, are_all_small = true, has_data = false, has_node = false;
   for (size_t index = 0; index < thread.op_inputs.size(); ++index) {
     const c10::TensorImpl* input = input_of(thread, index);
     op.memories.push_back(compat::storage_of(input));
     if (!thread.op.inputs[index].has(Operand::kFloating) || input->key_set_.has_all(c10::sparse_ks))
       op.has_indices = op.has_indices || is_index(input);
-    has_device = has_device || is_on_device(input);
-    are_all_small = are_all_small && is_small(input);
-    has_node = has_node || compat::node_of(input) != nullptr;
-    if (thread.op.inputs[index].has(Operand::kFloating) && !input->is_wrapped_number_) {
-      has_data = has_data || !thread.op.inputs[index].has(Operand::kLasting);
-      op.reads_host = op.reads_host || !is_on_device(input);
-      op.range = std::max(op.range, range_of(input));
-    }
     if (input->is_wrapped_number_ && is_odd_number(input)) {
       op.odd_numbers.resize(index + 1);
       op.odd_numbers.back() = true;
     }
   }
-  op.takes_only_data = has_data && !has_node;
-  op.is_tame = leaves_ops_unread() && is_tame(tameness, record.inputs());
-  const bool may_read = !has_device || !is_selective() ||
-                        (thread.op_inputs.size() <= kMostOperandsRead && (!op.is_tame || are_all_small));
+  op.is_selective = leaves_ops_unread() || (thread.op.has(flag::kGradOff) && is_past_full_reading());
+  op.is_tame = op.is_selective && is_tame(tameness, record.inputs());
+  const bool may_read = !op.is_selective || survey_inputs(thread, op);
   op.early.resize(thread.op_inputs.size());
   for (size_t index = 0; index < thread.op_inputs.size(); ++index) {
     const Operand& input = thread.op.inputs[index];
     // A subclass's Python code runs inside the op, and a weak reference could disturb that.
-    const bool is_early = !thread.muted || (has_device && input.has(Operand::kWritten));
+    const bool is_early = !thread.muted || (input.has(Operand::kWritten) && is_on_device(input_of(thread, index)));
     const bool is_floating = input.has(Operand::kFloating);
     op.inputs.push_back(compat::weak_tensor(is_floating && !is_early ? input_of(thread, index) : nullptr));
     const c10::TensorImpl* numbers = is_early && may_read ? numbers_of(input_of(thread, index)) : nullptr;
     if (numbers != nullptr && (!op.has_indices || numbers->numel_ <= kSmallTensor))
-      op.early[index] = read_magnitude(numbers, request_for(input, !op.is_tame));
+      op.early[index] = read_magnitude(numbers, request_for(op, input, !op.is_tame));
   }
 }
 
@@ -121,7 +134,7 @@ uint32_t choose_readings(const ThreadState& thread, const at::RecordFunction& re
   OpenOp& op = own.op;
   op.is_needed = !op.is_tame;
   op.unread = 0;
-  if (!leaves_ops_unread()) return 0;
+  if (!op.is_selective) return 0;
   size_t count = 0, on_device = 0;
   bool are_all_small = true;
   for (const c10::IValue& result : record.outputs()) {
@@ -160,7 +173,7 @@ void end_op(ThreadState& thread, const at::RecordFunction& record, Ordinal ordin
       if (numbers == nullptr || numbers->numel_ == 0 ||
           (op.has_indices && output.has(Operand::kAlias) && numbers->numel_ > kSmallTensor))
         return;
-      Reading reading = read_magnitude(numbers, request_for(output, op.is_needed));
+      Reading reading = read_magnitude(numbers, request_for(op, output, op.is_needed));
       if (!is_on_device(numbers) && !reading.may_be_unusual()) return;
       is_late = is_late || is_on_device(numbers);
       largest = std::max(largest, numbers->numel_);
@@ -179,7 +192,7 @@ void end_op(ThreadState& thread, const at::RecordFunction& record, Ordinal ordin
       readings.push_back(is_early ? op.early[index] : read_input_now(thread, index, most));
     }
     // Zeros are explained from a step that was read in full.
-    const uint16_t wanted = Operand::kNonFinite | Operand::kUnread | (is_late && is_selective() ? 0 : Operand::kZero);
+    const uint16_t wanted = Operand::kNonFinite | Operand::kUnread | (is_late && op.is_selective ? 0 : Operand::kZero);
     with_session([&](Session& session) {
       session.table<PendingReadings>().when_ready(
           session, std::move(readings),

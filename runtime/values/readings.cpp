@@ -73,7 +73,7 @@ const c10::TensorImpl* numbers_of(const c10::TensorImpl* tensor) {
 std::string unread_device_of(const c10::TensorImpl* tensor) {
   const c10::DeviceType type = tensor->device_opt_.value_or(c10::kMeta).type();
   if (type == c10::kMeta || type == c10::kCPU || (type == c10::kCUDA && cuda::sees_captures())) return {};
-  return c10::DeviceTypeName(type, /*lower_case=*/true);
+  return type == c10::kCUDA ? "ROCm or a statically linked CUDA" : c10::DeviceTypeName(type, /*lower_case=*/true);
 }
 
 Reading read_magnitude(const c10::TensorImpl* numbers, Request request) {

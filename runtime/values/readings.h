@@ -46,7 +46,7 @@ class Reading {
 // What a reading is worth on a device, where it has a price.
 struct Request {
   bool is_needed = true;    // Else it is given up where it would take a launch of its own.
-  bool is_lasting = false;  // The program keeps the tensor anyway, so holding it costs no memory.
+  bool is_lasting = false;  // It is sent before the program can free it, so holding it costs no memory.
 };
 inline constexpr Request kOfWeight{.is_needed = true, .is_lasting = true};
 

@@ -52,11 +52,11 @@ struct OpenOp {
   Readings early;                     // By input, if they were read before the op.
   std::vector<bool> odd_numbers;      // By input: a plain Inf or NaN, which is part of the op and not its data.
   bool has_indices = false;
-  bool is_tame = false, reads_host = false;
+  bool is_selective = false, is_tame = false, reads_host = false;
   bool takes_only_data = false;  // Beside weights: nothing that has a graph.
   int range = 0;                 // The widest of its inputs' types.
-  bool is_needed = true;  // Else it is read only because that is cheap.
-  uint32_t unread = 0;    // flag::kUnreadInputs and flag::kUnreadResult.
+  bool is_needed = true;         // Else it is read only because that is cheap.
+  uint32_t unread = 0;           // flag::kUnreadInputs and flag::kUnreadResult.
 };
 
 struct OpenNode {
@@ -84,10 +84,10 @@ struct InProgress {
   std::vector<OpenNode> nodes;
   OpenNode ended_node;
   int unread_ops_in_a_row = 0;
-  uint64_t backward = 0;  // The one that the next three are of.
+  uint64_t backward = 0;                                // The one that the next three are of.
   std::unordered_map<const void*, HandedOn> to_leaves;  // By the leaf's node.
-  UnreadEdges unread_edges;                    // Since the last reading in backward.
-  std::unordered_set<const void*> inner_nodes;  // Their inputs come from another node of the same op.
+  UnreadEdges unread_edges;                             // Since the last reading in backward.
+  std::unordered_set<const void*> inner_nodes;          // Their inputs come from another node of the same op.
 };
 
 inline InProgress& in_progress() {
@@ -98,7 +98,8 @@ inline InProgress& in_progress() {
 
 // forward.cpp. The op is the thread's current one.
 void begin_op(ThreadState& thread, const at::RecordFunction& record, Tameness tameness);
-uint32_t choose_readings(const ThreadState& thread, const at::RecordFunction& record, Tameness tameness);  // Gives OpenOp::unread.
+uint32_t choose_readings(const ThreadState& thread, const at::RecordFunction& record,
+                         Tameness tameness);  // Gives OpenOp::unread.
 void end_op(ThreadState& thread, const at::RecordFunction& record, Ordinal op);
 
 // gradients.cpp
@@ -122,7 +123,9 @@ void take_in();
 void before_op(const c10::FunctionSchema& schema, const at::RecordFunction& record);
 void after_op();
 void before_unseen_writes(const at::RecordFunction& record);  // A custom kernel may write to any of its inputs.
-void before_compiled_code();  // Its CUDA graphs are recorded anew if other tensors are alive than the last time.
+// Before writes that no callback may see. Also before compiled code, whose CUDA graphs are recorded anew if other
+// tensors are alive than the last time.
+void release_held();
 void end_backward(bool has_failed);
 void finish();  // Waits a bounded time for what is still on its way.
 

@@ -27,7 +27,7 @@ struct Weights {
   };
   ska::flat_hash_map<trace::TensorId, Known> by_parameter;
   std::unordered_map<trace::TensorId, Unread> unread;  // On a device.
-  ska::flat_hash_map<uint32_t, uint64_t> steps;  // By optimizer.
+  ska::flat_hash_map<uint32_t, uint64_t> steps;        // By optimizer.
 };
 
 enum class Extent : uint8_t { Nothing, FirstNumbers, Whole };
@@ -66,9 +66,9 @@ void read_weights(std::vector<WantedWeight> wanted, Ordinal step) {
   Readings readings;
   for (const WantedWeight& each : wanted) {
     const c10::TensorImpl* numbers = numbers_of(each.tensor);
-    readings.push_back(each.extent == Extent::Whole                         ? read_magnitude(numbers, kOfWeight)
+    readings.push_back(each.extent == Extent::Whole          ? read_magnitude(numbers, kOfWeight)
                        : each.extent == Extent::FirstNumbers ? batches::ask_first_numbers(numbers)
-                                                                            : Reading());
+                                                             : Reading());
     readings.push_back(each.wants_digest ? read_digest(numbers) : Reading());
     values::exchange_if_full();
   }
@@ -97,8 +97,9 @@ uint32_t count_unread_step(Weights& weights, const WantedWeight& weight, const c
                            uint32_t optimizer, Ordinal step) {
   const auto known = weights.unread.find(weight.parameter.id);
   const uint32_t before = known != weights.unread.end() ? known->second.steps : 0;
-  weights.unread.insert_or_assign(weight.parameter.id, Weights::Unread{batches::weak_numbers(numbers), weight.parameter, optimizer,
-                                                      weight.extent == Extent::Whole ? 0 : before + 1, step});
+  weights.unread.insert_or_assign(weight.parameter.id,
+                                  Weights::Unread{batches::weak_numbers(numbers), weight.parameter, optimizer,
+                                                  weight.extent == Extent::Whole ? 0 : before + 1, step});
   return before;
 }
 
@@ -137,8 +138,10 @@ void read_stepped_weights(uint32_t optimizer, Ordinal step, Tensors held) {
       WantedWeight weight{held[index], identify_lasting(session, held[index]), extent, false};
       const auto known = weights.by_parameter.find(weight.parameter.id);
       // A step on a sparse gradient costs far less than a pass over its table.
-      weight.wants_digest = known != weights.by_parameter.end() && !known->second.has_moved && (is_sample || !gradient->key_set_.has_all(c10::sparse_ks));
-      if (late[index] != nullptr) weight.unread_steps = count_unread_step(weights, weight, late[index], optimizer, step);
+      weight.wants_digest = known != weights.by_parameter.end() && !known->second.has_moved &&
+                            (is_sample || !gradient->key_set_.has_all(c10::sparse_ks));
+      if (late[index] != nullptr)
+        weight.unread_steps = count_unread_step(weights, weight, late[index], optimizer, step);
       if (extent != Extent::Nothing || weight.wants_digest) wanted.push_back(weight);
     }
   });
@@ -163,7 +166,8 @@ void values::read_doubted_weights() {
     with_session([&](Session& session) {
       session.table<PendingReadings>().when_ready(session, {magnitude}, [each](Session& later, const Readings& read) {
         if (read[0].is_known())
-          return tell_weight(later, {nullptr, each.parameter, Extent::Whole, false, each.steps - 1}, each.last_step, read[0], {});
+          return tell_weight(later, {nullptr, each.parameter, Extent::Whole, false, each.steps - 1}, each.last_step,
+                             read[0], {});
         later.emit({.kind = Kind::WeightValues,
                     .flags = flag::kUnreadResult,
                     .subject = each.steps - 1,

@@ -72,7 +72,14 @@ for step in range(12):
         first.weight.data.copy_(master.data)
 """
 # What autograd is given, and how the buffer gets to the optimizer.
-BYPASSES = [("0", "assigned"), ("0", "copied"), ("nan", "assigned"), ("none", "assigned"), ("0", "master"), ("nan", "master")]
+BYPASSES = [
+    ("0", "assigned"),
+    ("0", "copied"),
+    ("nan", "assigned"),
+    ("none", "assigned"),
+    ("0", "master"),
+    ("nan", "master"),
+]
 
 
 @pytest.mark.parametrize(("given", "kept"), BYPASSES)
@@ -80,7 +87,9 @@ def test_a_gradient_that_goes_into_a_buffer_is_not_judged_by_its_placeholder(tmp
     record(tmp_path, PLACEHOLDER, given, kept).assert_healthy()
 
 
-@pytest.mark.parametrize(("given", "kind", "cause"), [("0", "zero-gradient", "flat-op"), ("nan", "non-finite", "backward-op")])
+@pytest.mark.parametrize(
+    ("given", "kind", "cause"), [("0", "zero-gradient", "flat-op"), ("nan", "non-finite", "backward-op")]
+)
 def test_a_function_that_has_no_buffer_is_blamed(tmp_path, given, kind, cause):
     record(tmp_path, PLACEHOLDER, given, "nowhere").assert_blames(kind, cause)
 
@@ -100,7 +109,7 @@ for step in range(3):
 def test_a_device_that_is_not_read_is_not_judged(tmp_path):
     run = record(tmp_path, ON_LAZY_DEVICE)
     run.assert_healthy(not_judged=["unobserved"])
-    assert "`lazy` device" in " ".join(run.result.stderr.split())
+    assert "this ran on lazy" in " ".join(run.result.stderr.split())
     assert "NaN and Inf" not in run.report()["checked"]
     record(tmp_path, ON_LAZY_DEVICE, options=["--values", "off"]).assert_healthy()
 

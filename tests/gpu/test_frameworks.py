@@ -32,7 +32,8 @@ class Wrapped(lightning.LightningModule):
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters())
 quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False)
-trainer = lightning.Trainer(accelerator="cuda", devices=1, precision="bf16-mixed", max_epochs=1, gradient_clip_val=1, **quiet)
+where = dict(accelerator="cuda", devices=1, precision="bf16-mixed")
+trainer = lightning.Trainer(max_epochs=1, gradient_clip_val=1, **where, **quiet)
 trainer.fit(Wrapped(), torch.utils.data.DataLoader(data, 8))
 """,
     "transformers": """

@@ -7,6 +7,7 @@ import pytest
 import test_values
 from harness import blamed_line, marked_lines
 
+MOST_MEGABYTES_HELD = 24
 MODEL = """
 import os, sys, torch
 from torch import nn
@@ -65,7 +66,39 @@ def test_under_light_a_nan_has_its_step_and_one_more_run_its_line(cuda, tmp_path
     assert [(each["kind"], each["step"]) for each in run.problems()] == [("non-finite", 51)], run.result.stderr
     [options] = re.findall(r"for the line, run: gradblame run (.*) -- .* \(and its arguments\)", run.result.stderr)
     assert "secret" not in run.result.stderr
-    cuda.record_moved(tmp_path, source, 56, lags=lags, options=options.split()).assert_blames("non-finite", "backward-op")
+    cuda.record_moved(tmp_path, source, 56, lags=lags, options=options.split()).assert_blames(
+        "non-finite", "backward-op"
+    )
+
+
+def test_under_light_gradients_are_read_before_ddp_averages_them(cuda, tmp_path):
+    source = """
+torch.distributed.init_process_group("gloo")
+model, optimizer = make()
+model = nn.parallel.DistributedDataParallel(model)
+for step in range(1, 56):
+    train(optimizer, (model(data).square().mean() * ((os.environ["RANK"], step) != ("1", 51))).sqrt())
+torch.distributed.destroy_process_group()
+"""
+    [finding] = cuda.record_moved(tmp_path, MODEL + source, ranks=2, options=["--light"]).problems()
+    assert (finding["message"], finding["step"]) == ("a finite loss gave gradients that are NaN", 51)
+    assert finding["cause"]["ranks"] == [1]
+
+
+def test_a_model_that_is_deleted_after_an_evaluation_is_freed(cuda, tmp_path):
+    source = """
+model, optimizer = make()
+train(optimizer, model(data).square().mean())
+large = nn.Sequential(*[nn.Linear(256, 256) for _ in range(256)])
+for _ in range(3):
+    train(optimizer, model(data).square().mean())
+    with torch.no_grad():
+        large(torch.ones(1, 256))
+del large
+print(torch.cuda.memory_allocated() >> 20)
+"""
+    run = cuda.record_moved(tmp_path, MODEL + source)
+    assert int(run.result.stdout) - int(cuda.run_plain(tmp_path).stdout) <= MOST_MEGABYTES_HELD
 
 
 def test_weights_that_are_freed_before_a_doubt_arrives_are_not_judged(cuda, tmp_path):
@@ -192,4 +225,4 @@ print(torch.cuda.max_memory_allocated() >> 20)
 """
     run = cuda.record_moved(tmp_path, MODEL + source)
     run.assert_healthy()
-    assert int(run.result.stdout) - int(cuda.run_plain(tmp_path).stdout) <= 24
+    assert int(run.result.stdout) - int(cuda.run_plain(tmp_path).stdout) <= MOST_MEGABYTES_HELD

@@ -36,7 +36,9 @@ def _counting(names):
     """A matrix product counts as one kernel."""
     launch = "cudaLaunchKernel(0, 0, 0, 0, 0, 0, 0, 0)"
     calls = (f"int {name}() {{ return {launch if re.search('[Gg]em[mv]', name) else 0}; }}\n" for name in names)
-    return f'extern "C" {{\nint cudaLaunchKernel(void*, long, int, long, int, void*, long, void*);\n{"".join(calls)}}}\n'
+    return (
+        f'extern "C" {{\nint cudaLaunchKernel(void*, long, int, long, int, void*, long, void*);\n{"".join(calls)}}}\n'
+    )
 
 
 def _build(torch, folder):

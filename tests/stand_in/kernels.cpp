@@ -20,8 +20,10 @@ struct Quiet {
 
 at::Tensor on_host(const at::Tensor& tensor) {
   if (!tensor.defined() || !tensor.is_cuda()) return tensor;
-  if (tensor.numel() == 0) return at::empty_strided(tensor.sizes(), tensor.strides(), tensor.options().device(at::kCPU));
-  return at::from_blob(stand_in_readable(tensor.const_data_ptr()), tensor.sizes(), tensor.strides(), tensor.options().device(at::kCPU));
+  if (tensor.numel() == 0)
+    return at::empty_strided(tensor.sizes(), tensor.strides(), tensor.options().device(at::kCPU));
+  return at::from_blob(stand_in_readable(tensor.const_data_ptr()), tensor.sizes(), tensor.strides(),
+                       tensor.options().device(at::kCPU));
 }
 
 template <class Change>
@@ -35,7 +37,8 @@ c10::IValue mapped(const c10::IValue& value, Change change) {
 
 std::vector<at::Tensor> tensors_in(const Stack& values) {
   std::vector<at::Tensor> all;
-  for (const c10::IValue& each : values) mapped(each, [&](const at::Tensor& tensor) { return all.emplace_back(tensor); });
+  for (const c10::IValue& each : values)
+    mapped(each, [&](const at::Tensor& tensor) { return all.emplace_back(tensor); });
   return all;
 }
 
@@ -81,7 +84,8 @@ void run_on_cpu(const c10::OperatorHandle& op, Stack* stack) {
                                                                                : mapped(each, on_host));
     // A capture only needs the results' shapes, and must change nothing.
     const bool is_copied = stand_in_is_capturing() && arguments[index].alias_info();
-    scratch.push_back(is_copied ? mapped(host.back(), [](const at::Tensor& tensor) { return tensor.clone(); }) : host.back());
+    scratch.push_back(is_copied ? mapped(host.back(), [](const at::Tensor& tensor) { return tensor.clone(); })
+                                : host.back());
   }
   const Stack results = computed(op, scratch);
   // CUDA's foreach kernels count their writes themselves.

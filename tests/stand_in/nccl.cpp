@@ -61,7 +61,9 @@ auto with_type(ncclDataType_t type, Use use) {
 size_t width(ncclDataType_t type) {
   return with_type(type, [](auto number) { return sizeof number; });
 }
-Bytes load(const void* from, size_t offset, size_t size) { return Bytes((char*)stand_in_readable(from) + offset, size); }
+Bytes load(const void* from, size_t offset, size_t size) {
+  return Bytes((char*)stand_in_readable(from) + offset, size);
+}
 void store(void* to, size_t offset, size_t size, const Bytes& bytes) {
   bytes.copy((char*)stand_in_readable(to) + offset, size);
 }
@@ -131,15 +133,25 @@ auto side_by_side(void* to, size_t size) {
 }
 }  // namespace
 
-ncclResult_t ncclGetVersion(int* version) { *version = NCCL_VERSION_CODE; return ncclSuccess; }
+ncclResult_t ncclGetVersion(int* version) {
+  *version = NCCL_VERSION_CODE;
+  return ncclSuccess;
+}
 const char* ncclGetErrorString(ncclResult_t) { return "stand-in lacks this NCCL call"; }
 const char* ncclGetLastError(ncclComm_t) { return ""; }
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   const std::string path =
       std::filesystem::temp_directory_path() / ("stand-in-" + std::to_string(std::random_device()()));
-  { *id = {}; path.copy(id->internal, sizeof id->internal - 1); return ncclSuccess; }
+  {
+    *id = {};
+    path.copy(id->internal, sizeof id->internal - 1);
+    return ncclSuccess;
+  }
 }
-ncclResult_t ncclCommInitRank(ncclComm_t* made, int size, ncclUniqueId id, int rank) { *made = new ncclComm{id.internal, rank, size}; return ncclSuccess; }
+ncclResult_t ncclCommInitRank(ncclComm_t* made, int size, ncclUniqueId id, int rank) {
+  *made = new ncclComm{id.internal, rank, size};
+  return ncclSuccess;
+}
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* made, int size, ncclUniqueId id, int rank, ncclConfig_t*) {
   return ncclCommInitRank(made, size, id, rank);
 }
@@ -154,19 +166,31 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* made
     for (int peer = 0; *made && peer < comm->size; ++peer) {
       const int* its = (const int*)heard[peer].data();
       if (its[0] != color) continue;
-++(*made)->size;
-if (std::pair(its[1], peer) < std::pair(key, comm->rank)) ++(*made)->rank;
+      ++(*made)->size;
+      if (std::pair(its[1], peer) < std::pair(key, comm->rank)) ++(*made)->rank;
     }
   });
 }
-ncclResult_t ncclCommAbort(ncclComm_t comm) { comm->has_given_up = true; return ncclSuccess; }
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  comm->has_given_up = true;
+  return ncclSuccess;
+}
 ncclResult_t ncclCommFinalize(ncclComm_t) { return ncclSuccess; }
 ncclResult_t ncclCommDestroy(ncclComm_t) { return ncclSuccess; }
-ncclResult_t ncclCommRegister(ncclComm_t, void*, size_t, void** handle) { *handle = nullptr; return ncclSuccess; }
+ncclResult_t ncclCommRegister(ncclComm_t, void*, size_t, void** handle) {
+  *handle = nullptr;
+  return ncclSuccess;
+}
 ncclResult_t ncclCommDeregister(ncclComm_t, void*) { return ncclSuccess; }
 ncclResult_t ncclCommGetAsyncError(ncclComm_t, ncclResult_t* error) { return *error = ncclSuccess; }
-ncclResult_t ncclCommCount(ncclComm_t comm, int* size) { *size = comm->size; return ncclSuccess; }
-ncclResult_t ncclCommUserRank(ncclComm_t comm, int* rank) { *rank = comm->rank; return ncclSuccess; }
+ncclResult_t ncclCommCount(ncclComm_t comm, int* size) {
+  *size = comm->size;
+  return ncclSuccess;
+}
+ncclResult_t ncclCommUserRank(ncclComm_t comm, int* rank) {
+  *rank = comm->rank;
+  return ncclSuccess;
+}
 ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void* factor, ncclDataType_t type, ncclScalarResidence_t,
                                       ncclComm_t) {
   *op = ncclRedOp_t(ncclNumOps + factors.size());
@@ -174,19 +198,26 @@ ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void* factor, ncclDataTyp
   return ncclSuccess;
 }
 ncclResult_t ncclRedOpDestroy(ncclRedOp_t, ncclComm_t) { return ncclSuccess; }
-ncclResult_t ncclGroupStart() { ++open_groups; return ncclSuccess; }
+ncclResult_t ncclGroupStart() {
+  ++open_groups;
+  return ncclSuccess;
+}
 ncclResult_t ncclGroupEnd() {
   if (--open_groups == 0)
     for (const auto& work : std::exchange(at_group_end, {})) work();
   return ncclSuccess;
 }
-ncclResult_t ncclSend(const void* from, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t) { post(next_file(comm, "-one-", comm->rank, peer), load(from, 0, count * width(type))); return ncclSuccess; }
-ncclResult_t ncclRecv(void* to, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t) {
-  return finish(
-      [=, file = next_file(comm, "-one-", peer, comm->rank)] { store(to, 0, count * width(type), take(comm, file, "")); });
+ncclResult_t ncclSend(const void* from, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t) {
+  post(next_file(comm, "-one-", comm->rank, peer), load(from, 0, count * width(type)));
+  return ncclSuccess;
 }
-ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm,
-                           cudaStream_t) {
+ncclResult_t ncclRecv(void* to, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t) {
+  return finish([=, file = next_file(comm, "-one-", peer, comm->rank)] {
+    store(to, 0, count * width(type), take(comm, file, ""));
+  });
+}
+ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                           ncclComm_t comm, cudaStream_t) {
   return exchange(comm, from, count * width(type), false, [=](Heard heard) {
     if (to) store(to, 0, count * width(type), reduced(heard, count, type, op));
   });
@@ -195,8 +226,8 @@ ncclResult_t ncclReduce(const void* from, void* to, size_t count, ncclDataType_t
                         ncclComm_t comm, cudaStream_t stream) {
   return ncclAllReduce(from, comm->rank == root ? to : nullptr, count, type, op, comm, stream);
 }
-ncclResult_t ncclReduceScatter(const void* from, void* to, size_t count, ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm,
-                               cudaStream_t) {
+ncclResult_t ncclReduceScatter(const void* from, void* to, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                               ncclComm_t comm, cudaStream_t) {
   return exchange(comm, from, count * width(type), true,
                   [=](Heard heard) { store(to, 0, count * width(type), reduced(heard, count, type, op)); });
 }
@@ -208,13 +239,15 @@ ncclResult_t ncclBroadcast(const void* from, void* to, size_t count, ncclDataTyp
 ncclResult_t ncclBcast(void* data, size_t count, ncclDataType_t type, int root, ncclComm_t comm, cudaStream_t stream) {
   return ncclBroadcast(data, data, count, type, root, comm, stream);
 }
-ncclResult_t ncclAllGather(const void* from, void* to, size_t count, ncclDataType_t type, ncclComm_t comm, cudaStream_t) {
+ncclResult_t ncclAllGather(const void* from, void* to, size_t count, ncclDataType_t type, ncclComm_t comm,
+                           cudaStream_t) {
   return exchange(comm, from, count * width(type), false, side_by_side(to, count * width(type)));
 }
 ncclResult_t ncclGather(const void* from, void* to, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
                         cudaStream_t stream) {
   return ncclAllGather(from, comm->rank == root ? to : nullptr, count, type, comm, stream);
 }
-ncclResult_t ncclAlltoAll(const void* from, void* to, size_t count, ncclDataType_t type, ncclComm_t comm, cudaStream_t) {
+ncclResult_t ncclAlltoAll(const void* from, void* to, size_t count, ncclDataType_t type, ncclComm_t comm,
+                          cudaStream_t) {
   return exchange(comm, from, count * width(type), true, side_by_side(to, count * width(type)));
 }

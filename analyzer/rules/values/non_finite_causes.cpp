@@ -75,7 +75,8 @@ class OnsetExplainer {
   void explain_recurrence(uint32_t first) {
     const auto later = std::span(process_.backwards).subspan(first);
     const auto full = std::ranges::find_if(later, [](const Backward& each) { return each.has_all_values(); });
-    if (full == later.begin() || full == later.end() || !std::all_of(later.begin(), full + 1, std::mem_fn(&Backward::is_non_finite)))
+    if (full == later.begin() || full == later.end() ||
+        !std::all_of(later.begin(), full + 1, std::mem_fn(&Backward::is_non_finite)))
       return;
     const Finding without_line = std::exchange(finding_, {.kind = FindingKind::NonFinite});
     explain_backward(first + static_cast<uint32_t>(full - later.begin()));
@@ -113,7 +114,8 @@ class OnsetExplainer {
                                    module != 0 ? fmt::format(" in `{}`", process_.module_label(module)) : ""),
                        op.stack);
     if (stretch.size() > 1 && !origins.classes().is_unread(stretch[0]) && !origins.classes().hands_on(stretch[0]))
-      tell(Role::Made, fmt::format("The result of `{}` was still finite", graph.node(stretch[0]).name), graph.node(stretch[0]).stack);
+      tell(Role::Made, fmt::format("The result of `{}` was still finite", graph.node(stretch[0]).name),
+           graph.node(stretch[0]).stack);
   }
 
   void explain_test(Ordinal tested) {
@@ -346,9 +348,10 @@ class OnsetExplainer {
   bool is_replayed(const Step& step) const {
     const uint32_t last = process_.backward_before(step.ordinal);
     bool has_replay = false;
-    process_.trace.visit(last != kNone ? process_.backwards[last].end : 1, step.ordinal, [&](Ordinal, const Event& event) {
-      has_replay = has_replay || (event.kind == Kind::Op && process_.trace.text(event.name) == ops::kGraphReplay);
-    });
+    process_.trace.visit(
+        last != kNone ? process_.backwards[last].end : 1, step.ordinal, [&](Ordinal, const Event& event) {
+          has_replay = has_replay || (event.kind == Kind::Op && process_.trace.text(event.name) == ops::kGraphReplay);
+        });
     return has_replay;
   }
 
@@ -361,9 +364,11 @@ class OnsetExplainer {
     finding_.message = "a step on finite gradients left weights that are not finite";
     finding_.focus = {};
     if (is_replayed(step)) {
-      finding_.message = "weights became " + class_word(values.spoiled_classes) + " in a step whose backward was not seen";
-      return blame(CauseKind::Unknown, "It happens in the CUDA graph that is replayed for this step, whose values are not read",
-                   step.stack, {"for the line, run again without CUDA graphs"});
+      finding_.message =
+          "weights became " + class_word(values.spoiled_classes) + " in a step whose backward was not seen";
+      return blame(CauseKind::Unknown,
+                   "It happens in the CUDA graph that is replayed for this step, whose values are not read", step.stack,
+                   {"for the line, run again without CUDA graphs"});
     }
     if (last != kNone) {
       finding_.focus.backward = last;
