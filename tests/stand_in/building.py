@@ -65,8 +65,9 @@ def _build(torch, folder):
     about = folder / "cuda_stand_in-0.dist-info"
     about.mkdir(exist_ok=True)
     (about / "METADATA").write_text("Metadata-Version: 2.1\nName: cuda_stand_in\nVersion: 0\n")
-    (about / "entry_points.txt").write_text("[torch.backends]\ncuda_stand_in = cuda_stand_in:install\n")
-    shutil.copy(HERE / "cuda_stand_in.py", folder)
+    (about / "entry_points.txt").write_text("[torch.backends]\ncuda_stand_in = stand_in_kernels:install\n")
+    for name in ("stand_in_kernels.py", "cuda_stand_in.py"):
+        shutil.copy(HERE / name, folder)
 
 
 def environment_for(python, folder):
