@@ -1,7 +1,5 @@
 #include "analyzer/causes/non_finite_origins.h"
 
-#include <set>
-
 #include "analyzer/lore/numerics.h"
 #include "analyzer/lore/ops.h"
 
@@ -36,21 +34,6 @@ NonFiniteOrigins::NonFiniteOrigins(ValueGraph graph) : graph_(std::move(graph)),
 }
 
 bool NonFiniteOrigins::comes_unread(const ValueEdge& edge) const { return edge.from != kNone && unread_[edge.from]; }
-
-std::vector<NodeId> NonFiniteOrigins::unread_before(NodeId node) const {
-  std::vector<NodeId> stretch;
-  for (std::set<NodeId> open = {node}; !open.empty();) {
-    const NodeId latest = open.extract(std::prev(open.end())).value();
-    stretch.push_back(latest);
-    const bool was_read = !unread_[latest] && !classes_.hands_on(latest) && graph_.node(latest).tracks_gradient;
-    if (latest != node && was_read) break;
-    for (const ValueEdge& edge : graph_.inputs(latest)) {
-      if (edge.from != kNone && edge.floating()) open.insert(edge.from);
-    }
-  }
-  std::ranges::reverse(stretch);
-  return stretch;
-}
 
 const NonFiniteOrigin* NonFiniteOrigins::of_result(NodeId node) const {
   const auto found = origins_.find(node);

@@ -41,9 +41,6 @@ class NonFiniteOrigins {
   const NonFiniteOrigin* of_result(NodeId node) const;  // Null if it is finite.
   std::optional<NonFiniteOrigin> of_inputs(NodeId node) const;
 
-  // The ops that lead to `node` since the last one that was read and finite, in their order. That one comes first.
-  std::vector<NodeId> unread_before(NodeId node) const;
-
  private:
   void follow(NodeId node);
   NonFiniteOrigin explain_result(NodeId node, uint16_t result) const;

@@ -199,6 +199,12 @@ std::optional<Hazard> flatness(std::string_view op) { return find(flat_rows(), o
 bool is_flat_everywhere(std::string_view op) { return is_among(op, kStaircases); }
 bool takes_masked_scores(std::string_view op) { return is_among(op, kSoftmaxes); }
 
+bool has_slope_of_its_input(std::string_view op) {
+  return is_among(op,
+                  "pow square gelu silu tanh sigmoid cos sin layer_norm rms_norm group_norm batch_norm instance_norm "
+                  "scaled_dot_product_attention");
+}
+
 bool multiplies(std::string_view op) {
   return is_among(op, "mul multiply einsum addcmul baddbmm dot outer lstm gru rnn_tanh rnn_relu lstm_cell gru_cell") ||
          ops::applies_weights(op) || ops::multiplies_matrices(op);

@@ -20,7 +20,8 @@ std::optional<Hazard> flatness(std::string_view op);
 
 bool is_flat_everywhere(std::string_view op);
 bool multiplies(std::string_view op);
-bool fills(std::string_view op);  // With a number that it is given.
+bool has_slope_of_its_input(std::string_view op);  // Of the ops that a device may leave unread.
+bool fills(std::string_view op);                   // With a number that it is given.
 bool takes_masked_scores(std::string_view op);
 
 }  // namespace gradblame::numerics

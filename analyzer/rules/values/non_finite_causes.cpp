@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "analyzer/causes/non_finite_origins.h"
+#include "analyzer/causes/unread_values.h"
 #include "analyzer/graph/origins.h"
 #include "analyzer/graph/regions.h"
 #include "analyzer/lore/numerics.h"
@@ -91,31 +92,34 @@ class OnsetExplainer {
     finding_.rerun_option = kCheckOps;
   }
 
-  // The innermost that all these ops ran in; 0 if there is none.
-  ModuleId module_around(const ValueGraph& graph, std::span<const NodeId> nodes) const {
-    const auto runs_in = [&](NodeId node, ModuleId module) {
-      return std::ranges::count(process_.code.calls(graph.node(node).stack), module, &Call::module) > 0;
-    };
-    for (const Call& call : process_.code.calls(graph.node(nodes.back()).stack)) {
-      if (call.module != 0 && std::ranges::all_of(nodes, [&](NodeId each) { return runs_in(each, call.module); }))
-        return call.module;
-    }
-    return 0;
-  }
-
   void explain_unread(const NonFiniteOrigins& origins, const NonFiniteOrigin& origin) {
-    const ValueGraph& graph = origins.graph();
-    const ValueNode& op = graph.node(origin.node);
-    const std::vector<NodeId> stretch = origins.unread_before(origin.node);
-    const auto unread = std::ranges::find_if(stretch, [&](NodeId each) { return origins.classes().is_unread(each); });
-    const auto suspects = std::span(stretch).subspan(unread != stretch.end() ? unread - stretch.begin() : 0);
-    const ModuleId module = module_around(graph, suspects);
+    const ValueNode& op = origins.graph().node(origin.node);
+    const auto [module, last_finite] = unread_stretch_before(origins, origin.node);
     blame_without_line(fmt::format("It first shows at `{}`, after ops{} whose values were not read", op.name,
                                    module != 0 ? fmt::format(" in `{}`", process_.module_label(module)) : ""),
                        op.stack);
-    if (stretch.size() > 1 && !origins.classes().is_unread(stretch[0]) && !origins.classes().hands_on(stretch[0]))
-      tell(Role::Made, fmt::format("The result of `{}` was still finite", graph.node(stretch[0]).name),
-           graph.node(stretch[0]).stack);
+    if (last_finite == kNone) return;
+    const ValueNode& earlier = origins.graph().node(last_finite);
+    tell(Role::Made, fmt::format("The result of `{}` was still finite", earlier.name), earlier.stack);
+  }
+
+  // `seen` is the op at whose derivative it first showed, if any.
+  void explain_unread_derivative(const NonFiniteOrigins& origins, const Backward& backward, NodeId seen) {
+    if (backward.non_finite == 0) return blame_without_line("It happens in this backward", backward.stack);
+    const ParameterId first = process_.list(backward.non_finite)[0];
+    if (const NodeId node = unread_op_on_hidden_values(origins, backward, first); node != kNone) {
+      finding_.focus.cause = origins.graph().node(node).ordinal;
+      return explain_hidden(origins, node, *origins.of_result(node));
+    }
+    if (seen == kNone) {
+      return blame_without_line(
+          fmt::format("It happens in this backward, and first shows in the gradient of `{}`", name_of_parameter(first)),
+          backward.stack);
+    }
+    const ValueNode& op = origins.graph().node(seen);
+    blame_without_line(
+        fmt::format("It first shows at the derivative of `{}`, after others whose values were not read", op.name),
+        op.stack);
   }
 
   void explain_test(Ordinal tested) {
@@ -131,18 +135,8 @@ class OnsetExplainer {
     const std::string word = backward.failed() ? "NaN" : class_word(backward.turned.classes);
     finding_.message = fmt::format("a finite loss gave gradients that are {}", word);
     const NodeId node = origins.graph().node_at(backward.failed() ? backward.failed_op : backward.turned.op);
-    if (node == kNone && backward.non_finite != 0) {
-      return blame_without_line(fmt::format("It happens in this backward, and first shows in the gradient of `{}`",
-                                            name_of_parameter(process_.list(backward.non_finite)[0])),
-                                backward.stack);
-    }
-    if (node == kNone) return blame_without_line("It happens in this backward", backward.stack);
+    if (node == kNone || backward.turned.is_only_first_seen) return explain_unread_derivative(origins, backward, node);
     const ValueNode& op = origins.graph().node(node);
-    if (backward.turned.is_only_first_seen) {
-      return blame_without_line(
-          fmt::format("It first shows at the derivative of `{}`, after others whose values were not read", op.name),
-          op.stack);
-    }
     finding_.focus.cause = op.ordinal;
     finding_.focus.classes = backward.turned.classes;
     const NonFiniteOrigin* hidden = op.kind == Kind::Op ? origins.of_result(node) : nullptr;

@@ -150,6 +150,17 @@ NodeId tested_value(const NonFiniteOrigins& origins, NodeId test) {
   return kNone;
 }
 
+// The program may test a sum that it keeps in Python, of the losses of several micro-batches.
+std::optional<Onset> bad_loss_of_last_step(const Process& process) {
+  if (process.steps.empty()) return std::nullopt;
+  for (size_t index = process.backward_before(process.steps.back().ordinal) + 1U; index < process.backwards.size();
+       ++index) {
+    const Backward& backward = process.backwards[index];
+    if (backward.loss_classes != 0) return Onset{&process, Harm::Stopped, backward.step, static_cast<uint32_t>(index)};
+  }
+  return std::nullopt;
+}
+
 std::optional<Onset> stopped(const Process& process) {
   const Ending ending = ending_of(process);
   if (ending != Ending::Raised && ending != Ending::BadStatus) return std::nullopt;
@@ -165,7 +176,7 @@ std::optional<Onset> stopped(const Process& process) {
   const ValueNode& node = graph.node(test);
   const bool is_test = node.barrier == Barrier::Exit || node.name == "is_nonzero" || (node.flags & flag::kFailed) != 0;
   const NodeId value = is_test ? tested_value(origins, test) : kNone;
-  if (value == kNone) return std::nullopt;
+  if (value == kNone) return is_test ? bad_loss_of_last_step(process) : std::nullopt;
   Onset onset{&process, Harm::Stopped, process.step_count + 1};
   const NonFiniteOrigin::Type type = origins.of_result(value)->type;
   const bool is_of_backward = type == NonFiniteOrigin::Type::Gradient || type == NonFiniteOrigin::Type::Outside ||
