@@ -33,7 +33,7 @@ bool multiplies_gradient_by_bad_input(const NonFiniteOrigins& origins, NodeId no
   });
 }
 
-bool reads(const ValueGraph& graph, const std::vector<bool>& nodes, ParameterId parameter) {
+bool any_op_reads(const ValueGraph& graph, const std::vector<bool>& nodes, ParameterId parameter) {
   for (NodeId node = 0; node < nodes.size(); ++node) {
     if (nodes[node] && std::ranges::count(graph.inputs(node), parameter, &ValueEdge::parameter) > 0) return true;
   }
@@ -67,7 +67,7 @@ NodeId unread_op_on_hidden_values(const NonFiniteOrigins& origins, const Backwar
   const std::vector<bool> live = graph.ancestors(graph.losses(backward), true);
   for (auto node = static_cast<NodeId>(live.size()); node-- > 0;) {
     if (live[node] && origins.classes().are_inputs_unread(node) && multiplies_gradient_by_bad_input(origins, node) &&
-        reads(graph, graph.ancestors({node}, true), parameter))
+        any_op_reads(graph, graph.ancestors({node}, true), parameter))
       return node;
   }
   return kNone;

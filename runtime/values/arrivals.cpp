@@ -123,6 +123,7 @@ void look_for_placeholders(std::span<c10::TensorImpl* const> held) {
   }
   with_session([&](Session& session) {
     std::vector<trace::TensorId> stepped;
+    stepped.reserve(with_gradient.size());
     for (const c10::TensorImpl* each : with_gradient) stepped.push_back(session.table<Identities>().describe(each).id);
     session.table<PendingReadings>().when_ready(session, std::move(readings),
                                                 [stepped = std::move(stepped)](Session& later, const Readings& read) {

@@ -1,11 +1,12 @@
 // A stand-in for libnccl whose ranks exchange their data through files in TMPDIR. Unlike NCCL it blocks the host until
 // the data are there, or for STAND_IN_PATIENCE_MS. After that the host runs ahead, and hears its own data from a peer.
+#include <c10/util/BFloat16.h>
+#include <c10/util/Half.h>
 #include <nccl.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
-#include <bit>
 #include <cstring>
 #include <filesystem>
 #include <fstream>
@@ -31,12 +32,6 @@ thread_local int open_groups = 0;
 thread_local std::vector<std::function<void()>> at_group_end;
 std::vector<double> factors;  // Of ncclRedOpCreatePreMulSum.
 
-struct BFloat {
-  uint16_t bits;
-  BFloat(double number) : bits((std::bit_cast<uint32_t>(float(number)) + 0x7FFF) >> 16) {}
-  operator double() const { return std::bit_cast<float>(uint32_t{bits} << 16); }
-};
-
 template <class Use>
 auto with_type(ncclDataType_t type, Use use) {
   switch (type) {
@@ -45,9 +40,9 @@ auto with_type(ncclDataType_t type, Use use) {
     case ncclFloat32:
       return use(float{});
     case ncclFloat16:
-      return use(_Float16{});
+      return use(c10::Half{});
     case ncclBfloat16:
-      return use(BFloat{0});
+      return use(c10::BFloat16{});
     case ncclInt64:
     case ncclUint64:
       return use(int64_t{});
@@ -62,27 +57,29 @@ size_t width(ncclDataType_t type) {
   return with_type(type, [](auto number) { return sizeof number; });
 }
 Bytes load(const void* from, size_t offset, size_t size) {
-  return Bytes((char*)stand_in_readable(from) + offset, size);
+  return Bytes(static_cast<char*>(stand_in_readable(from)) + offset, size);
 }
 void store(void* to, size_t offset, size_t size, const Bytes& bytes) {
-  bytes.copy((char*)stand_in_readable(to) + offset, size);
+  bytes.copy(static_cast<char*>(stand_in_readable(to)) + offset, size);
+}
+
+long double combined(long double left, long double right, ncclRedOp_t op) {
+  if (op == ncclMax) return std::max(left, right);
+  if (op == ncclMin) return std::min(left, right);
+  return op == ncclProd ? left * right : left + right;
 }
 
 Bytes reduced(Heard heard, size_t count, ncclDataType_t type, ncclRedOp_t op) {
   for (Bytes& each : heard) each.resize(count * width(type));
   with_type(type, [&]<class Number>(Number) {
+    const auto numbers = [&](size_t rank) { return reinterpret_cast<Number*>(heard[rank].data()); };
     for (size_t index = 0; index < count; ++index) {
-      long double all = (double)((Number*)heard[0].data())[index];
-      for (size_t rank = 1; rank < heard.size(); ++rank) {
-        const long double next = (double)((Number*)heard[rank].data())[index];
-        all = op == ncclMax    ? std::max(all, next)
-              : op == ncclMin  ? std::min(all, next)
-              : op == ncclProd ? all * next
-                               : all + next;
-      }
-      ((Number*)heard[0].data())[index] = Number(double(op == ncclAvg      ? all / heard.size()
-                                                        : op >= ncclNumOps ? all * factors[op - ncclNumOps]
-                                                                           : all));
+      long double all = static_cast<double>(numbers(0)[index]);
+      for (size_t rank = 1; rank < heard.size(); ++rank)
+        all = combined(all, static_cast<double>(numbers(rank)[index]), op);
+      if (op == ncclAvg) all /= heard.size();
+      if (op >= ncclNumOps) all *= factors[op - ncclNumOps];
+      numbers(0)[index] = static_cast<Number>(static_cast<double>(all));
     }
     return 0;
   });
@@ -113,7 +110,8 @@ ncclResult_t finish(std::function<void()> work) {
 }
 
 // Each rank gives `size` bytes to every rank: the same ones, or with `is_split` the next ones for each.
-ncclResult_t exchange(ncclComm_t comm, const void* from, size_t size, bool is_split, std::function<void(Heard)> use) {
+ncclResult_t exchange(ncclComm_t comm, const void* from, size_t size, bool is_split,
+                      const std::function<void(const Heard&)>& use) {
   std::vector<std::string> files;
   for (int peer = 0; peer < comm->size; ++peer) {
     if (peer != comm->rank) post(next_file(comm, "-all-", comm->rank, peer), load(from, is_split * peer * size, size));
@@ -123,11 +121,11 @@ ncclResult_t exchange(ncclComm_t comm, const void* from, size_t size, bool is_sp
     Heard heard;
     for (int peer = 0; peer < comm->size; ++peer)
       heard.push_back(peer == comm->rank ? own : take(comm, files[peer], own));
-    use(std::move(heard));
+    use(heard);
   });
 }
 auto side_by_side(void* to, size_t size) {
-  return [=](Heard heard) {
+  return [=](const Heard& heard) {
     for (size_t rank = 0; to && rank < heard.size(); ++rank) store(to, rank * size, size, heard[rank]);
   };
 }
@@ -161,7 +159,7 @@ ncclResult_t ncclCommInitRankScalable(ncclComm_t* made, int size, int rank, int,
 ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* made, ncclConfig_t*) {
   const int own[] = {color, key};
   const std::string path = comm->path + "." + std::to_string(comm->splits++) + "." + std::to_string(color);
-  return exchange(comm, own, sizeof own, false, [=](Heard heard) {
+  return exchange(comm, own, sizeof own, false, [=](const Heard& heard) {
     *made = color == NCCL_SPLIT_NOCOLOR ? nullptr : new ncclComm{path, 0, 0};
     for (int peer = 0; *made && peer < comm->size; ++peer) {
       const int* its = (const int*)heard[peer].data();
@@ -218,7 +216,7 @@ ncclResult_t ncclRecv(void* to, size_t count, ncclDataType_t type, int peer, ncc
 }
 ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataType_t type, ncclRedOp_t op,
                            ncclComm_t comm, cudaStream_t) {
-  return exchange(comm, from, count * width(type), false, [=](Heard heard) {
+  return exchange(comm, from, count * width(type), false, [=](const Heard& heard) {
     if (to) store(to, 0, count * width(type), reduced(heard, count, type, op));
   });
 }
@@ -229,12 +227,12 @@ ncclResult_t ncclReduce(const void* from, void* to, size_t count, ncclDataType_t
 ncclResult_t ncclReduceScatter(const void* from, void* to, size_t count, ncclDataType_t type, ncclRedOp_t op,
                                ncclComm_t comm, cudaStream_t) {
   return exchange(comm, from, count * width(type), true,
-                  [=](Heard heard) { store(to, 0, count * width(type), reduced(heard, count, type, op)); });
+                  [=](const Heard& heard) { store(to, 0, count * width(type), reduced(heard, count, type, op)); });
 }
 ncclResult_t ncclBroadcast(const void* from, void* to, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
                            cudaStream_t) {
   return exchange(comm, from, comm->rank == root ? count * width(type) : 0, false,
-                  [=](Heard heard) { store(to, 0, count * width(type), heard[root]); });
+                  [=](const Heard& heard) { store(to, 0, count * width(type), heard[root]); });
 }
 ncclResult_t ncclBcast(void* data, size_t count, ncclDataType_t type, int root, ncclComm_t comm, cudaStream_t stream) {
   return ncclBroadcast(data, data, count, type, root, comm, stream);
