@@ -151,6 +151,9 @@ struct Event {
   bool has(uint32_t bit) const { return (flags & bit) != 0; }
   bool operator==(const Event&) const = default;
 
+  // Where in the trace it stands depends on the pace of a device, and not on what the program did.
+  bool follows_device() const { return kind >= Kind::OpValues && kind <= Kind::Synchronized; }
+
   // Landmarks are the few events per step that are read for the whole run; the rest is expanded on demand.
   bool is_landmark() const {
     if (kind == Kind::Unknown || kind == Kind::Recomputed || kind == Kind::OpValues) return false;

@@ -19,6 +19,16 @@ ModuleId module_around(const ValueGraph& graph, std::span<const NodeId> nodes) {
   return 0;
 }
 
+// The submodule of `around` that an op ran in; 0 if `around` ran it itself.
+ModuleId part_of(const ValueGraph& graph, NodeId node, ModuleId around) {
+  ModuleId inner = 0;
+  for (const Call& call : graph.process().code.calls(graph.node(node).stack)) {
+    if (call.module == around && around != 0) break;
+    if (call.module != 0) inner = call.module;
+  }
+  return inner;
+}
+
 bool multiplies_gradient_by_bad_input(const NonFiniteOrigins& origins, NodeId node) {
   const std::span<const ValueEdge> inputs = origins.graph().inputs(node);
   const std::string_view op = origins.graph().node(node).name;
@@ -58,7 +68,10 @@ UnreadStretch unread_stretch_before(const NonFiniteOrigins& origins, NodeId node
       if (edge.from != kNone && edge.floating()) open.insert(edge.from);
     }
   }
-  stretch.module = module_around(graph, suspects);
+  const ModuleId around = module_around(graph, suspects);
+  stretch.first = part_of(graph, suspects.back(), around);
+  stretch.last = part_of(graph, node, around);
+  if (stretch.first == 0 || stretch.last == 0) stretch.first = stretch.last = around;
   return stretch;
 }
 

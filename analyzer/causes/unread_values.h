@@ -6,8 +6,8 @@
 namespace gradblame {
 
 struct UnreadStretch {
-  ModuleId module = 0;         // The innermost that all its ops ran in; 0 if there is none.
-  NodeId last_finite = kNone;  // The op before it, if that was read.
+  ModuleId first = 0, last = 0;  // Where it begins and ends, or twice the module around it; 0 if there is none.
+  NodeId last_finite = kNone;    // The op before it, if that was read.
 };
 
 // The ops that lead to `node`, since the last one that was read and finite.

@@ -36,8 +36,8 @@ std::optional<Skip> find_earlier_skip(const Lane& taker, const Lane& skipper, ui
     if (ours == nullptr || theirs == nullptr || taker.call_number(number - 1) == nullptr ||
         skipper.call_number(number - 1) == nullptr)
       continue;
-    const auto surplus = static_cast<int64_t>(theirs->ordinal - skipper.call_number(number - 1)->ordinal) -
-                         static_cast<int64_t>(ours->ordinal - taker.call_number(number - 1)->ordinal);
+    const auto surplus = static_cast<int64_t>(theirs->work_before - skipper.call_number(number - 1)->work_before) -
+                         static_cast<int64_t>(ours->work_before - taker.call_number(number - 1)->work_before);
     if (surplus > 0) surpluses.emplace_back(-surplus, number);
   }
   std::sort(surpluses.begin(), surpluses.end());

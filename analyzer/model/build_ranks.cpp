@@ -52,6 +52,7 @@ void ProcessBuilder::set_payload(const Event& event) {
 void ProcessBuilder::add_collective(const Event& event) {
   if (!process_.groups.contains(event.subject)) return;
   Collective collective{.ordinal = ordinal_,
+                        .work_before = ordinal_ - readings_and_waits_,
                         .number = collective_counts_[event.subject]++,
                         .bytes = event.value,
                         .group = event.subject,

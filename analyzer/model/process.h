@@ -156,7 +156,8 @@ struct Group {
 
 struct Collective {
   Ordinal ordinal = 0;
-  uint64_t number = 0;  // Among the group's calls, from 0.
+  uint64_t work_before = 0;  // The events before it, less the landmarks whose place depends on a device's pace.
+  uint64_t number = 0;       // Among the group's calls, from 0.
   uint64_t bytes = 0;
   uint32_t group = 0, flags = 0, step = 0, forwards = 0;
   StackId stack = 0;

@@ -13,6 +13,7 @@ void ProcessBuilder::build(Process& process) {
 
 void ProcessBuilder::add(Ordinal ordinal, const Event& event) {
   ordinal_ = ordinal;
+  if (event.follows_device()) ++readings_and_waits_;
   switch (event.kind) {
     case Kind::Gradient:
       return add_gradient(event);

@@ -102,6 +102,7 @@ class ProcessBuilder {
   std::set<std::tuple<StackId, trace::StringId, TensorId, bool>> stale_lines_;
   uint32_t non_finite_in_ = kNone;  // The backward whose list is still growing.
   ParameterList non_finite_;
+  uint64_t readings_and_waits_ = 0;
   size_t told_backwards_ = 0;  // All of whose readings have come.
 
   bool world_is_declared_ = false;

@@ -94,13 +94,20 @@ class OnsetExplainer {
 
   void explain_unread(const NonFiniteOrigins& origins, const NonFiniteOrigin& origin) {
     const ValueNode& op = origins.graph().node(origin.node);
-    const auto [module, last_finite] = unread_stretch_before(origins, origin.node);
-    blame_without_line(fmt::format("It first shows at `{}`, after ops{} whose values were not read", op.name,
-                                   module != 0 ? fmt::format(" in `{}`", process_.module_label(module)) : ""),
+    const auto [first, last, last_finite] = unread_stretch_before(origins, origin.node);
+    const auto named = [&](ModuleId module) { return fmt::format("module `{}`", process_.module_label(module)); };
+    const std::string where = first == 0      ? ""
+                              : first == last ? " in " + named(first)
+                                              : fmt::format(" from {} to {}", named(first), named(last));
+    blame_without_line(fmt::format("It first shows at `{}`, after ops{} whose values were not read", op.name, where),
                        op.stack);
     if (last_finite == kNone) return;
     const ValueNode& earlier = origins.graph().node(last_finite);
-    tell(Role::Made, fmt::format("The result of `{}` was still finite", earlier.name), earlier.stack);
+    const std::vector<Call> calls = process_.code.calls(earlier.stack);
+    const auto in_module = std::ranges::find_if(calls, &Call::module);
+    const std::string place = in_module != calls.end() && first != last ? " in " + named(in_module->module) : "";
+    finding_.story.push_back({Role::Made, fmt::format("The result of `{}`{} was still finite", earlier.name, place),
+                              process_.site(earlier.stack)});
   }
 
   // `seen` is the op at whose derivative it first showed, if any.
