@@ -172,7 +172,7 @@ void offer_second_run(const RunOptions& options, const Analysis& analysis) {
     }
   }
   if (wanted.empty()) return;
-  if (options.eager || wanted.contains("--eager")) wanted = {"--eager", "--values ops"};
+  if (options.eager || wanted.contains(kEager)) wanted = {kEager, kCheckOps};
   if (options.steps > 0) wanted.insert(fmt::format("--steps {}", options.steps));
   if (options.no_source) wanted.insert("--no-source");
   say("for the line, run: " +

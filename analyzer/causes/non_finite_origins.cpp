@@ -118,7 +118,8 @@ std::optional<NonFiniteOrigin> NonFiniteOrigins::through(NodeId node, const Valu
     return origin;
   }
   if ((classes & Operand::kUnread) == 0) return std::nullopt;
-  if (earlier != nullptr || is_left_out) return earlier != nullptr ? std::optional(*earlier) : std::nullopt;
+  if (earlier != nullptr) return *earlier;
+  if (is_left_out) return std::nullopt;
   // It was overwritten or too large to read, and only an op that can fail by itself is likelier.
   const std::string_view op = graph_.node(node).name;
   if (numerics::forward_hazard(op, classes_.of_result(node)) || numerics::fills(op) ||

@@ -19,18 +19,16 @@ ValueClasses::ValueClasses(const ValueGraph& graph) : graph_(graph) {
   if (graph.nodes().empty()) return;
   const Process& process = graph.process();
   const Ordinal first = graph.nodes().front().ordinal, last = graph.nodes().back().ordinal;
-  const size_t later = static_cast<uint32_t>(process.backward_before(last) + 1) + kBackwardsOfDelay;
-  const Ordinal end = later < process.backwards.size() ? process.backwards[later].begin : process.trace.end();
   // The ops after a backward are told with the next.
-  const size_t next = static_cast<uint32_t>(process.backward_before(last) + 1);
+  const size_t next = static_cast<uint32_t>(process.backward_before(last) + 1), later = next + kBackwardsOfDelay;
   const Ordinal told = next < process.backwards.size() ? process.backwards[next].values_told_by : 0;
-  const Ordinal soon = std::min(end, last + kLongestDelay);
-  process.trace.visit(first, told != 0 ? std::max(told, soon) : process.trace.end(),
-                      [&](Ordinal ordinal, const Event& event) {
-                        if (event.kind == Kind::OpValues && event.value < ordinal)
-                          unusual_.emplace(ordinal - event.value, event);
-                        if (event.kind == Kind::Op && ordinal <= last && is_aliasing(event)) aliasing_.insert(ordinal);
-                      });
+  const Ordinal soon = std::min(later < process.backwards.size() ? process.backwards[later].begin : process.trace.end(),
+                                last + kLongestDelay);
+  const Ordinal end = told != 0 ? std::max(told, soon) : process.trace.end();
+  process.trace.visit(first, end, [&](Ordinal ordinal, const Event& event) {
+    if (event.kind == Kind::OpValues && event.value < ordinal) unusual_.emplace(ordinal - event.value, event);
+    if (event.kind == Kind::Op && ordinal <= last && is_aliasing(event)) aliasing_.insert(ordinal);
+  });
 }
 
 uint16_t ValueClasses::of_result(NodeId node) const {

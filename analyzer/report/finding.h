@@ -90,6 +90,9 @@ struct Edit {
 // An accident if removing the cut alone mends it, and nothing suggests that it is meant.
 enum class CutIntent : uint8_t { Unknown, Accident, Meant };
 
+// What Finding::rerun_option can be.
+inline constexpr const char *kCheckOps = "--values ops", *kEager = "--eager";
+
 struct Finding {
   FindingKind kind;
   Severity severity = Severity::Error;

@@ -10,7 +10,6 @@ Finding explain_onset(const Onset& onset);
 
 std::string class_word(uint16_t classes);  // "NaN" or "Inf"
 
-inline constexpr std::string_view kCheckOps = "--values ops", kEager = "--eager";
 inline constexpr const char* kRunEager = "for the line inside it, run again with `gradblame run --eager`";
 
 // For a cause that only the ops' values would show.

@@ -88,8 +88,8 @@ std::optional<Onset> applied_bad_loss(const Process& process) {
     if (backward.loss_classes == 0 || backward.non_finite != 0 || backward.reached == 0 || !backward.completed() ||
         !backward.accumulates() || backward.values_told_by == 0)
       continue;
-    const auto step = std::ranges::lower_bound(process.steps, backward.end, {}, &Step::ordinal);
-    if (step != process.steps.end() && step->with_gradient != 0 &&
+    const Step* step = step_at(process, backward.end);
+    if (step != nullptr && step->with_gradient != 0 &&
         first_bad_before(process, *step, process.list(backward.reached)[0]) <= index)
       return Onset{&process, Harm::LossOnly, backward.step, index};
   }
