@@ -73,7 +73,6 @@ slow-test: setup
 	$(PYTEST) -m recorded --live=1 --device-thread
 
 recordings: setup
-	rm -rf tests/data/recordings
 	$(PYTEST) -m recorded --store=runs
 	$(MAKE) matrix CELLS=pypi:2.16.0:3.12 TESTS='-m recorded -k observed --store=runs'
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 sys.path[:0] = [str(Path(__file__).parent / name) for name in ("e2e", "stand_in")]
-pytest.register_assert_rewrite("harness", "checking", "recordings")
+pytest.register_assert_rewrite("harness", "checking", "marks", "recordings")
 
 
 def pytest_addoption(parser):
@@ -15,7 +15,7 @@ def pytest_addoption(parser):
     )
     parser.addoption("--device-thread", action="store_true", help="run each backward on autograd's device thread")
     parser.addoption("--gpu", action="store_true", help="run tests/gpu on real devices, and not on the stand-in")
-    parser.addoption("--store", choices=["runs", "text"], help="store the recorded tests' runs, or their reports, anew")
+    parser.addoption("--store", choices=["runs", "text"], help="store the runs that changed, or the kept reports, anew")
 
 
 def pytest_collection_modifyitems(config, items):

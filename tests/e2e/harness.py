@@ -90,6 +90,23 @@ def blamed_line(place, file="train.py"):
     return next((frame["line"] for frame in frames if Path(frame["file"]).name == file), None)
 
 
+def safety_of(finding):
+    """None if it has no edit."""
+    return ("safe" if edit["safe"] else "unsafe") if (edit := finding.get("edit")) else None
+
+
+def changed_lines(finding, side):
+    """The lines "before" or "after" its edit, without indents and comments."""
+    lines = [change[side] for change in (finding.get("edit") or {}).get("changes", [])]
+    return [line.partition("  #")[0].strip() for line in lines if line]
+
+
+def assert_step_and_edit(finding, step=None, edit=None):
+    """`edit` is "safe" or "unsafe", and then the lines that it puts in."""
+    found = (safety_of(finding), *changed_lines(finding, "after")) if finding.get("edit") else None
+    assert (finding["step"], found) == (step, edit), finding["message"]
+
+
 @dataclass
 class Recorded:
     folder: Path
@@ -104,10 +121,18 @@ class Recorded:
     def problems(self):
         return [finding for finding in self.report()["findings"] if finding["severity"] != "note"]
 
+    def notes(self):
+        return [finding for finding in self.report()["findings"] if finding["severity"] == "note"]
+
     def assert_healthy(self, not_judged=()):
         assert self.result.returncode == 0, self.result.stderr
         assert self.problems() == [], self.result.stderr
         assert [gap["kind"] for gap in self.report()["not_judged"]] == list(not_judged), self.result.stderr
+
+    def assert_silent(self):
+        """Healthy, and without a note."""
+        self.assert_healthy()
+        assert self.notes() == [], self.result.stderr
 
     def assert_blames(self, kind, cause, marker="CAUSE"):
         """There is one error or warning, and it blames a line that the source marks."""

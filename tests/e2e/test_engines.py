@@ -1,6 +1,7 @@
 """DeepSpeed's ZeRO stages and torch's pipelines, judged by the program's own parameters."""
 
 import pytest
+from harness import assert_step_and_edit
 from recordings import replay
 
 pytestmark = pytest.mark.recorded
@@ -42,7 +43,7 @@ SIDE = ["side.bias", "side.weight"]
 @pytest.mark.parametrize("stage", "123", ids="zero{}".format)
 def test_healthy_zero(tmp_path, stage):
     run = replay(tmp_path, ZERO, stage, "none", ranks=2)
-    run.assert_healthy()
+    run.assert_silent()
     assert [rank["steps"] for rank in run.report()["ranks"]] == [4, 4]
 
 
@@ -60,6 +61,8 @@ def test_fault_under_zero(tmp_path, stage, fault, kind, cause):
     run = replay(tmp_path, ZERO, stage, fault, ranks=2, options=["--kill-on-hang"])
     finding = run.assert_blames(kind, cause, marker=fault)
     assert fault == "root" or sorted(finding["parameters"]) == SIDE
+    edit = ("unsafe", 'hidden = hidden + (side if fault == "detach" else side)') if fault == "detach" else None
+    assert_step_and_edit(finding, 2 if fault in ("skip", "root") else None, edit)
 
 
 THROUGH_A_FRAMEWORK = """
@@ -107,9 +110,11 @@ time.sleep(0.5)
 def test_zero_through_a_framework(tmp_path, stage, way, fault):
     run = replay(tmp_path, THROUGH_A_FRAMEWORK, stage, fault, way, ranks=2)
     if fault == "none":
-        run.assert_healthy()
+        run.assert_silent()
     else:
-        assert sorted(run.assert_blames("unused-parameter", "detach")["parameters"]) == SIDE
+        finding = run.assert_blames("unused-parameter", "detach")
+        assert sorted(finding["parameters"]) == SIDE
+        assert_step_and_edit(finding, None, ("unsafe", 'side = side if fault == "detach" else side'))
 
 
 PIPELINE = """
@@ -146,7 +151,8 @@ def test_a_cut_explains_the_stages_before_it(tmp_path, schedule, cut_on):
     layers = [f"{side}{rank}" for rank in range(cut_on + 1) for side in ("before", "after")][:-1]
     assert set(finding["parameters"]) == {f"parts.{layer}.{name}" for layer in layers for name in ("weight", "bias")}
     assert finding["cause"]["ranks"] == [cut_on]
+    assert_step_and_edit(finding, None, ("unsafe", "pass"))
 
 
 def test_healthy_pipeline(tmp_path):
-    replay(tmp_path, PIPELINE, "Schedule1F1B", "9", ranks=3).assert_healthy()
+    replay(tmp_path, PIPELINE, "Schedule1F1B", "9", ranks=3).assert_silent()

@@ -2,7 +2,7 @@
 
 import pytest
 from distributed import program
-from harness import execute, launcher
+from harness import assert_step_and_edit, execute, launcher
 from sharding import WAYS, record_sharded, replay_sharded
 
 NET = """
@@ -27,7 +27,7 @@ def plainly(model, step):
 """
 
 FAULTS = {
-    "result_in_an_opaque_object": ("fsdp1", "fsdp-state", "output-hidden", """
+    "result_in_an_opaque_object": ("fsdp1", "fsdp-state", "output-hidden", 1, """
         class Result:
             pass
 
@@ -40,7 +40,7 @@ FAULTS = {
         net = Boxed()
         train(shard(net, net.block), lambda model, step: model(batch()).logits)
     """),
-    "auxiliary_loss_kept_in_a_unit": ("fsdp2", "fsdp-state", "output-hidden", """
+    "auxiliary_loss_kept_in_a_unit": ("fsdp2", "fsdp-state", "output-hidden", 1, """
         class Routed(nn.Module):
             def __init__(self):
                 super().__init__()
@@ -55,7 +55,7 @@ FAULTS = {
         net.block = routed
         train(shard(net, routed), lambda model, step: model(batch()) + routed.balance)
     """),
-    "other_method_called": ("fsdp2 fsdp1_original", "fsdp-state", "wrapper-bypassed", """
+    "other_method_called": ("fsdp2 fsdp1_original", "fsdp-state", "wrapper-bypassed", 4, """
         class Generating(Net):
             def generate(self, x):
                 return self.head(self.block(self.embed(x)))
@@ -66,7 +66,7 @@ FAULTS = {
         with torch.no_grad():
             model.generate(batch())  # CAUSE
     """),
-    "forward_called_past_the_hooks": ("fsdp2", "fsdp-state", "wrapper-bypassed", """
+    "forward_called_past_the_hooks": ("fsdp2", "fsdp-state", "wrapper-bypassed", 1, """
         class Direct(Net):
             def forward(self, x):
                 return self.head(self.block.forward(self.embed(x)))  # CAUSE
@@ -74,13 +74,13 @@ FAULTS = {
         net = Direct()
         train(shard(net, net.block), plainly)
     """),
-    "inner_unit_called_first": ("fsdp1 fsdp2", "fsdp-state", "wrapper-bypassed", """
+    "inner_unit_called_first": ("fsdp1 fsdp2", "fsdp-state", "wrapper-bypassed", None, """
         net = Net()
         model = shard(net, net.block)
         features = net.block(batch())  # CAUSE
         train(model, plainly)
     """),
-    "weight_of_another_unit_read": ("fsdp1_original fsdp1 fsdp2", "fsdp-state", "used-outside-forward", """
+    "weight_of_another_unit_read": ("fsdp1_original fsdp1 fsdp2", "fsdp-state", "used-outside-forward", 1, """
         class Tied(Net):
             def forward(self, x):
                 hidden = self.head(self.block(self.embed(x)))
@@ -89,7 +89,7 @@ FAULTS = {
         net = Tied()
         train(shard(net, net.embed), plainly)
     """),
-    "backward_in_forward": ("fsdp1", "fsdp-state", "backward-inside-forward", """
+    "backward_in_forward": ("fsdp1", "fsdp-state", "backward-inside-forward", 1, """
         class Stepping(Net):
             def forward(self, x):
                 loss = super().forward(x).sum()
@@ -98,7 +98,7 @@ FAULTS = {
         net = Stepping()
         shard(net, net.block)(batch())
     """),
-    "frozen_between_forward_and_backward": ("fsdp1", "fsdp-state", "requires-grad-off", """
+    "frozen_between_forward_and_backward": ("fsdp1", "fsdp-state", "requires-grad-off", 2, """
         def freezing(model, step):
             outputs = model(batch())
             model.requires_grad_(step == 0)  # CAUSE
@@ -107,12 +107,12 @@ FAULTS = {
         net = Net()
         train(shard(net, net.block), freezing)
     """),
-    "optimizer_built_before_sharding": ("fsdp1 fsdp2", "optimizer-mismatch", "parameter-replaced", """
+    "optimizer_built_before_sharding": ("fsdp1 fsdp2", "optimizer-mismatch", "parameter-replaced", None, """
         net = Net()
         optimizer = torch.optim.Adam(net.parameters())  # CAUSE
         train(shard(net, net.block), plainly, optimizer)
     """),
-    "state_dict_on_one_rank": ("fsdp1", "rank-divergence", "branch", """
+    "state_dict_on_one_rank": ("fsdp1", "rank-divergence", "branch", 2, """
         net = Net()
         model = shard(net, net.block)
         def saving(model, step):
@@ -121,7 +121,7 @@ FAULTS = {
             return model(batch())
         train(model, saving)
     """),
-    "full_tensor_on_one_rank": ("fsdp2", "rank-divergence", "branch", """
+    "full_tensor_on_one_rank": ("fsdp2", "rank-divergence", "branch", 2, """
         net = Net()
         def logging(model, step):
             if rank == 0 and step == 1:  # CAUSE
@@ -129,7 +129,7 @@ FAULTS = {
             return model(batch())
         train(shard(net, net.block), logging)
     """),
-    "validation_on_one_rank": ("fsdp2 fsdp1", "rank-divergence", "branch", """
+    "validation_on_one_rank": ("fsdp2 fsdp1", "rank-divergence", "branch", 4, """
         net = Net()
         model = shard(net, net.block)
         train(model, plainly)
@@ -138,7 +138,7 @@ FAULTS = {
                 model(batch())
         dist.barrier()
     """),
-    "layer_dropped_on_one_rank": ("fsdp2 fsdp1", "rank-divergence", "branch", """
+    "layer_dropped_on_one_rank": ("fsdp2 fsdp1", "rank-divergence", "branch", 2, """
         class Dropping(nn.Module):
             def __init__(self):
                 super().__init__()
@@ -154,7 +154,7 @@ FAULTS = {
         net = Dropping()
         train(shard(net, *net.layers), lambda model, step: model(batch(), 1 if step == rank == 1 else None))
     """),
-    "unit_chosen_by_rank": ("fsdp1 fsdp2", "rank-divergence", "branch", """
+    "unit_chosen_by_rank": ("fsdp1 fsdp2", "rank-divergence", "branch", 1, """
         class Choosing(nn.Module):
             def __init__(self):
                 super().__init__()
@@ -166,7 +166,7 @@ FAULTS = {
         net = Choosing()
         train(shard(net, *net.experts), plainly)
     """),
-    "root_bypassed_before_any_forward": ("fsdp1", "fsdp-state", "wrapper-bypassed", """
+    "root_bypassed_before_any_forward": ("fsdp1", "fsdp-state", "wrapper-bypassed", 1, """
         class Late(Net):
             def forward(self, x):
                 return self.head(self.block(x))
@@ -174,14 +174,14 @@ FAULTS = {
         net = Late()
         shard(net, net.block).module(batch())  # CAUSE
     """),
-    "shards_replaced_by_loading": ("fsdp2 hybrid", "optimizer-mismatch", "parameter-replaced", """
+    "shards_replaced_by_loading": ("fsdp2 hybrid", "optimizer-mismatch", "parameter-replaced", None, """
         net = Net()
         model = shard(net, net.block)
         optimizer = torch.optim.SGD(model.parameters())  # CAUSE
         model.load_state_dict({name: each.clone() for name, each in model.state_dict().items()}, assign=True)
         train(model, plainly, optimizer)
     """),
-    "gradients_cleared_before_the_step": ("fsdp2", "optimizer-mismatch", "gradient-cleared", """
+    "gradients_cleared_before_the_step": ("fsdp2", "optimizer-mismatch", "gradient-cleared", None, """
         net = Net()
         optimizer = sgd(shard(net, net.block))
         for step in range(3):
@@ -189,7 +189,7 @@ FAULTS = {
             optimizer.zero_grad()  # CAUSE
             optimizer.step()
     """),
-    "syncing_never_switched_on": ("fsdp2 fsdp1 hybrid fsdp1_original", "unsynced-gradients", "no-sync", """
+    "syncing_never_switched_on": ("fsdp2 fsdp1 hybrid fsdp1_original", "unsynced-gradients", "no-sync", 1, """
         net = Net()
         model = shard(net, net.block)
         optimizer = sgd(model)
@@ -201,6 +201,10 @@ FAULTS = {
         optimizer.step()
     """),
 }  # fmt: skip
+EDITS = {
+    "root_bypassed_before_any_forward": ("unsafe", "shard(net, net.block)(batch())"),
+    "gradients_cleared_before_the_step": ("unsafe", "optimizer.step()"),
+}
 
 
 def test_a_hang_that_follows_crossed_calls_is_explained_while_it_lasts(tmp_path):
@@ -222,8 +226,9 @@ def test_a_hang_that_follows_crossed_calls_is_explained_while_it_lasts(tmp_path)
 @pytest.mark.recorded
 @pytest.mark.parametrize(("name", "way"), [(name, way) for name, (ways, *_) in FAULTS.items() for way in ways.split()])
 def test_blames_the_line_that_upset_fsdp(tmp_path, name, way):
-    _, kind, cause, source = FAULTS[name]
-    replay_sharded(tmp_path, way, NET, source).assert_blames(kind, cause)
+    _, kind, cause, step, source = FAULTS[name]
+    finding = replay_sharded(tmp_path, way, NET, source).assert_blames(kind, cause)
+    assert_step_and_edit(finding, step, EDITS.get(name))
 
 
 @pytest.mark.recorded
@@ -231,7 +236,7 @@ def test_blames_the_line_that_upset_fsdp(tmp_path, name, way):
     ("name", "way"), [("result_in_an_opaque_object", "fsdp2"), ("auxiliary_loss_kept_in_a_unit", "fsdp1_original")]
 )
 def test_a_hidden_output_is_no_fault_where_the_weights_are_gathered_anyway(tmp_path, name, way):
-    replay_sharded(tmp_path, way, NET, FAULTS[name][-1]).assert_healthy()
+    replay_sharded(tmp_path, way, NET, FAULTS[name][-1]).assert_silent()
 
 
 def test_adapter_steps_aside_when_a_private_name_is_gone(tmp_path):

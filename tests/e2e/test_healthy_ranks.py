@@ -178,4 +178,4 @@ HEALTHY = {
 
 @pytest.mark.parametrize("name", HEALTHY)
 def test_raises_no_alarm(tmp_path, name):
-    replay_ranks(tmp_path, LOOP, HEALTHY[name]).assert_healthy()
+    replay_ranks(tmp_path, LOOP, HEALTHY[name]).assert_silent()

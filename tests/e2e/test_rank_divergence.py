@@ -4,6 +4,7 @@ import random
 
 import pytest
 from distributed import replay_ranks
+from harness import assert_step_and_edit
 
 pytestmark = pytest.mark.recorded
 
@@ -23,17 +24,17 @@ def train_step():
 CASES = {}
 
 
-def case(name, cause, culprits, source, ranks=2):
-    CASES[name] = pytest.param(cause, culprits, source, ranks, id=name)
+def case(name, cause, culprits, step, source, ranks=2):
+    CASES[name] = pytest.param(cause, culprits, step, source, ranks, id=name)
 
 
-case("loss_reduced_for_logging", "branch", [0], """
+case("loss_reduced_for_logging", "branch", [0], 4, """
     for step in range(4):
         loss = train_step()
         if rank == 0 and step == 2:  # CAUSE
             dist.all_reduce(loss)
 """)  # fmt: skip
-case("barrier_in_save_helper", "branch", [0], """
+case("barrier_in_save_helper", "branch", [0], 3, """
     def save(step):
         if rank != 0:  # CAUSE
             return
@@ -45,7 +46,7 @@ case("barrier_in_save_helper", "branch", [0], """
         if step % 2:
             save(step)
 """)  # fmt: skip
-case("object_broadcast_by_sender_only", "branch", [0], """
+case("object_broadcast_by_sender_only", "branch", [0], 2, """
     for step in range(3):
         train_step()
         names = [None]
@@ -53,7 +54,7 @@ case("object_broadcast_by_sender_only", "branch", [0], """
             names = ["run"]
             dist.broadcast_object_list(names)
 """)  # fmt: skip
-case("early_stop_on_one_rank", "uneven-steps", [1], """
+case("early_stop_on_one_rank", "uneven-steps", [1], 7, """
     for epoch in range(5):
         for step in range(2):
             loss = train_step()
@@ -61,7 +62,7 @@ case("early_stop_on_one_rank", "uneven-steps", [1], """
         if score > 1:  # CAUSE
             break
 """, ranks=2)  # fmt: skip
-case("loader_of_other_length", "uneven-steps", [2], """
+case("loader_of_other_length", "uneven-steps", [2], 3, """
     loader = torch.utils.data.DataLoader(torch.randn(8 if rank == 2 else 12, 4), batch_size=4)
     for epoch in range(2):
         for inputs in loader:  # CAUSE
@@ -69,7 +70,7 @@ case("loader_of_other_length", "uneven-steps", [2], """
             optimizer.step()
         dist.barrier()
 """, ranks=3)  # fmt: skip
-case("uneven_validation", "uneven-steps", [0], """
+case("uneven_validation", "uneven-steps", [0], 2, """
     def validate(batches):
         with torch.no_grad():
             for inputs in batches:  # CAUSE
@@ -80,7 +81,7 @@ case("uneven_validation", "uneven-steps", [0], """
         train_step()
         validate([batch() for _ in range(2 + rank)])
 """)  # fmt: skip
-case("backward_under_a_condition", "backward-skipped", [1], """
+case("backward_under_a_condition", "backward-skipped", [1], 2, """
     for step in range(4):
         loss = model(batch()).square().mean()
         usable = not (rank == 1 and step == 1)
@@ -89,14 +90,14 @@ case("backward_under_a_condition", "backward-skipped", [1], """
         optimizer.step()
         optimizer.zero_grad()
 """)  # fmt: skip
-case("batch_skipped_before_forward", "backward-skipped", [0], """
+case("batch_skipped_before_forward", "backward-skipped", [0], 3, """
     for step in range(5):
         targets = torch.ones(0 if (rank, step) == (0, 2) else 3)
         if targets.numel() == 0:  # CAUSE
             continue
         train_step()
 """)  # fmt: skip
-case("early_return_from_step", "backward-skipped", [1], """
+case("early_return_from_step", "backward-skipped", [1], 3, """
     def careful_step(step):
         loss = model(batch()).square().mean() / (step - 2 if rank else 1)
         if not torch.isfinite(loss):  # CAUSE
@@ -109,7 +110,7 @@ case("early_return_from_step", "backward-skipped", [1], """
         careful_step(step)
     dist.barrier()
 """)  # fmt: skip
-case("exception_swallowed", "backward-skipped", [1], """
+case("exception_swallowed", "backward-skipped", [1], 3, """
     def forward(step):
         loss = model(batch()).square().mean()
         if (rank, step) == (1, 2):
@@ -124,19 +125,19 @@ case("exception_swallowed", "backward-skipped", [1], """
         optimizer.step()
         optimizer.zero_grad()
 """)  # fmt: skip
-case("sizes_differ", "size-mismatch", [1], """
+case("sizes_differ", "size-mismatch", [1], 2, """
     train_step()
     found = torch.ones(2 + rank)
     dist.all_gather([torch.empty_like(found) for _ in range(world)], found)  # CAUSE
 """)  # fmt: skip
-case("equal_sizes_pair_by_accident", "branch", [1], """
+case("equal_sizes_pair_by_accident", "branch", [1], 2, """
     for step in range(3):
         loss = train_step()
         if rank == 1:  # CAUSE
             dist.all_reduce(torch.ones(()))
         dist.all_reduce(loss)
 """)  # fmt: skip
-case("inside_a_subgroup", "branch", [3], """
+case("inside_a_subgroup", "branch", [3], 3, """
     pair, _ = dist.new_subgroups(2, timeout=PATIENCE)
     for step in range(3):
         loss = train_step()
@@ -144,7 +145,7 @@ case("inside_a_subgroup", "branch", [3], """
         if rank == 3 and step == 1:  # CAUSE
             dist.broadcast(loss, 3, group=pair)
 """, ranks=4)  # fmt: skip
-case("receive_without_send", "branch", [1], """
+case("receive_without_send", "branch", [1], 3, """
     pair = dist.new_group(timeout=PATIENCE)
     for step in range(3):
         loss = train_step()
@@ -153,17 +154,17 @@ case("receive_without_send", "branch", [1], """
         elif step != 1:  # CAUSE
             dist.send(loss, 0, pair)
 """)  # fmt: skip
-case("both_receive_first", "deadlock", [0], """
+case("both_receive_first", "deadlock", [0], 2, """
     pair = dist.new_group(timeout=PATIENCE)
     loss = train_step()
     dist.recv(torch.empty(()), 1 - rank, pair)  # CAUSE
     dist.send(loss, 1 - rank, pair)
 """)  # fmt: skip
-case("roots_differ", "root-mismatch", [1], """
+case("roots_differ", "root-mismatch", [1], 2, """
     loss = train_step()
     dist.broadcast(loss, src=1 - rank)  # CAUSE
 """)  # fmt: skip
-case("evaluation_through_wrapper", "buffer-broadcast", [0], """
+case("evaluation_through_wrapper", "buffer-broadcast", [0], 1, """
     normed = DDP(mlp(nn.BatchNorm1d(8)))
 
     @torch.no_grad()
@@ -176,7 +177,7 @@ case("evaluation_through_wrapper", "buffer-broadcast", [0], """
             evaluate()
         dist.barrier()
 """)  # fmt: skip
-case("accumulation_window_differs", "backward-skipped", [0], """
+case("accumulation_window_differs", "backward-skipped", [0], 1, """
     for step in range(4):
         if step % 2 == 0 and rank == 0:  # CAUSE
             with model.no_sync():
@@ -185,7 +186,7 @@ case("accumulation_window_differs", "backward-skipped", [0], """
             train_step()
     dist.barrier()
 """)  # fmt: skip
-case("metric_logged_by_some", "branch", [1], """
+case("metric_logged_by_some", "branch", [1], 3, """
     def average(metrics):
         for name in sorted(metrics):
             dist.all_reduce(metrics[name])
@@ -197,7 +198,7 @@ case("metric_logged_by_some", "branch", [1], """
             metrics["recall"] = torch.ones(1)
         average(metrics)
 """)  # fmt: skip
-case("generation_ends_sooner", "uneven-steps", [0], """
+case("generation_ends_sooner", "uneven-steps", [0], 2, """
     train_step()
     tokens = 0
     while True:
@@ -207,25 +208,25 @@ case("generation_ends_sooner", "uneven-steps", [0], """
             break
     dist.barrier()
 """)  # fmt: skip
-case("layer_on_one_rank", "model-mismatch", [1], """
+case("layer_on_one_rank", "model-mismatch", [1], None, """
     net = nn.ModuleDict({"body": nn.Linear(4, 4)})
     if rank == 1:
         net["probe"] = nn.Linear(4, 1)  # CAUSE
     DDP(net)
 """)  # fmt: skip
-case("width_from_local_data", "model-mismatch", [2], """
+case("width_from_local_data", "model-mismatch", [2], None, """
     body = nn.Linear(4, 4)
     head = nn.Linear(4, 5 if rank == 2 else 3)  # CAUSE
     DDP(nn.Sequential(body, head))
 """, ranks=3)  # fmt: skip
-case("heads_in_another_order", "model-mismatch", [1], """
+case("heads_in_another_order", "model-mismatch", [1], None, """
     net = nn.ModuleDict()
     for task in ["tags", "spans"][:: 1 - 2 * rank]:
         net[task] = nn.Linear(4, 4)  # CAUSE
     net.forward = lambda inputs: net["tags"](inputs) + 2 * net["spans"](inputs)
     DDP(net)(batch()).sum().backward()
 """)  # fmt: skip
-case("hand_written_reduction_skips_none", "branch", [1], """
+case("hand_written_reduction_skips_none", "branch", [1], 1, """
     heads = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])
     optimizer = sgd(heads)
     for step in range(3):
@@ -238,10 +239,11 @@ case("hand_written_reduction_skips_none", "branch", [1], """
 """)  # fmt: skip
 
 
-@pytest.mark.parametrize(("cause", "culprits", "source", "ranks"), CASES.values())
-def test_blames_where_the_ranks_parted(tmp_path, cause, culprits, source, ranks):
+@pytest.mark.parametrize(("cause", "culprits", "step", "source", "ranks"), CASES.values())
+def test_blames_where_the_ranks_parted(tmp_path, cause, culprits, step, source, ranks):
     finding = replay_ranks(tmp_path, TRAINING, source, ranks=ranks).assert_blames("rank-divergence", cause)
     assert finding["cause"]["ranks"] == culprits
+    assert_step_and_edit(finding, step)
 
 
 FAULTS = {
@@ -265,3 +267,4 @@ def test_seeded_fault_on_one_of_four_ranks(tmp_path, seed):
     loop = "for turn in range(rank, 24, 4):\n" + "".join(f"    {line}\n" for line in body)
     finding = replay_ranks(tmp_path, TRAINING, loop, ranks=4).assert_blames("rank-divergence", cause)
     assert finding["cause"]["ranks"] == [culprit]
+    assert_step_and_edit(finding, step + 1)

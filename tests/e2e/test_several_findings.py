@@ -3,7 +3,7 @@
 import pytest
 from checking import TAGGER, failing, verdict
 from distributed import replay_ranks
-from harness import blamed_line, marked_lines
+from harness import assert_step_and_edit, blamed_line, marked_lines
 from recordings import replay
 
 pytestmark = pytest.mark.recorded
@@ -33,6 +33,13 @@ SECOND_BUGS = {
     "    if rank == 1 and step == 1:  # CAUSE\n        dist.barrier()",
     "optimizer-mismatch": "model(batch()).sum().backward()\n    optimizer.zero_grad()  # CAUSE\n    optimizer.step()",
 }
+STEPS_AND_EDITS = {
+    "inplace-modification": (1, ("safe", "hidden = self.first(x).tanh().exp().clone()")),
+    "unsynced-gradients": (1, ("unsafe", "model(batch()).sum().backward()")),
+    "rank-lost": (3, None),
+    "rank-divergence": (3, None),
+    "optimizer-mismatch": (None, ("unsafe", "optimizer.step()")),
+}
 
 
 @pytest.mark.parametrize("kind", SECOND_BUGS)
@@ -40,6 +47,8 @@ def test_two_unrelated_bugs_are_two_findings(tmp_path, kind):
     run = replay_ranks(tmp_path, f"{SILENT_WRITE}    {SECOND_BUGS[kind]}\n")
     assert sorted(each["kind"] for each in run.problems()) == sorted(["inplace-modification", kind])
     assert {blamed_line(each["cause"]) for each in run.problems()} == marked_lines(run.source, "CAUSE")
+    for finding in run.problems():
+        assert_step_and_edit(finding, *STEPS_AND_EDITS[finding["kind"]])
 
 
 def test_a_killed_rank(tmp_path):
@@ -52,6 +61,7 @@ def test_a_killed_rank(tmp_path):
     """
     (finding,) = replay_ranks(tmp_path, source).problems()
     assert (finding["kind"], finding["cause"]["kind"], finding["cause"]["ranks"]) == ("rank-lost", "killed", [1])
+    assert_step_and_edit(finding, 1)
 
 
 def test_rules_of_the_configuration(tmp_path):

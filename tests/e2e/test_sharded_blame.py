@@ -3,6 +3,7 @@
 import itertools
 
 import pytest
+from harness import assert_step_and_edit
 from sharding import WAYS, replay_sharded
 
 pytestmark = pytest.mark.recorded
@@ -64,6 +65,26 @@ FAULTS = {
     "earlier-backward": ("graph-freed", {"backward": "loss.backward()  # CAUSE\n    loss.backward()"}),
 }
 
+EDITS = {
+    "detach": "x = self.first(x)",
+    "data": "x = (self.first(x) + 1) + 1",
+    "left-autograd": "x = x + self.first(x).mean()",
+    "inplace-op": "x = x + 1",
+}
+
+
+def step_of(cause, way):
+    if cause == "custom-function" and way.startswith("fsdp1"):  # Only FSDP1 raises on the missing gradient.
+        return 1
+    return {"inplace-op": 1, "earlier-backward": 2}.get(cause)
+
+
+def edit_of(cause, way):
+    under_fsdp2 = way in ("fsdp2", "hybrid")
+    if cause not in EDITS or (cause == "detach" and under_fsdp2):
+        return None
+    return ("safe" if cause == "inplace-op" and not under_fsdp2 else "unsafe", EDITS[cause])
+
 
 # DTensor's own backward fails on a gradient of None.
 COMBINATIONS = [each for each in itertools.product(FAULTS, WAYS) if each != ("custom-function", "tensor_parallel")]
@@ -75,8 +96,9 @@ def test_fault_is_blamed_as_without_sharding(tmp_path, cause, way):
     finding = replay_sharded(tmp_path, way, PROGRAM.format(**USUAL | changes)).assert_blames(kind, cause)
     if kind in (UNUSED, "optimizer-mismatch"):
         assert set(finding["parameters"]) == FIRST
+    assert_step_and_edit(finding, step_of(cause, way), edit_of(cause, way))
 
 
 @pytest.mark.parametrize("way", WAYS)
 def test_sound_program_is_healthy(tmp_path, way):
-    replay_sharded(tmp_path, way, PROGRAM.format(**USUAL)).assert_healthy()
+    replay_sharded(tmp_path, way, PROGRAM.format(**USUAL)).assert_silent()

@@ -2,6 +2,7 @@
 
 import pytest
 from distributed import replay_ranks
+from harness import assert_step_and_edit
 
 pytestmark = pytest.mark.recorded
 
@@ -149,16 +150,27 @@ TWICE = {
     """),
 }  # fmt: skip
 
+LATER_STEPS = {"method_in_a_helper_from_a_later_step": 4, "last_partial_window": 3, "thawed_and_added_to_optimizer": 3}
+SAFE_EDITS = {
+    "layer_shared_by_two_checkpoints": "hidden = checkpoint(net.body, hidden, use_reentrant=False)",
+    "checkpoint_hides_from_search": (
+        "net.forward = lambda inputs: checkpoint(net.head, net.body(inputs), use_reentrant=False)"
+    ),
+}
+
 
 @pytest.mark.parametrize("name", UNSYNCED)
 def test_blames_what_kept_gradients_from_being_averaged(tmp_path, name):
     cause, source = UNSYNCED[name]
     run = replay_ranks(tmp_path, NET, source)
     assert run.result.returncode == 0, run.result.stderr
-    assert run.assert_blames("unsynced-gradients", cause)["ranks"] == [0, 1]
+    finding = run.assert_blames("unsynced-gradients", cause)
+    assert finding["ranks"] == [0, 1]
+    assert_step_and_edit(finding, LATER_STEPS.get(name, 1))
 
 
 @pytest.mark.parametrize("name", TWICE)
 def test_blames_why_a_parameter_was_ready_twice(tmp_path, name):
     cause, source = TWICE[name]
-    replay_ranks(tmp_path, NET, source).assert_blames("marked-ready-twice", cause)
+    finding = replay_ranks(tmp_path, NET, source).assert_blames("marked-ready-twice", cause)
+    assert_step_and_edit(finding, 1, ("safe", SAFE_EDITS[name]) if name in SAFE_EDITS else None)

@@ -1,9 +1,9 @@
-"""The marked programs get on a device what they get on a CPU. See tests/e2e/test_variations.py for the marks."""
+"""The marked programs get on a device what they get on a CPU. See tests/e2e/marks.py for the marks."""
 
 from pathlib import Path
 
 import pytest
-from test_variations import FOLDER, assert_as_marked, program_of, settings_of, skip_if_unfit, variations
+from marks import FOLDER, assert_as_marked, program_of, settings_of, skip_if_unfit, variations
 
 OF_VALUES = [FOLDER / "non_finite.txt", FOLDER / "vanishing.txt"]
 HOST_ONLY = (
