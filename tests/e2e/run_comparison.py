@@ -5,27 +5,37 @@ import re
 
 from harness import gradblame
 
+# For each kind of event, the field of which only "zero or not" counts.
+BY_CHANCE = {
+    "WeightValues": "other",  # A digest and an exponent: not every program sets a seed.
+    "GradientValues": "subject",
+    "Op": "value",  # Numbers of stacks and strings, which shift with each frame that the recorder gains or loses.
+    "Function": "value",
+    "Parameter": "value",
+    "Buffer": "value",
+    "StaleRead": "subject",
+}
+WITH_MESSAGES = ("Failure", "BackwardEnd")  # They name ports, pids and times.
 ADDRESS = re.compile(r"0x[0-9a-f]{6,}|(?<=\]:)\d+|(?<=127\.0\.0\.1:)\d+|(?<=pid )\d+")
 OF_THE_MOMENT = ("started_at", "commit", "host")
+OWN_FILES = ("gradblame/", "/opt/gradblame/", "/opt/checkout/")  # Their frames move with each change to them.
 
 
-def without_chance(event):
+def without_chance(line):
     """A line of `gradblame dump`, less its ordinal."""
-    event = event.partition(" ")[2]
-    if event.startswith(("Failure ", "BackwardEnd ")):  # Messages name ports, pids and times.
-        message, flags, rest = event.rpartition(" flags=")
-        return re.sub(r"0x[0-9a-f]+|\d+", "", message) + flags + rest
-    if event.startswith("WeightValues "):  # Not every program sets a seed.
-        return re.sub(r"other=[1-9]\d*", "other=digest", event)
-    if event.startswith("GradientValues "):
-        return re.sub(r"subject=[1-9]\d*", "subject=exponent", event)
-    return event
+    head, _, fields = line.partition(" ")[2].rpartition(" flags=")
+    kind = head.partition(" ")[0]
+    if kind in WITH_MESSAGES:
+        head = re.sub(r"0x[0-9a-f]+|\d+", "", head)
+    if kind in BY_CHANCE:
+        fields = re.sub(rf"(?<= {BY_CHANCE[kind]}=)[1-9]\d*", "some", fields)
+    return f"{head} flags={fields}"
 
 
 def lasting_fields(fields):
     kept = {key: value for key, value in fields.items() if key not in OF_THE_MOMENT}
-    if "stack" in kept:  # The recorder's and the tests' own frames move with each change to their files.
-        kept["stack"] = [frame for frame in kept["stack"] if not frame["file"].startswith("/opt/")]
+    if "stack" in kept:
+        kept["stack"] = [frame for frame in kept["stack"] if not frame["file"].startswith(OWN_FILES)]
     return kept
 
 
