@@ -4,11 +4,12 @@
 
 #include <algorithm>
 
+#include "analyzer/advice/findings.h"
 #include "analyzer/advice/frameworks.h"
 #include "analyzer/advice/remedies.h"
 #include "analyzer/expectations/allowances.h"
 #include "analyzer/model/terms.h"
-#include "analyzer/rules/findings.h"
+#include "analyzer/rules/root_causes.h"
 #include "analyzer/text/name_patterns.h"
 #include "analyzer/text/wording.h"
 
@@ -149,7 +150,7 @@ std::vector<Finding> without_gradient(const Job& job, const Process& process, Pa
   return found;
 }
 
-void check_trained(const Job& job, const Rules& rules, Findings& findings) {
+void check_trained(const Job& job, const Rules& rules, RuleResult& result) {
   OncePerLikeness explanations;
   for (const auto& process : job.processes) {
     ParameterList unfed;
@@ -172,12 +173,12 @@ void check_trained(const Job& job, const Rules& rules, Findings& findings) {
         finding.remarks.emplace_back(
             "--steps ended the program, and cannot wait for an optimizer that is built later.");
       finding.fixes.emplace_back("if they are not meant to learn, freeze them and list them under must-stay-frozen");
-      findings.add_about_parameters(*process, std::move(finding));
+      result.add_about_parameters(*process, std::move(finding));
     }
   }
 }
 
-void check_frozen(const Process& process, const Rules& rules, Findings& findings) {
+void check_frozen(const Process& process, const Rules& rules, RuleResult& result) {
   std::map<uint32_t, std::map<ParameterId, Switch>> switches_by_backward;
   for (ParameterId id = 0; id < process.parameters.size(); ++id) {
     const Parameter& parameter = process.parameters[id];
@@ -188,7 +189,7 @@ void check_frozen(const Process& process, const Rules& rules, Findings& findings
     const auto change = switches->second.find(id);
     const bool was_thawed = change != switches->second.end() && change->second.trainable &&
                             !process.code.is_inside(change->second.stack, "/nn/parameter.py");
-    findings.add_about_parameters(
+    result.add_about_parameters(
         process,
         {.kind = FindingKind::MustStayFrozen,
          .message = "must stay frozen, but got a gradient",
@@ -214,10 +215,10 @@ std::vector<Finding> ParameterRules::violations(const Job& job, const std::set<s
   std::erase_if(training, [&](const auto& rule) {
     return frozen.contains(rule.first) || trained.contains(rule.first) || reported.contains(rule.first);
   });
-  Findings findings(job);
-  check_trained(job, training, findings);
-  for (const auto& process : job.processes) check_frozen(*process, frozen, findings);
-  return std::move(findings).finish();
+  RuleResult result;
+  check_trained(job, training, result);
+  for (const auto& process : job.processes) check_frozen(*process, frozen, result);
+  return root_causes(job, std::move(result.faults));
 }
 
 std::vector<NotJudged> ParameterRules::unmatched(const std::vector<std::string>& parameter_names) const {

@@ -35,6 +35,8 @@ struct Job {
 
   int world_size() const;
   bool is_whole() const { return std::ssize(processes) >= world_size(); }
+  bool hides_training() const { return processes[0]->hides_training; }
+  bool observed(trace::Observation observation) const { return processes[0]->trace.observed(observation); }
   std::vector<int> missing_ranks() const;
   size_t index_of(const Process& process) const;
   std::vector<std::string> parameter_names() const;

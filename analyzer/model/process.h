@@ -224,6 +224,7 @@ struct Process {
   bool hides_training = false;  // As that, in a trace whose recorder could not follow it.
   std::string left_world{};     // The start of its groups' keys, once it has begun to destroy them.
   uint64_t backward_count = 0, step_count = 0, scaler_updates = 0;
+  uint64_t work = 0;              // Its events, less the landmarks whose number depends on the values.
   uint64_t values_lag = 0;        // The readings of so many backwards at the end never came from the device.
   Ordinal last_synchronized = 0;  // When the host last waited for its device, after a collective.
 

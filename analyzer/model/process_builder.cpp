@@ -89,6 +89,7 @@ void ProcessBuilder::resume_after_gap(const trace::Tallies& tallies) {
 
 void ProcessBuilder::finish() {
   finish_groups();
+  process_.work = process_.trace.end() - readings_and_waits_;
   process_.hides_training = std::ranges::any_of(process_.unobserved, [](const auto& each) {
     const bool adapter_failed = each.first.starts_with("DeepSpeed (");
     return each.first == "deepspeed" || adapter_failed || each.first.starts_with(trace::kEarlier);

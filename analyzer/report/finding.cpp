@@ -16,6 +16,14 @@ const Frame* Site::user_frame() const {
   return found == stack.end() ? nullptr : &*found;
 }
 
+bool Site::is_on_line_of(const Site& other) const {
+  const Frame *own = location(), *theirs = other.location();
+  if (own == nullptr || theirs == nullptr) return own == theirs;
+  const auto base_name = [](const std::string& path) { return path.substr(path.rfind('/') + 1); };
+  return own->line == theirs->line && base_name(own->file) == base_name(theirs->file) &&
+         (own->line != 0 || own->function == theirs->function);
+}
+
 std::string Site::brief() const {
   const Frame* frame = user_frame() != nullptr ? user_frame() : location();
   if (frame == nullptr) return "an unknown line";

@@ -28,9 +28,10 @@ struct Frame {
 struct Site {
   std::vector<Frame> stack{};  // Innermost first.
 
-  const Frame* location() const;    // The innermost frame outside torch; null if there is none.
-  const Frame* user_frame() const;  // The innermost frame outside libraries too.
-  std::string brief() const;        // "train.py:32", preferring the user's own line.
+  const Frame* location() const;                // The innermost frame outside torch; null if there is none.
+  const Frame* user_frame() const;              // The innermost frame outside libraries too.
+  bool is_on_line_of(const Site& other) const;  // Also where the ranks have their files in different folders.
+  std::string brief() const;                    // "train.py:32", preferring the user's own line.
 };
 
 // One more place in a finding's story.
@@ -117,6 +118,8 @@ struct Finding {
   bool needs_search = false;         // find_unused_parameters mends it, and hides no bug.
   bool blocks_ranks = false;         // Some rank waits for a partner that will not come.
   bool only_changes_values = false;  // Nothing is raised or left out, so it explains no other finding.
+
+  bool is_failure() const { return severity == Severity::Error && !only_changes_values; }
 };
 
 struct RankSummary {

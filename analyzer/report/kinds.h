@@ -11,32 +11,37 @@
 
 namespace gradblame {
 
-// The enumerator, its word, and what a picture says of the parameters that it lists.
-#define GRADBLAME_FINDING_KINDS(ROW)                              \
-  ROW(UnusedParameter, "unused-parameter", "no gradient")         \
-  ROW(LossWithoutGrad, "loss-without-grad", "no gradient")        \
+// The enumerator, its word, and what a picture says of the parameters that it lists. Each has its rule in rules/. They
+// stand in the order of cause: a fault can only be the consequence of one of a kind above it, or of an error.
+#define GRADBLAME_KINDS_WITH_RULES(ROW)                           \
   ROW(NothingToTrain, "nothing-to-train", "affected")             \
-  ROW(OptimizerMismatch, "optimizer-mismatch", "not stepped")     \
-  ROW(InplaceModification, "inplace-modification", "overwritten") \
-  ROW(GraphFreed, "graph-freed", "affected")                      \
-  ROW(MarkedReadyTwice, "marked-ready-twice", "ready twice")      \
-  ROW(UnsyncedGradients, "unsynced-gradients", "not averaged")    \
-  ROW(RankDivergence, "rank-divergence", "affected")              \
-  ROW(RankLost, "rank-lost", "affected")                          \
   ROW(FsdpState, "fsdp-state", "affected")                        \
-  ROW(InferenceTensor, "inference-tensor", "affected")            \
-  ROW(DeadLossTerm, "dead-loss-term", "affected")                 \
-  ROW(GradientHandling, "gradient-handling", "affected")          \
   ROW(RefusedWrite, "refused-write", "affected")                  \
+  ROW(InplaceModification, "inplace-modification", "overwritten") \
+  ROW(NonFinite, "non-finite", "not finite")                      \
+  ROW(GraphFreed, "graph-freed", "affected")                      \
+  ROW(InferenceTensor, "inference-tensor", "affected")            \
   ROW(InputNotReached, "input-not-reached", "no gradient")        \
   ROW(CheckpointMismatch, "checkpoint-mismatch", "affected")      \
   ROW(GraphKept, "graph-kept", "affected")                        \
-  ROW(NonFinite, "non-finite", "not finite")                      \
-  ROW(ZeroGradient, "zero-gradient", "zero gradient")             \
+  ROW(MarkedReadyTwice, "marked-ready-twice", "ready twice")      \
+  ROW(LossWithoutGrad, "loss-without-grad", "no gradient")        \
+  ROW(OptimizerMismatch, "optimizer-mismatch", "not stepped")     \
+  ROW(UnusedParameter, "unused-parameter", "no gradient")         \
+  ROW(GradientHandling, "gradient-handling", "affected")          \
   ROW(NoUpdate, "no-update", "not moved")                         \
+  ROW(RankDivergence, "rank-divergence", "affected")              \
+  ROW(RankLost, "rank-lost", "affected")                          \
+  ROW(UnsyncedGradients, "unsynced-gradients", "not averaged")    \
+  ROW(ZeroGradient, "zero-gradient", "zero gradient")             \
+  ROW(DeadLossTerm, "dead-loss-term", "affected")                 \
   ROW(IdleParameter, "idle-parameter", "no gradient")             \
-  ROW(NeedlessFindUnused, "needless-find-unused", "affected")     \
-  ROW(MustTrain, "must-train", "affected")                        \
+  ROW(NeedlessFindUnused, "needless-find-unused", "affected")
+
+// The last two are found only where the configuration asks for them.
+#define GRADBLAME_FINDING_KINDS(ROW)       \
+  GRADBLAME_KINDS_WITH_RULES(ROW)          \
+  ROW(MustTrain, "must-train", "affected") \
   ROW(MustStayFrozen, "must-stay-frozen", "affected")
 
 #define GRADBLAME_CAUSE_KINDS(ROW)                      \

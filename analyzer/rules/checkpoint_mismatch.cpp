@@ -3,9 +3,10 @@
 
 #include <set>
 
+#include "analyzer/advice/findings.h"
 #include "analyzer/graph/value_graph.h"
 #include "analyzer/lore/errors.h"
-#include "analyzer/rules/rules.h"
+#include "analyzer/rules/rule.h"
 
 namespace gradblame {
 namespace {
@@ -182,23 +183,29 @@ std::optional<Finding> find_other_reads(const Job& job, const Process& process, 
 
 }  // namespace
 
-void find_checkpoint_mismatch(const Job& job, Findings& findings) {
+template <>
+RuleResult check<FindingKind::CheckpointMismatch>(const Job& job) {
+  RuleResult result;
   constexpr size_t kMostCompared = 4;
   for (const auto& process : job.processes) {
     if (!process->backwards.empty() && tells_of(process->backwards.back().error, TorchError::RecomputedOtherwise))
-      findings.add(*process, explain_refusal(*process, process->backwards.size() - 1));
+      result.add(*process, explain_refusal(*process, process->backwards.size() - 1));
   }
   const Process& process = *job.processes[0];
-  if (!has_checkpoints(process)) return;
+  if (!has_checkpoints(process)) return result;
   std::set<std::pair<StackId, Ordinal>> kinds;
-  for (size_t index = 0; index < process.backwards.size() && kinds.size() < kMostCompared; ++index) {
+  for (size_t index = 0; index < process.backwards.size(); ++index) {
     const Backward& backward = process.backwards[index];
     if (!backward.completed() || !backward.has_ops() || backward.end - backward.begin > kLongestForwardSearched ||
         !kinds.emplace(backward.stack, backward.end - backward.begin).second)
       continue;
-    if (std::optional<Finding> finding = find_other_reads(job, process, index))
-      return findings.add(process, std::move(*finding));
+    if (!result.is_within(kinds.size(), kMostCompared, "what checkpoints read again, in kinds of backward")) break;
+    if (std::optional<Finding> finding = find_other_reads(job, process, index)) {
+      result.add(process, std::move(*finding));
+      return result;
+    }
   }
+  return result;
 }
 
 }  // namespace gradblame

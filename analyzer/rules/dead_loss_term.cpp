@@ -7,7 +7,7 @@
 #include "analyzer/graph/loss_terms.h"
 #include "analyzer/graph/paths.h"
 #include "analyzer/lore/ops.h"
-#include "analyzer/rules/rules.h"
+#include "analyzer/rules/rule.h"
 
 namespace gradblame {
 namespace {
@@ -269,16 +269,20 @@ class TermSearch {
 
 }  // namespace
 
-void find_dead_loss_terms(const Job& job, Findings& findings) {
+template <>
+RuleResult check<FindingKind::DeadLossTerm>(const Job& job) {
+  if (job.hides_training()) return {};
+  RuleResult result;
   const Process& process = *job.processes[0];
-  if (process.steps.empty() || findings.is_explained()) return;
+  if (process.steps.empty()) return result;
+  result.cover("loss terms");
   std::set<StackId> alive;
   for (const size_t backward : sampled_backwards(process)) {
     for (const Finding& finding : TermSearch(process, backward).search(alive)) {
-      if (findings.blames_line(finding.cause.site)) continue;
-      for (const auto& rank : job.processes) findings.add(*rank, finding);
+      for (const auto& rank : job.processes) result.add(*rank, finding, {.stop_by_step = kAnyStep, .same_line = true});
     }
   }
+  return result;
 }
 
 }  // namespace gradblame

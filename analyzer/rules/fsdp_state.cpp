@@ -8,7 +8,7 @@
 #include "analyzer/causes/wrappers.h"
 #include "analyzer/lore/errors.h"
 #include "analyzer/model/names.h"
-#include "analyzer/rules/rules.h"
+#include "analyzer/rules/rule.h"
 #include "analyzer/text/wording.h"
 
 namespace gradblame {
@@ -280,14 +280,18 @@ std::vector<Finding> examine(const Process& process) {
 
 }  // namespace
 
-void find_fsdp_state(const Job& job, Findings& findings) {
+template <>
+RuleResult check<FindingKind::FsdpState>(const Job& job) {
+  if (job.hides_training()) return {};
+  RuleResult result;
   OncePerLikeness explanations;
   for (const auto& process : job.processes) {
     const std::string likeness =
         fmt::format("{} {} {}", process->backward_count, process->collectives.size(), process->failures.size());
     for (Finding& finding : explanations.get(likeness, [&] { return examine(*process); }))
-      findings.add(*process, std::move(finding));
+      result.add(*process, std::move(finding));
   }
+  return result;
 }
 
 }  // namespace gradblame

@@ -6,7 +6,7 @@
 #include "analyzer/graph/gradient_ops.h"
 #include "analyzer/lore/ops.h"
 #include "analyzer/rules/loop/clipping.h"
-#include "analyzer/rules/rules.h"
+#include "analyzer/rules/rule.h"
 #include "analyzer/text/wording.h"
 
 namespace gradblame {
@@ -55,7 +55,7 @@ ParameterList carried_over(const Process& process, const StepInterval& window) {
   return {carried.begin(), carried.end()};
 }
 
-void check_clearing(const Process& process, const std::vector<StepInterval>& windows, Findings& findings) {
+void check_clearing(const Process& process, const std::vector<StepInterval>& windows, RuleResult& result) {
   std::vector<std::pair<const StepInterval*, ParameterList>> suspects;
   for (const StepInterval& window : windows) {
     if (window.backwards.empty() ||
@@ -82,7 +82,7 @@ void check_clearing(const Process& process, const std::vector<StepInterval>& win
   const StepInterval& first = *suspects.front().first;
   const Site backward = process.site(first.backwards[0].stack);
   const bool others_are_cleared = uncleared.size() < process.list(first.step->with_gradient).size();
-  findings.add_about_parameters(
+  result.add_about_parameters(
       process,
       {.kind = FindingKind::GradientHandling,
        .severity = Severity::Warning,
@@ -132,7 +132,7 @@ ParameterList leaked_in(const Process& process, const StepInterval& window, cons
   return {};
 }
 
-void check_leaks(const Process& process, const std::vector<StepInterval>& windows, Findings& findings) {
+void check_leaks(const Process& process, const std::vector<StepInterval>& windows, RuleResult& result) {
   constexpr size_t kMostScanned = 4;
   size_t times = 0, scanned = 0;
   for (const StepInterval& window : windows) {
@@ -141,13 +141,11 @@ void check_leaks(const Process& process, const std::vector<StepInterval>& window
     if (leaked.empty()) continue;
     if (++scanned > kMostScanned) return;
     leaked = never_reset(process, foreign->end, window.backwards.back().begin, std::move(leaked));
-    std::erase_if(leaked, [&](ParameterId id) {
-      return process.parameters[id].is_sharded || findings.blames_parameter(process.parameters[id].name);
-    });
+    std::erase_if(leaked, [&](ParameterId id) { return process.parameters[id].is_sharded; });
     if (leaked.empty() || ++times < kFewestTimes) continue;
     std::ranges::sort(leaked);
     const Site own = process.site(window.backwards.back().stack);
-    return findings.add_about_parameters(
+    return result.add_about_parameters(
         process,
         {.kind = FindingKind::GradientHandling,
          .severity = Severity::Warning,
@@ -161,24 +159,32 @@ void check_leaks(const Process& process, const std::vector<StepInterval>& window
                    process.code.has_file(foreign->stack, "lightning")
                        ? "or put toggle_optimizer and untoggle_optimizer around the other network's turn"
                        : "or freeze them during the other network's turn"},
-         .focus = {.backward = static_cast<size_t>(foreign - process.backwards.data())}});
+         .focus = {.backward = static_cast<size_t>(foreign - process.backwards.data())}},
+        {.same_parameters = true});
   }
 }
 
 }  // namespace
 
-void find_gradient_handling(const Job& job, Findings& findings) {
+template <>
+RuleResult check<FindingKind::GradientHandling>(const Job& job) {
+  if (job.hides_training()) return {};
+  if (job.processes[0]->step_count == 0) return {};
+  if (!job.observed(trace::Observation::GradientHistory))
+    return {.skipped = {"clearing, clipping and kept graphs, which an older version did not record"}};
+  RuleResult result{.covered = {"clearing and clipping"}};
   constexpr size_t kMostRanks = 4;
   for (const auto& process : std::span(job.processes).first(std::min(job.processes.size(), kMostRanks))) {
     size_t checked = 0;
     for (const auto& [number, optimizer] : process->optimizers) {
       if (optimizer.steps <= kFewestTimes || ++checked > kMostOptimizersChecked) continue;
       const std::vector<StepInterval> windows = windows_of(*process, number);
-      check_clearing(*process, windows, findings);
-      check_leaks(*process, windows, findings);
+      check_clearing(*process, windows, result);
+      check_leaks(*process, windows, result);
     }
-    for (Finding& finding : find_idle_clipping(*process)) findings.add(*process, std::move(finding));
+    for (Finding& finding : find_idle_clipping(*process)) result.add(*process, std::move(finding));
   }
+  return result;
 }
 
 }  // namespace gradblame

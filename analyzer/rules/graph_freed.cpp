@@ -6,7 +6,7 @@
 #include "analyzer/lore/errors.h"
 #include "analyzer/lore/ops.h"
 #include "analyzer/model/terms.h"
-#include "analyzer/rules/rules.h"
+#include "analyzer/rules/rule.h"
 
 namespace gradblame {
 namespace {
@@ -181,17 +181,20 @@ Finding explain(const Process& process, size_t index) {
 
 }  // namespace
 
-void find_graph_freed(const Job& job, Findings& findings) {
+template <>
+RuleResult check<FindingKind::GraphFreed>(const Job& job) {
+  RuleResult result;
   OncePerLikeness explanations;
   for (const auto& process : job.processes) {
     for (size_t index = 0; index < process->backwards.size(); ++index) {
       const Backward& backward = process->backwards[index];
       if (!tells_of(backward.error, TorchError::GraphFreed)) continue;
-      findings.add(*process, explanations.get(likeness_of(*process, backward, {}),
-                                              [&] { return std::vector{explain(*process, index)}; })[0]);
+      result.add(*process, explanations.get(likeness_of(*process, backward, {}),
+                                            [&] { return std::vector{explain(*process, index)}; })[0]);
       break;
     }
   }
+  return result;
 }
 
 }  // namespace gradblame

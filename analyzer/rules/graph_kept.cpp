@@ -4,7 +4,7 @@
 #include "analyzer/causes/keepers.h"
 #include "analyzer/graph/origins.h"
 #include "analyzer/lore/errors.h"
-#include "analyzer/rules/rules.h"
+#include "analyzer/rules/rule.h"
 #include "analyzer/text/wording.h"
 
 namespace gradblame {
@@ -84,16 +84,19 @@ Finding explain_failed_copy(const Process& process, const Failure& failure) {
 
 }  // namespace
 
-void find_graph_kept(const Job& job, Findings& findings) {
+template <>
+RuleResult check<FindingKind::GraphKept>(const Job& job) {
+  RuleResult result;
   OncePerLikeness explanations;
   for (const auto& process : job.processes) {
     if (const Failure* failure = process->fatal_failure();
         failure != nullptr && tells_of(failure->message, TorchError::CopiedGraph)) {
-      findings.add(*process, explain_failed_copy(*process, *failure));
+      result.add(*process, explain_failed_copy(*process, *failure));
     } else if (grows_steadily(*process)) {
-      findings.add(*process, explanations.get("", [&] { return std::vector{explain_growth(*process)}; })[0]);
+      result.add(*process, explanations.get("", [&] { return std::vector{explain_growth(*process)}; })[0]);
     }
   }
+  return result;
 }
 
 }  // namespace gradblame

@@ -6,10 +6,10 @@
 #include <set>
 #include <utility>
 
+#include "analyzer/advice/findings.h"
 #include "analyzer/advice/lost_gradients.h"
-#include "analyzer/advice/settings.h"
 #include "analyzer/model/terms.h"
-#include "analyzer/rules/rules.h"
+#include "analyzer/rules/rule.h"
 #include "analyzer/text/wording.h"
 
 namespace gradblame {
@@ -54,11 +54,10 @@ bool has_stopped(const Process& process, const Idleness& idleness) {
          idleness.steps >= 2;
 }
 
-void note_idle(const Job& job, const Process& process, Findings& findings) {
+void note_idle(const Job& job, const Process& process, RuleResult& result) {
   const auto idle = idle_parameters(process);
   std::map<std::pair<bool, size_t>, ParameterList> by_backward;
   for (const auto& [id, idleness] : idle) {
-    if (findings.blames_parameter(process.parameters[id].name)) continue;
     const bool stopped = has_stopped(process, idleness);
     by_backward[{!stopped, stopped ? idleness.since_backward : idleness.backward}].push_back(id);
   }
@@ -72,7 +71,8 @@ void note_idle(const Job& job, const Process& process, Findings& findings) {
     if (!process.backwards[backward].completed()) continue;
     if (++explained > kMostExplainedSteps && last) {
       last->parameters = process.names(parameters);
-      if (last->cause.kind == CauseKind::Branch) findings.add_about_parameters(process, *last);
+      if (last->cause.kind == CauseKind::Branch)
+        result.add_about_parameters(process, *last, {.stop_by_step = kAnyStep, .same_parameters = true});
       continue;
     }
     for (const LostGradient& lost : explain_lost_gradients(job, process, backward, parameters)) {
@@ -85,55 +85,21 @@ void note_idle(const Job& job, const Process& process, Findings& findings) {
       if (finds_unused)
         last->remarks.emplace_back(say(process, "This is why find_unused_parameters{on} is needed here."));
       for (const std::string& fix : mends(process, lost)) last->fixes.push_back("if this is not intended, " + fix);
-      findings.add_about_parameters(process, *last);
-    }
-  }
-}
-
-bool always_reaches_all(const Process& process, uint32_t reducer) {
-  std::set<ListId> lists;
-  for (const Reduction& reduction : process.reductions) {
-    if (reduction.reducer != reducer || reduction.last_backward == kNone) continue;
-    if ((reduction.flags & flag::kFindUnused) == 0 || !reduction.finished) return false;
-    lists.insert(process.backwards[reduction.last_backward].reached);
-  }
-  const ParameterList& expected = process.reducers.at(reducer).parameters;
-  return !lists.empty() && std::all_of(lists.begin(), lists.end(), [&](ListId list) {
-    const std::set<ParameterId> reached(process.list(list).begin(), process.list(list).end());
-    return std::all_of(expected.begin(), expected.end(), [&](ParameterId id) { return reached.contains(id); });
-  });
-}
-
-void note_needless_search(const Job& job, Findings& findings) {
-  const Process& first = *job.processes[0];
-  for (const auto& [number, reducer] : first.reducers) {
-    const auto needless = [id = number](const auto& process) {
-      return process->reducers.contains(id) && always_reaches_all(*process, id);
-    };
-    if (!std::all_of(job.processes.begin(), job.processes.end(), needless)) continue;
-    for (const auto& process : job.processes) {
-      findings.add(
-          *process,
-          {.kind = FindingKind::NeedlessFindUnused,
-           .severity = Severity::Note,
-           .message = say(first, "find_unused_parameters{on} found nothing in {0}",
-                          {counted(first.backward_count, "backward")}),
-           .context = "It only costs time here: a walk of the graph and one more all-reduce in each step.",
-           .cause = {CauseKind::Setting, say(first, "The {wrapper} is built here"), first.site(reducer.built_at)},
-           .fixes = {"unless a later step can leave a parameter out, set " +
-                     find_unused_setting(first, reducer.built_at, false)}});
+      result.add_about_parameters(process, *last, {.stop_by_step = kAnyStep, .same_parameters = true});
     }
   }
 }
 
 }  // namespace
 
-void find_idle_parameters(const Job& job, Findings& findings) {
+template <>
+RuleResult check<FindingKind::IdleParameter>(const Job& job) {
+  if (job.hides_training()) return {};
+  RuleResult result;
   constexpr size_t kMostRanks = 8;
-  if (findings.is_explained()) return;
   for (size_t index = 0; index < std::min(job.processes.size(), kMostRanks); ++index)
-    note_idle(job, *job.processes[index], findings);
-  note_needless_search(job, findings);
+    note_idle(job, *job.processes[index], result);
+  return result;
 }
 
 }  // namespace gradblame

@@ -4,7 +4,7 @@
 #include "analyzer/graph/origins.h"
 #include "analyzer/lore/errors.h"
 #include "analyzer/model/terms.h"
-#include "analyzer/rules/rules.h"
+#include "analyzer/rules/rule.h"
 
 namespace gradblame {
 namespace {
@@ -31,7 +31,9 @@ std::string without_inference_mode(const Process& process, const Making& making)
 
 }  // namespace
 
-void find_inference_tensor(const Job& job, Findings& findings) {
+template <>
+RuleResult check<FindingKind::InferenceTensor>(const Job& job) {
+  RuleResult result;
   for (const auto& process : job.processes) {
     const Failure* failure = process->fatal_failure();
     if (failure == nullptr || !tells_of(failure->message, TorchError::InferenceTensor)) continue;
@@ -42,7 +44,7 @@ void find_inference_tensor(const Job& job, Findings& findings) {
                               ? making_without_grad(*process, operand->id, process->last_failed_op)
                               : Making{};
     const Site used = process->site(failure->stack);
-    findings.add(
+    result.add(
         *process,
         {.kind = FindingKind::InferenceTensor,
          .message = fmt::format("a tensor that was made under inference mode is used for training at {}", used.brief()),
@@ -55,6 +57,7 @@ void find_inference_tensor(const Job& job, Findings& findings) {
          .fixes = {without_inference_mode(*process, making), "or use a .clone() of it that is made outside that mode"},
          .focus = {.cause = making.ordinal}});
   }
+  return result;
 }
 
 }  // namespace gradblame

@@ -8,7 +8,7 @@
 #include "analyzer/graph/regions.h"
 #include "analyzer/lore/ops.h"
 #include "analyzer/model/terms.h"
-#include "analyzer/rules/rules.h"
+#include "analyzer/rules/rule.h"
 #include "analyzer/text/wording.h"
 
 namespace gradblame {
@@ -260,7 +260,10 @@ class Story {
 
 }  // namespace
 
-void find_inplace_modification(const Job& job, Findings& findings) {
+template <>
+RuleResult check<FindingKind::InplaceModification>(const Job& job) {
+  if (job.hides_training()) return {};
+  RuleResult result{.covered = {"in-place writes"}};
   OncePerLikeness stories;
   for (const auto& process : job.processes) {
     std::optional<ValueGraph> graph;
@@ -272,9 +275,10 @@ void find_inplace_modification(const Job& job, Findings& findings) {
           fmt::format("{} {}", process->code.line_key(read.event.stack), read.event.has(flag::kNoticed));
       Finding finding = stories.get(likeness, [&] { return std::vector{story.tell(graph)}; })[0];
       finding.parameters = story.parameters();
-      findings.add(*process, std::move(finding));
+      result.add(*process, std::move(finding));
     }
   }
+  return result;
 }
 
 }  // namespace gradblame

@@ -1,12 +1,13 @@
 // autograd.grad was asked about an input that the output does not depend on.
 #include <fmt/core.h>
 
+#include "analyzer/advice/findings.h"
 #include "analyzer/advice/lost_gradients.h"
 #include "analyzer/graph/origins.h"
 #include "analyzer/graph/paths.h"
 #include "analyzer/lore/errors.h"
 #include "analyzer/model/terms.h"
-#include "analyzer/rules/rules.h"
+#include "analyzer/rules/rule.h"
 
 namespace gradblame {
 namespace {
@@ -127,7 +128,9 @@ std::vector<Finding> explain_unused_inputs(const Job& job, const Process& proces
 
 }  // namespace
 
-void find_input_not_reached(const Job& job, Findings& findings) {
+template <>
+RuleResult check<FindingKind::InputNotReached>(const Job& job) {
+  RuleResult result;
   for (const auto& process : job.processes) {
     if (process->backwards.empty() || process->fatal_failure() == nullptr) continue;
     const Backward& backward = process->backwards.back();
@@ -137,8 +140,9 @@ void find_input_not_reached(const Job& job, Findings& findings) {
     if (call.ordinal == 0) continue;
     for (Finding& finding : is_untracked ? std::vector{explain_untracked_input(*process, backward, call)}
                                          : explain_unused_inputs(job, *process, process->backwards.size() - 1, call))
-      findings.add(*process, std::move(finding));
+      result.add(*process, std::move(finding));
   }
+  return result;
 }
 
 }  // namespace gradblame

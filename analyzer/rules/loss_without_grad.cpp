@@ -4,10 +4,11 @@
 #include <algorithm>
 #include <set>
 
+#include "analyzer/advice/findings.h"
 #include "analyzer/advice/lost_gradients.h"
 #include "analyzer/causes/dropped.h"
 #include "analyzer/lore/errors.h"
-#include "analyzer/rules/rules.h"
+#include "analyzer/rules/rule.h"
 
 namespace gradblame {
 namespace {
@@ -120,7 +121,10 @@ std::vector<Finding> explain(const Job& job, const Process& process, size_t inde
 
 }  // namespace
 
-void find_loss_without_grad(const Job& job, Findings& findings) {
+template <>
+RuleResult check<FindingKind::LossWithoutGrad>(const Job& job) {
+  RuleResult result;
+  if (job.hides_training()) result.cover("failed backwards");
   OncePerLikeness explanations;
   for (const auto& process : job.processes) {
     const auto& backwards = process->backwards;
@@ -131,9 +135,10 @@ void find_loss_without_grad(const Job& job, Findings& findings) {
     const auto index = static_cast<size_t>(found - backwards.begin());
     for (Finding& finding :
          explanations.get(likeness_of(*process, *found, {}), [&] { return explain(job, *process, index); })) {
-      findings.add(*process, std::move(finding));
+      result.add(*process, std::move(finding));
     }
   }
+  return result;
 }
 
 }  // namespace gradblame

@@ -6,7 +6,7 @@
 #include "analyzer/causes/wrappers.h"
 #include "analyzer/lore/errors.h"
 #include "analyzer/model/terms.h"
-#include "analyzer/rules/rules.h"
+#include "analyzer/rules/rule.h"
 
 namespace gradblame {
 namespace {
@@ -114,7 +114,10 @@ Finding explain(const Process& process, const Reduction& reduction, size_t index
 
 }  // namespace
 
-void find_marked_ready_twice(const Job& job, Findings& findings) {
+template <>
+RuleResult check<FindingKind::MarkedReadyTwice>(const Job& job) {
+  if (job.hides_training()) return {};
+  RuleResult result;
   OncePerLikeness explanations;
   for (const auto& process : job.processes) {
     for (const Reduction& reduction : process->reductions) {
@@ -122,10 +125,11 @@ void find_marked_ready_twice(const Job& job, Findings& findings) {
       const Backward& backward = process->backwards[reduction.last_backward];
       if (!tells_of(backward.error, TorchError::ReadyTwice)) continue;
       const auto tell = [&] { return std::vector{explain(*process, reduction, reduction.last_backward)}; };
-      findings.add_about_parameters(*process, explanations.get(likeness_of(*process, backward, {}), tell)[0]);
+      result.add_about_parameters(*process, explanations.get(likeness_of(*process, backward, {}), tell)[0]);
       break;
     }
   }
+  return result;
 }
 
 }  // namespace gradblame

@@ -3,7 +3,7 @@
 
 #include "analyzer/lore/errors.h"
 #include "analyzer/model/terms.h"
-#include "analyzer/rules/rules.h"
+#include "analyzer/rules/rule.h"
 #include "analyzer/rules/values/over_ranks.h"
 
 namespace gradblame {
@@ -50,7 +50,7 @@ Cause blame_type(const Process& process, const std::map<ParameterId, StackId>& c
           process.site(optimizer.built_at)};
 }
 
-void explain_refused_unscaling(const Process& process, Findings& findings) {
+void explain_refused_unscaling(const Process& process, RuleResult& result) {
   const Failure* failure = process.fatal_failure();
   if (failure == nullptr || !tells_of(failure->message, TorchError::HalfUnscaled)) return;
   const std::map<ParameterId, StackId> casts = casts_of(process);
@@ -58,15 +58,15 @@ void explain_refused_unscaling(const Process& process, Findings& findings) {
     for (const ParameterId id : process.list(optimizer.held)) {
       const Parameter& parameter = process.parameters[id];
       if ((parameter.values.first_classes & Operand::kHalf) == 0 || parameter.gradients == 0) continue;
-      findings.add_about_parameters(process,
-                                    {.kind = FindingKind::NoUpdate,
-                                     .message = "cannot be stepped through GradScaler",
-                                     .context = "It refuses to unscale gradients in float16.",
-                                     .parameters = {parameter.name},
-                                     .step = process.step_count + 1,
-                                     .cause = blame_type(process, casts, id, optimizer),
-                                     .story = {{Role::Failed, "It fails here", process.site(failure->stack)}},
-                                     .fixes = {std::string(kKeepFloat32) + "; frozen ones may stay in float16"}});
+      result.add_about_parameters(process,
+                                  {.kind = FindingKind::NoUpdate,
+                                   .message = "cannot be stepped through GradScaler",
+                                   .context = "It refuses to unscale gradients in float16.",
+                                   .parameters = {parameter.name},
+                                   .step = process.step_count + 1,
+                                   .cause = blame_type(process, casts, id, optimizer),
+                                   .story = {{Role::Failed, "It fails here", process.site(failure->stack)}},
+                                   .fixes = {std::string(kKeepFloat32) + "; frozen ones may stay in float16"}});
     }
   }
 }
@@ -105,11 +105,11 @@ void explain_zero_rate(const Process& process, const Optimizer& optimizer, bool 
 
 }  // namespace
 
-void find_refused_unscaling(const Job& job, Findings& findings) {
-  for (const auto& process : job.processes) explain_refused_unscaling(*process, findings);
-}
-
-void find_no_update(const Job& job, Findings& findings) {
+template <>
+RuleResult check<FindingKind::NoUpdate>(const Job& job) {
+  if (job.hides_training()) return {};
+  RuleResult result;
+  for (const auto& process : job.processes) explain_refused_unscaling(*process, result);
   const std::vector<ValuesOverRanks> all = values_over_ranks(job);
   const bool others_move = std::ranges::any_of(all, &ValuesOverRanks::has_moved);
   std::map<const Process*, std::map<ParameterId, StackId>> casts;
@@ -117,7 +117,7 @@ void find_no_update(const Job& job, Findings& findings) {
     const Process& process = *each.process;
     const ParameterValues& values = each.parameter().values;
     if (each.has_moved || values.digest == 0 || !each.had_usable_gradient || values.steps < kFewestAtZeroRate ||
-        process.backwards.back().is_non_finite() || findings.blames_parameter(each.parameter().name))
+        process.backwards.back().is_non_finite())
       continue;
     const Optimizer* optimizer = stepper_of(process, each.id);
     const uint64_t at_some_rate = values.steps - values.steps_at_zero_rate;
@@ -148,8 +148,9 @@ void find_no_update(const Job& job, Findings& findings) {
     // The rest of a warm-up lies beyond a run that was ended early.
     if (optimizer->scheduled_at != 0 && process.ended_by != EndedBy::Itself) finding.severity = Severity::Note;
     finding.cause.ranks = each.ranks;
-    findings.add_about_parameters(process, std::move(finding));
+    result.add_about_parameters(process, std::move(finding), {.same_parameters = true});
   }
+  return result;
 }
 
 }  // namespace gradblame

@@ -1,8 +1,9 @@
 // A loss, gradient or weight became NaN or Inf, and no scaler or guard dropped that step.
 #include <fmt/core.h>
 
+#include "analyzer/advice/findings.h"
 #include "analyzer/model/ending.h"
-#include "analyzer/rules/rules.h"
+#include "analyzer/rules/rule.h"
 #include "analyzer/rules/values/non_finite_causes.h"
 
 namespace gradblame {
@@ -35,16 +36,23 @@ auto remoteness(const Finding& finding) {
 
 }  // namespace
 
-void find_non_finite(const Job& job, Findings& findings) {
+template <>
+RuleResult check<FindingKind::NonFinite>(const Job& job) {
+  RuleResult result;
+  if (job.observed(trace::Observation::Values) && job.processes[0]->unread_device.empty()) {
+    result.cover("NaN and Inf");
+  } else {
+    result.skip("values (NaN, Inf, zero)");
+  }
+  if (!job.observed(trace::Observation::Values)) return result;
   std::vector<Onset> onsets;
   for (const auto& process : job.processes) {
     if (std::optional<Onset> onset = onset_of(*process)) onsets.push_back(std::move(*onset));
   }
-  if (onsets.empty()) return;
+  if (onsets.empty()) return result;
   std::ranges::stable_sort(onsets, {}, [](const Onset& each) {
     return std::tuple(each.harm == Onset::Harm::LossOnly, each.step, each.backward);
   });
-  if (findings.is_explained(onsets[0].step)) return;
   std::vector<Finding> explained;
   for (const Onset& onset : onsets) {
     if (explained.size() == kMostRanksExplained || onset.step != onsets[0].step) break;
@@ -67,7 +75,8 @@ void find_non_finite(const Job& job, Findings& findings) {
   if (onsets[best].harm == Onset::Harm::LossOnly) finding.severity = Severity::Warning;
   finding.only_changes_values = std::ranges::none_of(
       onsets, [](const Onset& each) { return each.harm == Onset::Harm::Stopped || each.tested != 0; });
-  findings.add(*onsets[best].process, std::move(finding));
+  result.add(*onsets[best].process, std::move(finding), {.stop_by_step = onsets[0].step});
+  return result;
 }
 
 }  // namespace gradblame

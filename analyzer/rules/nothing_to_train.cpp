@@ -1,7 +1,7 @@
 // A module that was given to DDP has no trainable parameter.
 #include <fmt/core.h>
 
-#include "analyzer/rules/rules.h"
+#include "analyzer/rules/rule.h"
 
 namespace gradblame {
 namespace {
@@ -30,15 +30,19 @@ Finding describe(const Process& process, const Wrap& wrap) {
 
 }  // namespace
 
-void find_nothing_to_train(const Job& job, Findings& findings) {
+template <>
+RuleResult check<FindingKind::NothingToTrain>(const Job& job) {
+  if (job.hides_training()) return {};
+  RuleResult result;
   for (const auto& process : job.processes) {
     for (const Wrap& wrap : process->wraps) {
       if (wrap.is_earlier()) continue;
       const bool refused = wrap.kind == "DDP" && wrap.reducer == 0 && wrap.frozen.size() == wrap.parameters.size();
       const bool survived = process->fatal_failure() == nullptr && process->exited;
-      if (refused && !survived && &wrap == &process->wraps.back()) findings.add(*process, describe(*process, wrap));
+      if (refused && !survived && &wrap == &process->wraps.back()) result.add(*process, describe(*process, wrap));
     }
   }
+  return result;
 }
 
 }  // namespace gradblame

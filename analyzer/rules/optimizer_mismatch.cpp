@@ -4,8 +4,8 @@
 
 #include "analyzer/graph/gradient_ops.h"
 #include "analyzer/model/terms.h"
+#include "analyzer/rules/optimizers/parts.h"
 #include "analyzer/rules/optimizers/unapplied.h"
-#include "analyzer/rules/rules.h"
 
 namespace gradblame {
 namespace {
@@ -33,7 +33,7 @@ std::optional<Site> clearing_before(const Process& process, StackId step) {
 }
 
 // Parameters whose every gradient was gone again when their optimizer stepped.
-void check_cleared(const Process& process, Findings& findings) {
+void check_cleared(const Process& process, RuleResult& result) {
   std::set<ListId> fed_lists;
   std::map<uint32_t, const Step*> last_steps;
   for (const Step& step : process.steps) {
@@ -52,7 +52,7 @@ void check_cleared(const Process& process, Findings& findings) {
              process.backwards[parameter.first_gradient].begin > before;
     });
     // Dropping some gradients is a way to freeze a layer for a while. Dropping all is a slip.
-    if (cleared.empty() || step->with_gradient != 0 || step->step < 2 || findings.is_explained(step->step)) continue;
+    if (cleared.empty() || step->with_gradient != 0 || step->step < 2) continue;
     Finding finding = unapplied_warning(
         process, cleared[0],
         {CauseKind::GradientCleared, "Their .grad is None again at this step", process.site(step->stack)},
@@ -62,7 +62,7 @@ void check_cleared(const Process& process, Findings& findings) {
       finding.story.insert(finding.story.begin(), {Role::Optimizer, "so this step finds none", finding.cause.site});
       finding.cause = {CauseKind::GradientCleared, "They are cleared here, after the backward", std::move(*clearing)};
     }
-    findings.add_about_parameters(process, std::move(finding));
+    result.add_about_parameters(process, std::move(finding), {.stop_by_step = step->step});
   }
 }
 
@@ -99,13 +99,13 @@ std::vector<bool> reached_in_training(const Process& process, const std::vector<
 }
 
 // Those that one line created share their story.
-std::map<std::string, ParameterList> unapplied_by_origin(const Process& process, const Findings& findings) {
+std::map<std::string, ParameterList> unapplied_by_origin(const Process& process) {
   const std::vector<bool> held = held_parameters(process), reached = reached_in_training(process, held);
   std::map<std::string, ParameterList> groups;
   for (ParameterId id = 0; id < held.size(); ++id) {
     const Parameter& parameter = process.parameters[id];
     if (held[id] || !reached[id] || parameter.gradients == 0 || parameter.is_buffer || parameter.replaced ||
-        (parameter.updated && !parameter.is_sharded) || findings.blames_parameter(parameter.name))
+        (parameter.updated && !parameter.is_sharded))
       continue;
     const std::string origin = process.code.line_key(parameter.declared_at);
     groups[origin.empty() ? parameter.name : origin].push_back(id);
@@ -113,8 +113,18 @@ std::map<std::string, ParameterList> unapplied_by_origin(const Process& process,
   return groups;
 }
 
+// If the blamed optimizer was given the wrong model, that is also why what it holds gets no gradient.
+void account_for_wrong_model(const Process& process, Finding& finding) {
+  const auto has_gradients = [&](ParameterId id) { return process.parameters[id].gradients > 0; };
+  for (const auto& [number, optimizer] : process.optimizers) {
+    const ParameterList& held = process.list(optimizer.held);
+    if (std::ranges::none_of(held, has_gradients) && process.site(optimizer.built_at).is_on_line_of(finding.cause.site))
+      std::ranges::move(process.names(held), std::back_inserter(finding.accounts_for));
+  }
+}
+
 // A target network is rightly moved by other means. Gradients that nobody reads only cost time and memory.
-void note_piled_up(const Process& process, Findings& findings) {
+void note_piled_up(const Process& process, RuleResult& result) {
   constexpr uint64_t kFewestPiledUp = 3;
   const std::vector<bool> held = held_parameters(process);
   ParameterList piled;
@@ -134,7 +144,7 @@ void note_piled_up(const Process& process, Findings& findings) {
   if (read == 0) return;
   const ModuleId network = process.root_of(process.parameters[piled[0]].module);
   while (network != 0 && process.code.has_module(read, network)) read = process.code.caller(read);
-  findings.add_about_parameters(
+  result.add_about_parameters(
       process, {.kind = FindingKind::OptimizerMismatch,
                 .severity = Severity::Note,
                 .message = "got gradients that pile up, and that nothing reads",
@@ -146,12 +156,14 @@ void note_piled_up(const Process& process, Findings& findings) {
 
 }  // namespace
 
-void find_optimizer_mismatch(const Job& job, Findings& findings) {
+template <>
+RuleResult check<FindingKind::OptimizerMismatch>(const Job& job) {
+  if (job.hides_training()) return {};
+  RuleResult result = find_never_stepped(job);
   OncePerLikeness explanations;
-  std::vector<std::pair<const Process*, Finding>> found;
   for (const auto& process : job.processes) {
-    check_cleared(*process, findings);
-    const auto groups = unapplied_by_origin(*process, findings);
+    check_cleared(*process, result);
+    const auto groups = unapplied_by_origin(*process);
     std::optional<UnappliedExplainer> explainer;
     const auto explain = [&](ParameterId id) {
       return (explainer ? *explainer : explainer.emplace(*process)).explain(id);
@@ -159,12 +171,16 @@ void find_optimizer_mismatch(const Job& job, Findings& findings) {
     for (const auto& [origin, parameters] : groups) {
       for (Finding& finding : explanations.get(origin, [&, id = parameters[0]] { return explain(id); })) {
         finding.parameters = process->names(parameters);
-        found.emplace_back(process.get(), std::move(finding));
+        account_for_wrong_model(*process, finding);
+        result.add_about_parameters(*process, std::move(finding), {.same_parameters = true});
       }
     }
   }
-  note_piled_up(*job.processes[0], findings);
-  for (auto& [process, finding] : found) findings.add_about_parameters(*process, std::move(finding));
+  note_piled_up(*job.processes[0], result);
+  result.add_all(find_loose_leaves(job));
+  result.add_all(find_stale_copies(job));
+  if (job.processes[0]->step_count > 0) result.cover("missing or unapplied gradients");
+  return result;
 }
 
 }  // namespace gradblame

@@ -4,7 +4,7 @@
 #include "analyzer/collectives/skipped_steps.h"
 #include "analyzer/rules/ranks/mismatched_calls.h"
 #include "analyzer/rules/ranks/model_mismatch.h"
-#include "analyzer/rules/rules.h"
+#include "analyzer/rules/ranks/replicas_apart.h"
 
 namespace gradblame {
 namespace {
@@ -26,7 +26,7 @@ bool stops_later(const std::vector<Channel>& channels) {
 }
 
 // Each rank dropped as many steps as the others, so the job ended well, but different ones.
-void check_crossed_steps(const Channel& channel, Findings& findings) {
+void check_crossed_steps(const Channel& channel, RuleResult& result) {
   const Lane& first = channel.lanes[0];
   for (size_t index = 0; index < first.calls.size() && !first.process->has_gaps; ++index) {
     for (size_t other = 1; first.calls[index]->purpose != 0 && other < channel.lanes.size(); ++other) {
@@ -46,17 +46,16 @@ void check_crossed_steps(const Channel& channel, Findings& findings) {
                           "others left out as many.",
                       .step = call->step};
       blame_skip(finding, skip->branch, {skipper.process->rank});
-      return findings.add(*skipper.process, std::move(finding));
+      return result.add(*skipper.process, std::move(finding), {.stop_by_step = kAnyStep});
     }
   }
 }
 
-}  // namespace
-
-void find_rank_divergence(const Job& job, Findings& findings) {
-  if (job.processes.size() < 2) return;
-  if (std::optional<Finding> finding = findings.is_explained(0) ? std::nullopt : find_model_mismatch(job)) {
-    return findings.add(*job.processes[finding->focus.process], *finding);
+RuleResult find_unpaired_calls(const Job& job) {
+  RuleResult result{.covered = {"collectives"}};
+  if (std::optional<Finding> finding = find_model_mismatch(job)) {
+    result.add(*job.processes[finding->focus.process], *finding, {.stop_by_step = 0});
+    return result;
   }
   const std::vector<Channel> channels = channels_of(job);
   std::vector<Mismatch> mismatches;
@@ -70,20 +69,33 @@ void find_rank_divergence(const Job& job, Findings& findings) {
   });
   const Waits waits(mismatches);
   for (const Mismatch& mismatch : mismatches) {
-    if (findings.is_explained(step_of(mismatch)) || !waits.proves(mismatch)) continue;
+    if (!waits.proves(mismatch)) continue;
     std::optional<Finding> finding = explain_mismatch(job, mismatch, waits);
     if (!finding) continue;
     if (mismatch.type == Mismatch::Type::Crossed && stops_later(channels)) {
       finding->context = "The sizes happen to match, so the values are mixed. A later call then finds no partner.";
       finding->blocks_ranks = true;
     }
-    return findings.add(*mismatch.channel->lanes[0].process, *finding);
+    result.add(*mismatch.channel->lanes[0].process, *finding, {.stop_by_step = step_of(mismatch)});
+    return result;
   }
-  if (const std::vector<StuckCall> stuck = find_device_deadlock(job, channels);
-      !stuck.empty() && !findings.is_explained(stuck[0].call->step))
-    return findings.add(*stuck[0].process, explain_deadlock(stuck));
-  if (!mismatches.empty() || findings.is_explained()) return;
-  for (const Channel& channel : channels) check_crossed_steps(channel, findings);
+  if (const std::vector<StuckCall> stuck = find_device_deadlock(job, channels); !stuck.empty()) {
+    result.add(*stuck[0].process, explain_deadlock(stuck), {.stop_by_step = stuck[0].call->step});
+  } else if (mismatches.empty()) {
+    for (const Channel& channel : channels) check_crossed_steps(channel, result);
+  }
+  return result;
+}
+
+}  // namespace
+
+template <>
+RuleResult check<FindingKind::RankDivergence>(const Job& job) {
+  if (job.processes.size() < 2) return {};
+  RuleResult result = find_unpaired_calls(job);
+  const auto is_error = [](const Fault& each) { return each.finding.severity == Severity::Error; };
+  if (!job.hides_training() && std::ranges::none_of(result.faults, is_error)) result.add_all(find_replicas_apart(job));
+  return result;
 }
 
 }  // namespace gradblame

@@ -6,7 +6,7 @@
 
 #include "analyzer/collectives/waits.h"
 #include "analyzer/lore/errors.h"
-#include "analyzer/rules/rules.h"
+#include "analyzer/rules/rule.h"
 #include "analyzer/text/wording.h"
 
 namespace gradblame {
@@ -77,8 +77,10 @@ std::set<const Process*> awaited_in_vain(const Job& job) {
 
 }  // namespace
 
-void find_rank_lost(const Job& job, Findings& findings) {
-  if (job.world_size() < 2 || findings.is_explained()) return;
+template <>
+RuleResult check<FindingKind::RankLost>(const Job& job) {
+  RuleResult result;
+  if (job.world_size() < 2) return result;
   std::vector<int> peer_errors, own_errors;
   std::vector<Evidence> consequences;
   size_t most_calls = 0;
@@ -95,14 +97,14 @@ void find_rank_lost(const Job& job, Findings& findings) {
   const auto is_survivor = [&](const auto& process) {
     return process->life == Life::Running || process->collectives.size() == most_calls;
   };
-  if (own_errors.size() == job.processes.size()) return;
+  if (own_errors.size() == job.processes.size()) return result;
   const auto tell = [&](const Process& process, Finding finding) {
     finding.context = peer_errors.empty()
                           ? "The other ranks were left waiting for it."
                           : fmt::format("The errors on {} are the consequence.", rank_phrase(peer_errors));
     finding.blocks_ranks = true;
     finding.story.insert(finding.story.end(), consequences.begin(), consequences.end());
-    findings.add(process, std::move(finding));
+    result.add(process, std::move(finding), {.stop_by_step = kAnyStep});
   };
   const bool anyone_waits =
       !peer_errors.empty() || !std::all_of(job.processes.begin(), job.processes.end(),
@@ -125,7 +127,7 @@ void find_rank_lost(const Job& job, Findings& findings) {
   const bool has_failures =
       std::ranges::any_of(job.processes, [](const auto& each) { return last_failure(*each).has_value(); });
   for (const Process* process :
-       findings.is_explained() || has_failures ? std::set<const Process*>() : awaited_in_vain(job)) {
+       !result.faults.empty() || has_failures ? std::set<const Process*>() : awaited_in_vain(job)) {
     Finding finding = killed(*process);
     finding.message =
         fmt::format("rank {} was killed or stalled before a call that the others enqueued", process->rank);
@@ -135,8 +137,8 @@ void find_rank_lost(const Job& job, Findings& findings) {
         "if another rank's log has the watchdog's time-out, this rank was stuck after that line");
     tell(*process, std::move(finding));
   }
-  if (findings.is_explained() || peer_errors.empty() || static_cast<int>(job.processes.size()) >= job.world_size())
-    return;
+  if (!result.faults.empty() || peer_errors.empty() || static_cast<int>(job.processes.size()) >= job.world_size())
+    return result;
   const std::vector<int> missing = job.missing_ranks();
   tell(*job.processes[0],
        {.kind = FindingKind::RankLost,
@@ -145,6 +147,7 @@ void find_rank_lost(const Job& job, Findings& findings) {
         .cause =
             {CauseKind::NoTrace, "It never started, ran without gradblame, or wrote to another folder", {}, missing},
         .fixes = {"read that rank's own log; if it has a folder of its own, give `gradblame report` all the folders"}});
+  return result;
 }
 
 }  // namespace gradblame

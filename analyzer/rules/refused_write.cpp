@@ -5,7 +5,7 @@
 #include "analyzer/graph/origins.h"
 #include "analyzer/lore/errors.h"
 #include "analyzer/model/terms.h"
-#include "analyzer/rules/rules.h"
+#include "analyzer/rules/rule.h"
 #include "analyzer/text/wording.h"
 
 namespace gradblame {
@@ -77,8 +77,9 @@ void explain_protected_view(const Process& process, TensorId tensor, Ordinal ref
 
 }  // namespace
 
-void find_refused_write(const Job& job, Findings& findings) {
-  if (findings.is_explained()) return;
+template <>
+RuleResult check<FindingKind::RefusedWrite>(const Job& job) {
+  RuleResult result;
   for (const auto& process : job.processes) {
     const Failure* failure = process->fatal_failure();
     const bool is_leaf = failure != nullptr && tells_of(failure->message, TorchError::WrittenLeaf);
@@ -98,8 +99,9 @@ void find_refused_write(const Job& job, Findings& findings) {
         .focus = {.cause = process->last_failed_op}};
     is_leaf ? explain_written_leaf(*process, tensor, process->last_failed_op, finding)
             : explain_protected_view(*process, tensor, process->last_failed_op, write, finding);
-    findings.add(*process, std::move(finding));
+    result.add(*process, std::move(finding), {.stop_by_step = kAnyStep});
   }
+  return result;
 }
 
 }  // namespace gradblame

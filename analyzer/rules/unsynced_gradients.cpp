@@ -8,8 +8,8 @@
 #include "analyzer/model/names.h"
 #include "analyzer/model/terms.h"
 #include "analyzer/rules/ranks/hand_exchanges.h"
+#include "analyzer/rules/ranks/outside_wrapper.h"
 #include "analyzer/rules/ranks/unreduced_shards.h"
-#include "analyzer/rules/rules.h"
 
 namespace gradblame {
 namespace {
@@ -183,15 +183,15 @@ std::vector<Finding> explain(const Process& process, const Step& step, const Par
 
 }  // namespace
 
-void find_unsynced_gradients(const Job& job, Findings& findings) {
+template <>
+RuleResult check<FindingKind::UnsyncedGradients>(const Job& job) {
+  if (job.hides_training()) return {};
+  RuleResult result;
   constexpr size_t kMostExplainedSteps = 8;
-  // What follows an error is its consequence.
-  uint64_t last_step = 0;
-  while (last_step < job.processes[0]->step_count + 1 && !findings.is_explained(last_step + 1)) ++last_step;
   OncePerLikeness explanations;
   for (const auto& process : job.processes) {
-    if (std::optional<Finding> finding = find_unreduced_shards(*process, last_step))
-      findings.add_about_parameters(*process, std::move(*finding));
+    if (std::optional<Finding> finding = find_unreduced_shards(*process))
+      result.add_about_parameters(*process, *finding, {.stop_by_step = finding->step});
     std::set<ListId> seen{0};
     for (const Step& step : process->steps) {
       // A later step that is alike has its ops recorded, and is explained instead.
@@ -202,7 +202,9 @@ void find_unsynced_gradients(const Job& job, Findings& findings) {
                    process->backwards[later.unreduced_backward].has_ops();
           }))
         continue;
-      if (step.step > last_step || seen.size() > kMostExplainedSteps || !seen.insert(step.unreduced).second) continue;
+      if (!seen.insert(step.unreduced).second) continue;
+      if (!result.is_within(seen.size() - 1, kMostExplainedSteps, "averaging, in sets of parameters that lacked it"))
+        break;
       ParameterList unreduced = process->list(step.unreduced);
       std::erase_if(unreduced, [&](ParameterId id) {
         return process->parameters[id].is_sharded || wrap_around(*process, id, step.ordinal) == nullptr;
@@ -210,10 +212,12 @@ void find_unsynced_gradients(const Job& job, Findings& findings) {
       if (unreduced.empty()) continue;
       const std::string likeness = likeness_of(*process, process->backwards[step.unreduced_backward], unreduced);
       for (Finding& finding : explanations.get(likeness, [&] { return explain(*process, step, unreduced); })) {
-        findings.add_about_parameters(*process, std::move(finding));
+        result.add_about_parameters(*process, std::move(finding), {.stop_by_step = step.step});
       }
     }
   }
+  result.add_all(find_outside_wrapper(job));
+  return result;
 }
 
 }  // namespace gradblame

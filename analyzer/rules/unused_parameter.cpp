@@ -4,11 +4,12 @@
 #include <algorithm>
 #include <set>
 
+#include "analyzer/advice/findings.h"
 #include "analyzer/advice/lost_gradients.h"
 #include "analyzer/causes/telling_backwards.h"
 #include "analyzer/lore/errors.h"
 #include "analyzer/model/terms.h"
-#include "analyzer/rules/rules.h"
+#include "analyzer/rules/values/zero_filled.h"
 #include "analyzer/text/wording.h"
 
 namespace gradblame {
@@ -66,7 +67,7 @@ bool moved_on(const Process& process, const Reduction& reduction) {
 }
 
 // With static_graph=True the reducer expects in every step what it saw in the first.
-void check_static_graph(const Job& job, const Process& process, Findings& findings) {
+void check_static_graph(const Job& job, const Process& process, RuleResult& result) {
   const Reduction* first = nullptr;
   for (const Reduction& reduction : process.reductions) {
     if ((reduction.flags & flag::kStaticGraph) == 0 || reduction.last_backward == kNone) continue;
@@ -89,15 +90,15 @@ void check_static_graph(const Job& job, const Process& process, Findings& findin
       finding.context = say(process, "{Ddp} failed in step {0}, in the backward at {1}.",
                             {std::to_string(now.step), process.site(now.stack).brief()});
       advise_reducer(job, process, *first, lost, finding);
-      findings.add_about_parameters(process, std::move(finding));
+      result.add_about_parameters(process, std::move(finding));
     }
     return;
   }
 }
 
 // FSDP1 fails at the end of a backward that entered a unit and left it None for a gradient.
-void check_flat_parameters(const Job& job, const Process& process, Findings& findings) {
-  if (process.units.empty() || process.backwards.empty() || findings.is_explained(0)) return;
+void check_flat_parameters(const Job& job, const Process& process, RuleResult& result) {
+  if (process.units.empty() || process.backwards.empty()) return;
   const size_t index = process.backwards.size() - 1;
   const Backward& backward = process.backwards[index];
   if (!backward.failed() || backward.failed_op != 0 || is_about_a_peer(backward.error)) return;
@@ -111,7 +112,7 @@ void check_flat_parameters(const Job& job, const Process& process, Findings& fin
     finding.message = fmt::format("got None from the backward at {}", process.site(backward.stack).brief());
     finding.context = fmt::format("FSDP then failed with \"{}\".", first_sentence(backward.error));
     finding.fixes = mends(process, lost);
-    findings.add_about_parameters(process, std::move(finding));
+    result.add_about_parameters(process, std::move(finding), {.stop_by_step = 0});
   }
 }
 
@@ -150,18 +151,6 @@ ParameterList awaiting_broken_backward(const Process& process) {
     if (reads[id] != 0) awaiting.push_back(id);
   }
   return awaiting;
-}
-
-// An optimizer that was given the wrong model has been blamed for that already.
-ParameterList of_wrong_models(const Process& process, const Findings& findings) {
-  ParameterList found;
-  for (const auto& [number, optimizer] : process.optimizers) {
-    const ParameterList& held = process.list(optimizer.held);
-    const auto is_fed = [&](ParameterId id) { return process.parameters[id].gradients > 0; };
-    if (std::none_of(held.begin(), held.end(), is_fed) && findings.blames_line(process.site(optimizer.built_at)))
-      found.insert(found.end(), held.begin(), held.end());
-  }
-  return found;
 }
 
 std::set<std::string> names_with_gradients(const Job& job) {
@@ -228,13 +217,12 @@ std::vector<Finding> explain_starved(const Job& job, const Process& process, con
   return found;
 }
 
-}  // namespace
-
-void find_unused_by_reducer(const Job& job, Findings& findings) {
+RuleResult find_unused_by_reducer(const Job& job) {
+  RuleResult result;
   OncePerLikeness explanations;
   for (const auto& process : job.processes) {
-    check_static_graph(job, *process, findings);
-    check_flat_parameters(job, *process, findings);
+    check_static_graph(job, *process, result);
+    check_flat_parameters(job, *process, result);
     for (const Reduction& reduction : process->reductions) {
       if (reduction.finished || reduction.marked == 0 || reduction.last_backward == kNone ||
           !moved_on(*process, reduction))
@@ -245,34 +233,49 @@ void find_unused_by_reducer(const Job& job, Findings& findings) {
       const std::string likeness = likeness_of(*process, process->backwards[reduction.last_backward], missing);
       for (Finding& finding :
            explanations.get(likeness, [&] { return explain_unfinished(job, *process, reduction, missing); })) {
-        findings.add_about_parameters(*process, std::move(finding));
+        result.add_about_parameters(*process, std::move(finding));
       }
       break;
     }
   }
+  return result;
 }
 
-void find_unused_by_optimizer(const Job& job, Findings& findings) {
+RuleResult find_unused_by_optimizer(const Job& job) {
+  RuleResult result;
   const std::set<std::string> fed = names_with_gradients(job);
-  const bool ended_early = findings.is_explained();
   OncePerLikeness explanations;
-  std::vector<std::pair<const Process*, Finding>> found;
   for (const auto& process : job.processes) {
-    ParameterList unfed = without(starved(*process), of_wrong_models(*process, findings));
-    std::erase_if(unfed, [&](ParameterId id) {
-      return fed.contains(process->parameters[id].name) || findings.blames_parameter(process->parameters[id].name);
-    });
+    ParameterList unfed = starved(*process);
+    std::erase_if(unfed, [&](ParameterId id) { return fed.contains(process->parameters[id].name); });
     if (!unfed.empty()) unfed = without(unfed, awaiting_broken_backward(*process));
     if (unfed.empty()) continue;
     for (Finding& finding :
          explanations.get(join(process->names(unfed), " "), [&] { return explain_starved(job, *process, unfed); })) {
       // A run that an error cut short may simply not have come to them yet.
-      if (ended_early && (finding.cause.kind == CauseKind::NeverCalled || finding.cause.kind == CauseKind::Unknown))
-        continue;
-      if (!findings.blames_line(finding.cause.site)) found.emplace_back(process.get(), std::move(finding));
+      MayFollow may_follow{.same_parameters = true, .same_line = true};
+      if (finding.cause.kind == CauseKind::NeverCalled || finding.cause.kind == CauseKind::Unknown)
+        may_follow.stop_by_step = kAnyStep;
+      result.add_about_parameters(*process, std::move(finding), may_follow);
     }
   }
-  for (auto& [process, finding] : found) findings.add_about_parameters(*process, std::move(finding));
+  return result;
+}
+
+}  // namespace
+
+template <>
+RuleResult check<FindingKind::UnusedParameter>(const Job& job) {
+  if (job.hides_training()) return {};
+  RuleResult result = find_unused_by_reducer(job);
+  result.add_all(find_unused_by_optimizer(job));
+  result.add_all(find_zero_filled(job));
+  const Process& first = *job.processes[0];
+  if (first.step_count == 0) {
+    if (!first.reducers.empty()) result.cover(say(first, "the gradients that {ddp} waits for"));
+    result.skip("which parameters learn, as no optimizer stepped");
+  }
+  return result;
 }
 
 }  // namespace gradblame

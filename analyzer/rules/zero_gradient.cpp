@@ -6,7 +6,7 @@
 #include "analyzer/lore/numerics.h"
 #include "analyzer/lore/ops.h"
 #include "analyzer/model/terms.h"
-#include "analyzer/rules/rules.h"
+#include "analyzer/rules/rule.h"
 #include "analyzer/rules/values/non_finite_causes.h"
 #include "analyzer/rules/values/over_ranks.h"
 
@@ -24,6 +24,7 @@ struct Zeroing {
   bool needs_settling = true;
   Ordinal op = 0;  // The one that is blamed, which need not be where the gradient became zero.
   std::string_view rerun_option{};
+  std::string factor{};
 };
 
 // The forward of one backward, with what was zero in it.
@@ -35,7 +36,7 @@ class Zeros {
   Zeros& operator=(const Zeros&) = delete;
 
   // Nothing where the zero is intended, or is a sum of terms that cancel.
-  std::optional<Zeroing> judge(const Turned& turned, ParameterId id, const Findings& findings) {
+  std::optional<Zeroing> judge(const Turned& turned, ParameterId id) {
     NodeId node = graph_.node_at(turned.op);
     if (node != kNone && graph_.node(node).is_compiled()) return judge_region(node, id);
     if (node == kNone || !depends_on(node, id)) return std::nullopt;
@@ -46,7 +47,7 @@ class Zeros {
     const ValueNode& op = graph_.node(node);
     const ValueEdge* whole = factor == nullptr ? whole_factor(node) : nullptr;
     if (factor != nullptr || whole != nullptr)
-      return judge_product(node, factor != nullptr ? classes_.source_of(*factor) : *whole, findings);
+      return judge_product(node, factor != nullptr ? classes_.source_of(*factor) : *whole);
     Zeroing verdict{.cause = {CauseKind::FlatOp, {}, process_.site(op.stack)}, .op = op.ordinal};
     if (const std::optional<numerics::Hazard> flat = numerics::flatness(op.name)) {
       verdict.cause.label = fmt::format("`{}` {}", op.name, flat->reason);
@@ -169,13 +170,14 @@ class Zeros {
                                   (numerics::multiplies(op.name) && zero_factor(node) != nullptr));
   }
 
-  std::optional<Zeroing> judge_product(NodeId node, const ValueEdge& zero, const Findings& findings) const {
+  std::optional<Zeroing> judge_product(NodeId node, const ValueEdge& zero) const {
     const ValueNode& op = graph_.node(node);
     Zeroing verdict{{CauseKind::MultipliedByZero, {}, process_.site(op.stack)}};
     if (zero.parameter != kNone) {
       const Parameter& factor = process_.parameters[zero.parameter];
       const bool is_stuck_too = factor.gradients > 0 && factor.values.first_non_zero == kNone;
-      if (factor.values.has_moved || (!is_stuck_too && findings.blames_parameter(factor.name))) return std::nullopt;
+      if (factor.values.has_moved) return std::nullopt;
+      if (!is_stuck_too) verdict.factor = factor.name;
       verdict.cause.label =
           fmt::format("`{}` multiplies by `{}`, which is zero and stays so", op.name, process_.spoken(factor.name));
       verdict.fixes = {is_stuck_too ? "start only one factor of the product at zero, and the others at random values: "
@@ -235,15 +237,17 @@ class Zeros {
 
 }  // namespace
 
-void find_zero_gradients(const Job& job, Findings& findings) {
+template <>
+RuleResult check<FindingKind::ZeroGradient>(const Job& job) {
+  if (job.hides_training()) return {};
+  RuleResult result;
   std::vector<ValuesOverRanks> zero = values_over_ranks(job);
   std::erase_if(zero, [&](const ValuesOverRanks& each) {
     const Parameter& parameter = each.parameter();
     return each.was_non_zero || parameter.values.last_zero == kNone || parameter.is_zero_filled ||
-           (parameter.values.steps < 2 && !(parameter.updated && each.process->steps.empty())) ||
-           findings.blames_parameter(parameter.name);
+           (parameter.values.steps < 2 && !(parameter.updated && each.process->steps.empty()));
   });
-  if (zero.empty() || findings.is_explained()) return;
+  if (zero.empty()) return result;
   const bool is_settled = std::ranges::all_of(job.processes, [](const auto& each) { return has_settled(*each); });
   // A lone bias may only cancel out, and without the ops nothing tells.
   const bool has_matrix =
@@ -258,7 +262,7 @@ void find_zero_gradients(const Job& job, Findings& findings) {
     if (values.zeroed.op != 0 && (ops.size() < kMostOpsExplained || ops.contains(values.zeroed.op))) {
       ops.insert(values.zeroed.op);
       Zeros& zeros = forwards.try_emplace({&process, values.last_zero}, process, values.last_zero).first->second;
-      verdict = zeros.judge(values.zeroed, each.id, findings);
+      verdict = zeros.judge(values.zeroed, each.id);
     } else if (values.zeroed.op == 0 && has_matrix) {
       verdict = {.cause = {CauseKind::Unknown, "This backward gives them only zeros",
                            process.site(process.backwards[values.last_zero].stack)},
@@ -267,20 +271,23 @@ void find_zero_gradients(const Job& job, Findings& findings) {
     }
     if (!verdict || (verdict->needs_settling && (!is_settled || parameter.gradients < kFewestSteps))) continue;
     verdict->cause.ranks = each.ranks;
-    findings.add_about_parameters(
-        process, {.kind = FindingKind::ZeroGradient,
-                  .severity = verdict->severity,
-                  .message = "got a gradient of exactly zero in every step",
-                  .context = "Nothing is raised, and they learn nothing.",
-                  .ranks = each.ranks,
-                  .parameters = {parameter.name},
-                  .cause = verdict->cause,
-                  .story = verdict->story,
-                  .fixes = verdict->fixes,
-                  .focus = {.backward = values.last_zero, .cause = verdict->op != 0 ? verdict->op : values.zeroed.op},
-                  .rerun_option = verdict->rerun_option,
-                  .only_changes_values = true});
+    result.add_about_parameters(
+        process,
+        {.kind = FindingKind::ZeroGradient,
+         .severity = verdict->severity,
+         .message = "got a gradient of exactly zero in every step",
+         .context = "Nothing is raised, and they learn nothing.",
+         .ranks = each.ranks,
+         .parameters = {parameter.name},
+         .cause = verdict->cause,
+         .story = verdict->story,
+         .fixes = verdict->fixes,
+         .focus = {.backward = values.last_zero, .cause = verdict->op != 0 ? verdict->op : values.zeroed.op},
+         .rerun_option = verdict->rerun_option,
+         .only_changes_values = true},
+        {.stop_by_step = kAnyStep, .same_parameters = true, .parameter = verdict->factor});
   }
+  return result;
 }
 
 }  // namespace gradblame

@@ -19,7 +19,7 @@ struct Clip {
   bool has_operands = false;
 };
 
-enum class Fault : uint8_t { None, Early, Late, Scaled, PerShard };
+enum class ClipFault : uint8_t { None, Early, Late, Scaled, PerShard };
 
 class Clips {
  public:
@@ -46,17 +46,17 @@ class Clips {
 
   const std::vector<Clip>& all() const { return clips_; }
 
-  Fault fault_of(const Clip& clip) const {
+  ClipFault fault_of(const Clip& clip) const {
     const Ordinal backward = last_backward_before(clip.first, clip.parameters);
-    if (!clip.has_operands) return Fault::Early;
+    if (!clip.has_operands) return ClipFault::Early;
     if (const Ordinal step = last_step_before(clip.first, clip.parameters); step > backward)
-      return has_forward_between(step, clip.first) ? Fault::Early : Fault::Late;
+      return has_forward_between(step, clip.first) ? ClipFault::Early : ClipFault::Late;
     const auto unscale = std::ranges::upper_bound(unscales_, backward);
     if (unscale != unscales_.end() && *unscale > clip.last &&
         last_backward_before(*unscale, clip.parameters) == backward &&
         process_.code.code_at(clip.stack).call({"get_scale"}) == nullptr)
-      return Fault::Scaled;
-    return is_per_shard(clip, backward) ? Fault::PerShard : Fault::None;
+      return ClipFault::Scaled;
+    return is_per_shard(clip, backward) ? ClipFault::PerShard : ClipFault::None;
   }
 
  private:
@@ -130,7 +130,7 @@ bool only_measures(const Code& code, StackId stack) {
          (cast != nullptr && !cast->arguments.empty() && cast->arguments[0].literal == "inf");
 }
 
-Finding describe_clip(const Process& process, const Clip& clip, Fault fault) {
+Finding describe_clip(const Process& process, const Clip& clip, ClipFault fault) {
   const bool is_lightning =
       process.code.has_file(clip.stack, "lightning") && process.code.has_file(clip.stack, "/automatic.py");
   Finding finding{
@@ -142,15 +142,15 @@ Finding describe_clip(const Process& process, const Clip& clip, Fault fault) {
                 process.site(clip.stack)},
       .fixes = {is_lightning ? "remove this call, and give the Trainer gradient_clip_val"
                              : "move it between backward() and the optimizer's step()"}};
-  if (fault == Fault::Late) {
+  if (fault == ClipFault::Late) {
     finding.cause.kind = CauseKind::ClippedTooLate;
     finding.cause.label = "This runs after the step has applied them";
-  } else if (fault == Fault::Scaled) {
+  } else if (fault == ClipFault::Scaled) {
     finding.message = "the gradients are clipped while they still carry the scaler's factor";
     finding.context = "The scaler divides them afterwards, so each step is far too short.";
     finding.cause.label = "This runs before they are unscaled";
     finding.fixes = {"call scaler.unscale_(optimizer) before this line"};
-  } else if (fault == Fault::PerShard) {
+  } else if (fault == ClipFault::PerShard) {
     finding.message = "each rank clips by the norm of its own shard of the gradient";
     finding.context = "The shards are scaled by different factors, and the whole is longer than the limit.";
     finding.cause.kind = CauseKind::ClippedPerShard;
@@ -168,23 +168,24 @@ std::vector<Finding> find_idle_clipping(const Process& process) {
     return step.step > kStepsExamined || step.ordinal > process.backwards[0].begin + kMostEventsExamined;
   });
   const Clips clips(process, beyond != process.steps.end() ? beyond->ordinal : process.trace.end());
-  std::map<StackId, std::vector<std::pair<const Clip*, Fault>>> by_line;
+  std::map<StackId, std::vector<std::pair<const Clip*, ClipFault>>> by_line;
   std::vector<const Clip*> working;
   for (const Clip& clip : clips.all()) {
-    const Fault fault = clips.fault_of(clip);
+    const ClipFault fault = clips.fault_of(clip);
     by_line[process.code.location(clip.stack)].emplace_back(&clip, fault);
-    if (fault == Fault::None && !only_measures(process.code, clip.stack)) working.push_back(&clip);
+    if (fault == ClipFault::None && !only_measures(process.code, clip.stack)) working.push_back(&clip);
   }
   std::vector<Finding> found;
   for (const auto& [line, calls] : by_line) {
     const auto& [clip, fault] = calls.back();
-    const auto works = [](const auto& call) { return call.second == Fault::None; };
+    const auto works = [](const auto& call) { return call.second == ClipFault::None; };
     const auto covers = [idle = clip](const Clip* other) {
       return idle->parameters.empty() || other->parameters.empty() ||
              other->parameters.contains(*idle->parameters.begin());
     };
     // Beside a call that does clip, one that comes at another time is there for the norm that it returns.
-    const bool is_spare = (fault == Fault::Early || fault == Fault::Late) && std::ranges::any_of(working, covers);
+    const bool is_spare =
+        (fault == ClipFault::Early || fault == ClipFault::Late) && std::ranges::any_of(working, covers);
     if (calls.size() >= kFewestCalls && std::ranges::none_of(calls, works) && !is_spare &&
         !only_measures(process.code, clip->stack))
       found.push_back(describe_clip(process, *clip, fault));

@@ -61,16 +61,13 @@ std::optional<Finding> examine(const Process& process, const Step& step, bool fa
 
 }  // namespace
 
-std::optional<Finding> find_unreduced_shards(const Process& process, uint64_t last_step) {
+std::optional<Finding> find_unreduced_shards(const Process& process) {
   if (process.units.empty() || process.has_gaps || !process.unobserved.empty()) return std::nullopt;
   for (const Step& step : process.steps) {
-    if (step.step > last_step) return std::nullopt;
     if (std::optional<Finding> finding = examine(process, step, false)) return finding;
   }
   const Failure* failure = process.fatal_failure();
-  if (failure == nullptr || process.step_count >= last_step ||
-      !process.code.has_file(failure->stack, "/optim/optimizer.py"))
-    return std::nullopt;
+  if (failure == nullptr || !process.code.has_file(failure->stack, "/optim/optimizer.py")) return std::nullopt;
   return examine(process, {.ordinal = failure->ordinal, .stack = failure->stack, .step = process.step_count + 1}, true);
 }
 

@@ -5,6 +5,6 @@
 
 namespace gradblame {
 
-std::optional<Finding> find_unreduced_shards(const Process& process, uint64_t last_step);
+std::optional<Finding> find_unreduced_shards(const Process& process);
 
 }  // namespace gradblame

@@ -1,9 +1,9 @@
-// Ranks apply one averaged gradient to copies of a parameter that were not the same to begin with.
+#include "analyzer/rules/ranks/replicas_apart.h"
+
 #include <fmt/core.h>
 
 #include "analyzer/graph/value_classes.h"
 #include "analyzer/model/terms.h"
-#include "analyzer/rules/rules.h"
 
 namespace gradblame {
 namespace {
@@ -82,8 +82,8 @@ void explain(const Replica& first, const Replica& other, Finding& finding) {
 
 }  // namespace
 
-void find_replicas_apart(const Job& job, Findings& findings) {
-  if (job.processes.size() < 2 || findings.is_explained()) return;
+RuleResult find_replicas_apart(const Job& job) {
+  RuleResult result;
   std::map<std::tuple<std::string_view, uint64_t, std::string_view>, Replica> firsts;
   std::optional<Finding> finding;
   std::set<std::string_view> names;
@@ -108,9 +108,10 @@ void find_replicas_apart(const Job& job, Findings& findings) {
       }
     }
   }
-  if (!finding) return;
+  if (!finding) return result;
   finding->cause.ranks = finding->ranks;
-  findings.add_about_parameters(*job.processes[0], std::move(*finding));
+  result.add_about_parameters(*job.processes[0], std::move(*finding));
+  return result;
 }
 
 }  // namespace gradblame

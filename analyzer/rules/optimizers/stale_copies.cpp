@@ -4,7 +4,7 @@
 #include <set>
 
 #include "analyzer/model/terms.h"
-#include "analyzer/rules/rules.h"
+#include "analyzer/rules/optimizers/parts.h"
 
 namespace gradblame {
 namespace {
@@ -52,7 +52,7 @@ std::map<ParameterId, NodeId> copies_before(const ValueGraph& graph, const Backw
   return copies;
 }
 
-void check_optimizer(const Job& job, uint32_t optimizer, Findings& findings) {
+void check_optimizer(const Job& job, uint32_t optimizer, RuleResult& result) {
   const Process& process = *job.processes[0];
   std::vector<const Step*> steps;
   for (auto step = process.steps.begin(); step != process.steps.end() && steps.size() < 2; ++step) {
@@ -85,19 +85,21 @@ void check_optimizer(const Job& job, uint32_t optimizer, Findings& findings) {
                   python_or_cpp(process, "or apply it to the tensor before that becomes an nn.Parameter",
                                 "or apply it to the tensor before that is given to register_parameter")},
         .focus = {.backward = index, .cause = graph.node(copy).ordinal}};
-    for (const auto& rank : job.processes) findings.add_about_parameters(*rank, finding);
+    for (const auto& rank : job.processes) result.add_about_parameters(*rank, finding, {.stop_by_step = kAnyStep});
   }
 }
 
 }  // namespace
 
-void find_stale_copies(const Job& job, Findings& findings) {
+RuleResult find_stale_copies(const Job& job) {
+  RuleResult result;
   constexpr size_t kMostOptimizers = 8;
   size_t checked = 0;
   for (const auto& [number, optimizer] : job.processes[0]->optimizers) {
-    if (optimizer.steps > 1 && ++checked <= kMostOptimizers && !findings.is_explained())
-      check_optimizer(job, number, findings);
+    if (optimizer.steps > 1 && result.is_within(++checked, kMostOptimizers, "stale copies, for optimizers"))
+      check_optimizer(job, number, result);
   }
+  return result;
 }
 
 }  // namespace gradblame

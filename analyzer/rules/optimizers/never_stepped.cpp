@@ -5,8 +5,9 @@
 #include <set>
 
 #include "analyzer/model/ending.h"
+#include "analyzer/rules/optimizers/parts.h"
 #include "analyzer/rules/optimizers/unapplied.h"
-#include "analyzer/rules/rules.h"
+#include "analyzer/rules/values/onset.h"
 #include "analyzer/text/wording.h"
 
 namespace gradblame {
@@ -62,31 +63,32 @@ Finding left_unstepped(const Process& process, const Optimizer& optimizer, Param
 
 }  // namespace
 
-void find_never_stepped(const Job& job, Findings& findings) {
+RuleResult find_never_stepped(const Job& job) {
+  RuleResult result;
   for (const auto& process : job.processes) {
     const auto has_stepped = [](const auto& entry) { return entry.second.steps > 0; };
     if (std::ranges::all_of(process->optimizers, has_stepped)) continue;
     const bool is_scaler_at_fault = process->step_count == 0 && process->scaler_updates > kUsualSkippedSteps;
     // A compiled step runs no hook, and its writes are not seen.
-    const bool may_be_unseen = !process->unobserved.empty() || findings.is_explained() ||
-                               (process->scaler_updates > 0 && process->scaler_updates <= kUsualSkippedSteps);
+    const bool may_be_unseen =
+        !process->unobserved.empty() || (process->scaler_updates > 0 && process->scaler_updates <= kUsualSkippedSteps);
     const std::vector<uint64_t> wasted = wasted_gradients(*process);
     for (const auto& [number, optimizer] : process->optimizers) {
       if (optimizer.built_at == 0) continue;  // It may step before and after what was recorded.
       ParameterList unmoved = process->list(optimizer.held);
       std::erase_if(unmoved, [&](ParameterId id) {
         const Parameter& parameter = process->parameters[id];
-        if (findings.has_found(FindingKind::NonFinite)) return true;
         if (is_scaler_at_fault) return wasted[id] == 0;
         return may_be_unseen || wasted[id] < kFewestBackwards || !would_have_stepped_by_now(*process, parameter);
       });
-      if (unmoved.empty()) continue;
+      if (unmoved.empty() || onset_of(*process)) continue;
       Finding finding = is_scaler_at_fault ? skipped_by_scaler(*process, unmoved[0])
                                            : left_unstepped(*process, optimizer, unmoved[0]);
       finding.parameters = process->names(unmoved);
-      findings.add_about_parameters(*process, std::move(finding));
+      result.add_about_parameters(*process, std::move(finding), {.stop_by_step = kAnyStep});
     }
   }
+  return result;
 }
 
 }  // namespace gradblame

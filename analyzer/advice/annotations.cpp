@@ -1,4 +1,4 @@
-#include "analyzer/rules/annotations.h"
+#include "analyzer/advice/annotations.h"
 
 #include <fmt/core.h>
 

@@ -8,7 +8,7 @@
 #include "analyzer/model/names.h"
 #include "analyzer/model/terms.h"
 #include "analyzer/model/variables.h"
-#include "analyzer/rules/rules.h"
+#include "analyzer/rules/optimizers/parts.h"
 #include "analyzer/text/wording.h"
 
 namespace gradblame {
@@ -130,21 +130,23 @@ std::optional<Finding> explain_leaf(const ValueGraph& graph, TensorId tensor, co
 
 }  // namespace
 
-void find_loose_leaves(const Job& job, Findings& findings) {
+RuleResult find_loose_leaves(const Job& job) {
+  RuleResult result;
   constexpr size_t kMostLeaves = 32;
   const Process& process = *job.processes[0];
-  if (findings.is_explained() || !process.unobserved.empty()) return;
+  if (!process.unobserved.empty()) return result;
   std::optional<ValueGraph> graph;
   size_t examined = 0;
   for (const auto& [tensor, leaf] : process.loose_leaves) {
     if (leaf.updated || leaf.gradients < kFewestGradients || process.meaning(tensor) != nullptr) continue;
-    if (++examined > kMostLeaves) return;
+    if (!result.is_within(++examined, kMostLeaves, "tensors that get gradients and are no parameters,")) break;
     if (!graph || graph->node_at(process.backwards[leaf.second_gradient].begin) == kNone)
       graph = ValueGraph::leading_to(process, leaf.second_gradient);
     const std::optional<Finding> finding = explain_leaf(*graph, tensor, leaf);
-    if (!finding || findings.blames_line(finding->cause.site)) continue;
-    for (const auto& rank : job.processes) findings.add(*rank, *finding);
+    if (!finding) continue;
+    for (const auto& rank : job.processes) result.add(*rank, *finding, {.stop_by_step = kAnyStep, .same_line = true});
   }
+  return result;
 }
 
 }  // namespace gradblame

@@ -1,4 +1,5 @@
-// Every rank trains a parameter of the same name and shape, and nothing averages its gradients.
+#include "analyzer/rules/ranks/outside_wrapper.h"
+
 #include <fmt/core.h>
 
 #include <charconv>
@@ -6,7 +7,6 @@
 #include "analyzer/graph/loss_terms.h"
 #include "analyzer/model/terms.h"
 #include "analyzer/rules/ranks/hand_exchanges.h"
-#include "analyzer/rules/rules.h"
 
 namespace gradblame {
 namespace {
@@ -145,9 +145,10 @@ void explain_place(const Process& process, const Step& step, ParameterId id, boo
 
 }  // namespace
 
-void find_outside_wrapper(const Job& job, Findings& findings) {
+RuleResult find_outside_wrapper(const Job& job) {
+  RuleResult result;
   const Process& process = *job.processes[0];
-  if (job.processes.size() < 2 || findings.is_explained() || !process.unobserved.empty() || process.has_gaps) return;
+  if (job.processes.size() < 2 || !process.unobserved.empty() || process.has_gaps) return result;
   const bool wrappers_reach_others =
       process.has_engine ||
       std::ranges::any_of(process.collectives,
@@ -159,7 +160,9 @@ void find_outside_wrapper(const Job& job, Findings& findings) {
                           [&](const auto& each) { return process.groups.at(each.second.group).size > 1; });
   std::set<ListId> seen;
   for (const Step& step : process.steps) {
-    ParameterList lone = seen.insert(step.with_gradient).second && seen.size() <= kMostListsExamined
+    ParameterList lone = seen.insert(step.with_gradient).second &&
+                                 result.is_within(seen.size(), kMostListsExamined,
+                                                  "averaging outside a wrapper, in sets of stepped parameters")
                              ? unaveraged(job, step, wrappers_reach_others)
                              : ParameterList();
     if (lone.empty()) continue;
@@ -187,9 +190,10 @@ void find_outside_wrapper(const Job& job, Findings& findings) {
       explain_place(process, step, id, others_are_averaged, finding);
       for (const auto& rank : job.processes) finding.ranks.push_back(rank->rank);
       finding.cause.ranks = finding.ranks;
-      findings.add_about_parameters(process, std::move(finding));
+      result.add_about_parameters(process, std::move(finding), {.stop_by_step = kAnyStep});
     }
   }
+  return result;
 }
 
 }  // namespace gradblame

@@ -1,0 +1,12 @@
+// The ways in which gradients come to nothing although they arrive. optimizer_mismatch.cpp joins them.
+#pragma once
+
+#include "analyzer/rules/rule.h"
+
+namespace gradblame {
+
+RuleResult find_never_stepped(const Job& job);
+RuleResult find_loose_leaves(const Job& job);
+RuleResult find_stale_copies(const Job& job);
+
+}  // namespace gradblame
