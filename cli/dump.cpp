@@ -12,13 +12,13 @@ namespace gradblame::cli {
 namespace {
 
 constexpr std::array kKindNames = {
-    "Op",         "Function",    "Adopted",    "RequiresGrad", "BackwardBegin", "BackwardEnd",    "Gradient",
-    "StaleRead",  "Module",      "Child",      "Parameter",    "Buffer",        "Optimizer",      "Step",
-    "Updated",    "World",       "Group",      "Collective",   "Payload",       "Wrap",           "Reducer",
-    "Armed",      "Marked",      "Reduced",    "Unit",         "UnitState",     "UnitOutput",     "StandIn",
-    "Failure",    "Exit",        "Unobserved", "Label",        "Branch",        "Members",        "Left",
-    "Recomputed", "OldGraphs",   "Schedule",   "OpValues",     "LossValues",    "GradientValues", "WeightValues",
-    "ValuesLag",  "Synchronized"};
+    "Op",         "Function",     "Adopted",    "RequiresGrad", "BackwardBegin", "BackwardEnd",    "Gradient",
+    "StaleRead",  "Module",       "Child",      "Parameter",    "Buffer",        "Optimizer",      "Step",
+    "Updated",    "World",        "Group",      "Collective",   "Payload",       "Wrap",           "Reducer",
+    "Armed",      "Marked",       "Reduced",    "Unit",         "UnitState",     "UnitOutput",     "StandIn",
+    "Failure",    "Exit",         "Unobserved", "Label",        "Branch",        "Members",        "Left",
+    "Recomputed", "OldGraphs",    "Schedule",   "OpValues",     "LossValues",    "GradientValues", "WeightValues",
+    "ValuesLag",  "Synchronized", "Moves",      "Changed",      "Rate"};
 static_assert(kKindNames.size() == static_cast<size_t>(Kind::Unknown));
 
 std::string operand_list(const Process& process, const std::vector<Operand>& operands) {

@@ -45,6 +45,10 @@ Progress take_progress(Session& session);
 Ordinal record_optimizer(Session& session, Kind kind, uint32_t optimizer, std::string_view name, Tensors held,
                          Tensors at_zero_rate, uint32_t flags = 0);
 
+// Before a Step: the highest rate of its groups, or a negative number if that is not known. Only a change by about a
+// factor of two is told, so that steps still repeat.
+void record_rate(Session& session, uint32_t optimizer, double rate);
+
 // An exception that nothing catches ends a C++ program without leaving the op that threw it.
 void record_op_as_failed(Session& session);
 
@@ -58,9 +62,11 @@ inline void (*before_new_reducer)(Session& session, Tensors parameters) = nullpt
 inline const c10::TensorImpl* (*local_shard_of)(const c10::TensorImpl* subclass) = nullptr;
 void* python_object_of(const c10::TensorImpl* tensor);
 
-// These two read values, and so take the lock themselves.
-void read_first_weights(Tensors held);
-void read_stepped_weights(uint32_t optimizer, Ordinal step, Tensors held);
+// These read values, and so take the lock themselves. An engine steps copies, and leaves no .grad: `in_engine` then has
+// the tensor that holds the numbers of each of `held`.
+void read_first_weights(Tensors held, Tensors in_engine = {});
+void read_stepped_weights(uint32_t optimizer, Ordinal step, Tensors held, Tensors in_engine = {});
+void read_resting_weights(Tensors parameters);  // Of these, it follows those that have got no gradient.
 
 // Brackets one call of backward() or grad() on the calling thread. Takes the lock itself.
 class BackwardCall {

@@ -34,7 +34,7 @@ enum class Kind : uint8_t {
   Buffer,         // As Parameter
   Optimizer,      // subject, name: class, stack, inputs: what it holds
   Step,           // Optimizer `subject` finished a step at stack; inputs: what it holds
-  Updated,        // Parameter inputs[0] was written for the first time since it got a gradient
+  Updated,        // Parameter inputs[0] was written after a gradient: the first time, and each while no optimizer steps
   World,          // value: this process's rank, other: number of ranks
   Group,          // subject, name, value: this process's rank in it, other: size
   Collective,     // Enqueued on group `subject`: name, stack, inputs, outputs, value: bytes, other: peer or root + 1;
@@ -63,12 +63,17 @@ enum class Kind : uint8_t {
   OpValues,        // Of an Op with an unusual result: its operands that are not of the usual class
   LossValues,      // Of a BackwardBegin whose loss is not finite; subject: its class
   GradientValues,  // Of a Gradient: inputs[0] with its class; subject: its biased exponent; other: back to the op whose
-                   // derivative made it unusual. For samples, the first that is not zero, and those that are not finite
+                   // derivative made it unusual. For samples, those that are not finite, and those that are zero and
+                   // follow one that is not, or the reverse
   WeightValues,    // Of a Step, or before the first if value is 0: inputs[0] with its class; other: its digest + 1;
                    // subject, if it is not finite: after how many of its steps before that one it was not read
   ValuesLag,       // value: the readings of so many backwards, up to the next to end, have yet to come. Until the next
   Synchronized,    // The host has waited for its device, since a collective on it
-  Unknown,         // Never stored. Stands for the kinds of later releases, which readers pass over
+  Moves,    // Of a Step, value: back to it, other: back to the step at which they were last read. inputs: weights
+            // that stayed the same, with kZero if their .grad was; outputs: those that move again
+  Changed,  // inputs[0], which gets no gradient, no longer has its first values; stack: of a write, if one was seen
+  Rate,     // value: the biased exponent of optimizer `subject`'s highest rate, from its next Step on; 0 for zero
+  Unknown,  // Never stored. Stands for the kinds of later releases, which readers pass over
 };
 
 namespace flag {
@@ -152,7 +157,7 @@ struct Event {
   bool operator==(const Event&) const = default;
 
   // Where in the trace it stands depends on the pace of a device, and not on what the program did.
-  bool follows_device() const { return kind >= Kind::OpValues && kind <= Kind::Synchronized; }
+  bool follows_device() const { return kind >= Kind::OpValues && kind <= Kind::Changed; }
 
   // Landmarks are the few events per step that are read for the whole run; the rest is expanded on demand.
   bool is_landmark() const {

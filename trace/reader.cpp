@@ -41,6 +41,8 @@ bool is_milestone(Kind kind) {
     case Kind::Branch:
     case Kind::ValuesLag:
     case Kind::Synchronized:
+    case Kind::Moves:
+    case Kind::Rate:
       return false;
     default:
       return true;

@@ -46,6 +46,7 @@ struct Cause {
   std::string label{};
   Site site{};
   std::vector<int> ranks{};
+  bool is_inferred = false;  // No event was recorded on this line: it was found by reading the source.
 };
 
 // Where in the job to look for a picture of the finding.

@@ -33,6 +33,7 @@ from ._native import FailureScope
 
 # A look at every module is made for the first few optimizers, and then ever more rarely, as it is for backwards.
 _OPTIMIZERS_WITH_FULL_REFRESH = 16
+_BACKWARDS_BETWEEN_LOOKS_AT_FROZEN = 64
 
 
 def _is_power_of_two(count: int) -> bool:
@@ -110,6 +111,8 @@ class Recording:
         self._backwards += 1
         self._catch_up(_is_power_of_two(self._backwards))
         self._read_weights()
+        if _is_power_of_two(self._backwards) or self._backwards % _BACKWARDS_BETWEEN_LOOKS_AT_FROZEN == 0:
+            self._modules.read_resting()
         if limit := step_limit():
             limit.before_backward(*self._native.take_progress())
 

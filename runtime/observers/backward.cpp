@@ -73,8 +73,9 @@ bool has_defined_input(const at::RecordFunction& record) {
                              [](const c10::IValue& input) { return input.isTensor() && input.toTensor().defined(); });
 }
 
+// While an optimizer steps, its Step events tell of the updates.
 void watch_for_update(Session& session, const c10::TensorImpl* leaf, Identities::Entry& entry) {
-  if (!std::exchange(entry.awaits_update, true))
+  if (!std::exchange(entry.awaits_update, true) || (entry.declared && session.table<Rounds>().is_step_overdue()))
     session.table<Writes>().watch(leaf, session.table<Identities>().describe(leaf));
 }
 
@@ -360,8 +361,9 @@ BackwardCall::~BackwardCall() {
       event.inputs = state.behind_failure;
     }
     const bool is_last = !event.has(flag::kInBackward) && state.calls.size() <= 1;
+    if (is_last && (flags_ & flag::kReturnsGrads) == 0) session.table<Rounds>().note_backward();
     if (is_last && session.settings().light_after != 0 && (flags_ & flag::kReturnsGrads) == 0 &&
-        session.table<Light>().end_backward(session.settings()))
+        session.table<Light>().end_backward(session.settings(), session.table<Rounds>()))
       session.table<NodeOrigins>().forget_all();
     if (Light::skips_ops()) event.flags |= flag::kLight;
     session.emit(event);

@@ -1,9 +1,10 @@
-// Counts the edges that lead to a parameter from graphs which earlier backwards went through, at ever wider intervals.
-// They are references to its accumulator, so nothing need be held, not even weakly.
+// Counts the edges that lead to a parameter from graphs which earlier backwards went through, often while that number
+// changes, and else at a steady rate. They are references to its accumulator, so nothing need be held, not even weakly.
 #pragma once
 
 #include <c10/util/flat_hash_map.h>
 
+#include <algorithm>
 #include <atomic>
 #include <bit>
 
@@ -31,14 +32,20 @@ class OldGraphs {
     is_counting = false;
     own_edges_.clear();
     if (backwards_ < next_sample_) return;
-    session.emit({.kind = Kind::OldGraphs, .value = std::exchange(most_, 0)});
-    next_sample_ += std::max(kFirstSample, std::bit_floor(next_sample_) / 2);
+    session.emit({.kind = Kind::OldGraphs, .value = most_});
+    const bool has_changed = std::exchange(last_, most_) != most_;
+    const bool is_soon = has_changed && close_samples_ < kFreeCloseSamples + backwards_ / kLongestInterval;
+    close_samples_ += is_soon ? 1 : 0;
+    next_sample_ +=
+        is_soon ? kShortestInterval : std::clamp(std::bit_floor(next_sample_) / 2, kShortestInterval, kLongestInterval);
+    most_ = 0;
   }
 
  private:
-  static constexpr uint64_t kFirstSample = 6, kBackwardsPerSample = 3;
+  static constexpr uint64_t kShortestInterval = 6, kLongestInterval = 128, kBackwardsPerSample = 3;
+  static constexpr uint64_t kFreeCloseSamples = 64;
 
-  uint64_t backwards_ = 0, next_sample_ = kFirstSample, most_ = 0;
+  uint64_t backwards_ = 0, next_sample_ = kShortestInterval, close_samples_ = 0, most_ = 0, last_ = 0;
   ska::flat_hash_map<const compat::Node*, size_t> own_edges_;
 };
 

@@ -1,6 +1,8 @@
 // Installs the observers in torch, and takes them out again.
 #include "runtime/recorder.h"
 
+#include <cmath>
+
 #include "runtime/core/stacks.h"
 #include "runtime/observers/identities.h"
 #include "runtime/observers/light.h"
@@ -112,6 +114,10 @@ at::StepCallbacks callbacks(at::RecordScope scope) {
   return found;
 }
 
+struct Rates {
+  std::unordered_map<uint32_t, uint64_t> exponents;  // By optimizer, as last told.
+};
+
 struct Capability {
   std::vector<SymbolPatch> patches;
   std::optional<trace::Observation> gives;
@@ -143,6 +149,7 @@ void note_observations(Settings& settings) {
     if (whole && capability.gives) trace::add_observation(settings.properties, *capability.gives);
   }
   trace::add_observation(settings.properties, trace::Observation::GradientHistory);
+  trace::add_observation(settings.properties, trace::Observation::Changes);
   if (settings.values != ValueChecks::Off) trace::add_observation(settings.properties, trace::Observation::Values);
 }
 
@@ -184,6 +191,14 @@ void stop(std::optional<int> exit_status) {
 
 bool is_in_training_code() { return this_thread().recorded && at_top_level() && !in_backward(); }
 
+void record_rate(Session& session, uint32_t optimizer, double rate) {
+  if (!(rate >= 0) || std::isinf(rate)) return;
+  const uint64_t exponent = rate == 0 ? 0 : std::ilogb(rate) + trace::kExponentBias;
+  const auto [told, is_new] = session.table<Rates>().exponents.try_emplace(optimizer, exponent);
+  if (std::exchange(told->second, exponent) != exponent || is_new)
+    session.emit({.kind = Kind::Rate, .subject = optimizer, .value = exponent});
+}
+
 Ordinal record_optimizer(Session& session, Kind kind, uint32_t optimizer, std::string_view name, Tensors held,
                          Tensors at_zero_rate, uint32_t flags) {
   Event event{.kind = kind,
@@ -191,7 +206,7 @@ Ordinal record_optimizer(Session& session, Kind kind, uint32_t optimizer, std::s
               .stack = current_stack(session),
               .name = session.intern(name),
               .subject = optimizer};
-  if (kind == Kind::Step) session.table<Light>().note_step();
+  if (kind == Kind::Step) session.table<Rounds>().note_step();
   event.inputs.reserve(held.size());
   for (c10::TensorImpl* tensor : held) {
     event.inputs.push_back(identify_lasting(session, tensor));

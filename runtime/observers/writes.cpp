@@ -90,6 +90,11 @@ void Writes::add_rebinding(Session& session, const c10::TensorImpl* target, cons
   known.writes.push_back(write);
 }
 
+void Writes::watch(const c10::TensorImpl* tensor, Operand parameter) {
+  std::vector<Operand>& watched = history(tensor).watched;
+  if (std::ranges::find(watched, parameter.id, &Operand::id) == watched.end()) watched.push_back(parameter);
+}
+
 void Writes::report_update(Session& session, const c10::TensorImpl* tensor) {
   const auto known = histories_.find(memory_of(tensor));
   if (known == histories_.end()) return;

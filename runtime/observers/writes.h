@@ -40,7 +40,7 @@ class Writes {
   std::optional<Write> first_after(const c10::TensorImpl* tensor, Ordinal saved_by, bool noticed);
 
   // Asks for an Updated event when the parameter is next written.
-  void watch(const c10::TensorImpl* tensor, Operand parameter) { history(tensor).watched.push_back(parameter); }
+  void watch(const c10::TensorImpl* tensor, Operand parameter);
   void report_update(Session& session, const c10::TensorImpl* tensor);
 
   // Whether any of the tensors that awaited an update has been written since the last call.

@@ -149,21 +149,32 @@ PyObject* py_optimizer(PyObject*, PyObject* arguments) {
   unsigned char kind = 0;
   uint32_t id = 0;
   PyObject *name = nullptr, *list = nullptr, *at_zero_rate = nullptr;
-  int is_by_engine = 0;
-  if (PyArg_ParseTuple(arguments, "bIUOOp", &kind, &id, &name, &list, &at_zero_rate, &is_by_engine) == 0)
+  PyObject* engines_list = nullptr;
+  double rate = 0;
+  if (PyArg_ParseTuple(arguments, "bIUOOdO", &kind, &id, &name, &list, &at_zero_rate, &rate, &engines_list) == 0)
     return nullptr;
-  const std::vector<c10::TensorImpl*> held = PythonTensors::unwrap_all(list);
+  const std::vector<c10::TensorImpl*> held = PythonTensors::unwrap_all(list),
+                                      in_engine = PythonTensors::unwrap_all(engines_list);
+  const bool is_step = static_cast<Kind>(kind) == Kind::Step;
   Ordinal event = 0;
   with_session([&](Session& session) {
+    if (is_step) record_rate(session, id, rate);
     event = record_optimizer(session, static_cast<Kind>(kind), id, utf8_of(name), held,
-                             PythonTensors::unwrap_all(at_zero_rate), is_by_engine != 0 ? flag::kByEngine : 0);
+                             PythonTensors::unwrap_all(at_zero_rate), in_engine.empty() ? 0 : flag::kByEngine);
   });
-  if (static_cast<Kind>(kind) == Kind::Step) read_stepped_weights(id, event, held);
+  if (is_step) read_stepped_weights(id, event, held, in_engine);
   Py_RETURN_NONE;
 }
 
-PyObject* py_read_first_weights(PyObject*, PyObject* held) {
-  read_first_weights(PythonTensors::unwrap_all(held));
+PyObject* py_read_first_weights(PyObject*, PyObject* arguments) {
+  PyObject *held = nullptr, *in_engine = nullptr;
+  if (PyArg_ParseTuple(arguments, "OO", &held, &in_engine) == 0) return nullptr;
+  read_first_weights(PythonTensors::unwrap_all(held), PythonTensors::unwrap_all(in_engine));
+  Py_RETURN_NONE;
+}
+
+PyObject* py_read_resting_weights(PyObject*, PyObject* parameters) {
+  read_resting_weights(PythonTensors::unwrap_all(parameters));
   Py_RETURN_NONE;
 }
 
@@ -280,7 +291,8 @@ PyMethodDef methods[] = {  // NOLINT(*-avoid-c-arrays)
     {"add_module", py_add_module, METH_O, nullptr},
     {"forget_module", py_forget_module, METH_VARARGS, nullptr},
     {"optimizer", py_optimizer, METH_VARARGS, nullptr},
-    {"read_first_weights", py_read_first_weights, METH_O, nullptr},
+    {"read_first_weights", py_read_first_weights, METH_VARARGS, nullptr},
+    {"read_resting_weights", py_read_resting_weights, METH_O, nullptr},
     {"set_shard_slot", py_set_shard_slot, METH_O, nullptr},
     {"set_engine_folder", py_set_engine_folder, METH_O, nullptr},
     {"know_all_regions", py_know_all_regions, METH_O, nullptr},

@@ -9,8 +9,9 @@ namespace {
 
 struct Arrivals {
   struct Count {
-    uint64_t gradients = 0;
+    uint64_t gradients = 0, zeros_in_a_row = 0;
     bool was_non_zero = false;
+    bool is_zero_explained = false;  // One of those zeros was told with the op that made it.
     uint16_t from_function = 0;  // The class of the last, if a custom Function made it unusual and gave it straight on.
     bool is_placeholder = false;  // The true gradient goes past autograd, as into Megatron's main_grad.
   };
@@ -22,16 +23,31 @@ struct Arrival {
   const void* node;
   Operand parameter;
   Ordinal event;
-  bool is_sample, may_explain_zero;
+  bool is_sample;
 };
+
+// A gradient that was not zero may be so for a batch or two. Only a longer row is worth steps that are read in full.
+constexpr uint64_t kFewestZerosExplained = 4;
+
+// Says whether the trace must be told: the gradient has become zero, has ceased to be, or its op is now known.
+bool note_class(Arrivals::Count& count, const Reading& reading, const Turn& turn) {
+  if (!reading.is_zero()) {
+    count.is_zero_explained = false;
+    const bool was_zero = std::exchange(count.zeros_in_a_row, 0) > 0;
+    return !std::exchange(count.was_non_zero, true) || was_zero;
+  }
+  const bool is_explained_now = turn.op != 0 && !std::exchange(count.is_zero_explained, true);
+  return ++count.zeros_in_a_row == 1 || is_explained_now;
+}
 
 void emit_gradient_values(Session& session, const Arrival& arrival, const Reading& reading) {
   Arrivals::Count& count = session.table<Arrivals>().by_parameter[arrival.parameter.id];
   const Turn turn = reading.may_be_unusual() ? session.table<Turns>().turn_before(arrival.node, reading) : Turn{};
   count.from_function = turn.receiver == arrival.node ? reading.classes() : 0;
-  const bool is_first_non_zero = !reading.is_zero() && !std::exchange(count.was_non_zero, true);
-  const bool is_wanted = arrival.is_sample || (arrival.may_explain_zero && !count.was_non_zero);
-  if (!is_wanted && !is_first_non_zero && !reading.is_non_finite()) return;
+  if (!reading.is_known() && count.was_non_zero && !arrival.is_sample) return;
+  const bool is_news = note_class(count, reading, turn) || arrival.is_sample;
+  const bool is_repeated_zero = is_sample(count.zeros_in_a_row);
+  if (!is_news && !is_repeated_zero && !reading.is_non_finite()) return;
   Event event{.kind = Kind::GradientValues,
               .flags = turn.is_only_first_seen ? flag::kUnreadInputs : 0,
               .value = session.back_to(arrival.event),
@@ -40,7 +56,10 @@ void emit_gradient_values(Session& session, const Arrival& arrival, const Readin
     event.other = session.back_to(turn.op);
     event.inputs[0].flags |= turn.op != 0 ? turn.format : reading.format();
     if (reading.is_non_finite()) raise_doubt(session);
-    if (arrival.is_sample && !count.was_non_zero) session.table<Coverage>().ask_for_full();
+    if (is_repeated_zero && (!count.was_non_zero || count.zeros_in_a_row >= kFewestZerosExplained)) {
+      session.table<Coverage>().ask_for_full();
+      if (!count.is_zero_explained) session.table<Light>().note_trouble();
+    }
   } else if (reading.is_known()) {
     event.subject = std::ilogb(reading.number()) + trace::kExponentBias;
   }
@@ -89,16 +108,18 @@ void note_arrival(const compat::Node& node, const at::RecordFunction& record, Op
     count = known;
   });
   const bool is_late = numbers != nullptr && is_on_device(numbers);
-  const Arrival arrival{&node, parameter, event, is_sample(count.gradients),
-                        is_late && Coverage::is_full() && !Light::skips_ops()};
-  const bool is_routine = !arrival.is_sample && count.was_non_zero;
-  if (is_routine && !has_non_finite && sees_results && numbers != nullptr && !is_late) return;
+  const Arrival arrival{&node, parameter, event, is_sample(count.gradients)};
+  const bool is_routine = !is_steady_sample(count.gradients) && count.was_non_zero && count.zeros_in_a_row == 0;
+  // The node before it has read it, and found it usual.
+  const bool is_known_usual =
+      sees_results && numbers != nullptr && !is_late && !in_progress().to_leaves.contains(&node);
+  if (is_routine && !has_non_finite && is_known_usual) return;
   // A NaN nearly always reaches a bias or a norm's weight too, and those cost next to nothing to read.
   if (is_routine && Light::skips_ops() && !has_non_finite &&
       (numbers == nullptr || numbers->numel_ > kMostNumbersAlwaysRead))
     return;
   const Reading reading = count.is_placeholder ? Reading() : read_arriving(node, numbers);
-  if (is_routine && reading.is_ready() && !reading.is_non_finite()) return;
+  if (is_routine && !reading.may_be_unusual()) return;
   UnreadEdges before = std::exchange(in_progress().unread_edges, {});
   with_session([&](Session& session) {
     session.table<PendingReadings>().when_ready(

@@ -45,7 +45,7 @@ void read_results(const compat::Node& node, const torch::autograd::variable_list
     if (is_inner) own.inner_nodes.insert(receiver);
     Reading reading = is_inner ? Reading() : read_magnitude(numbers);
     if (!is_late && !reading.may_be_unusual()) continue;
-    if (is_late && compat::leaf_of(*receiver) != nullptr)
+    if (compat::leaf_of(*receiver) != nullptr)
       own.to_leaves[receiver] = {numbers, compat::version_of(numbers), reading};
     reads_inputs = true;
     if (is_late || reading.is_non_finite()) has_non_finite = true;

@@ -45,6 +45,12 @@ inline bool leaves_ops_unread() { return batches::are_used() && is_selective(); 
 // 1, 2, 3, 4, 6, 8, 12, 16, 24, ...
 inline bool is_sample(uint64_t count) { return count != 0 && count >> std::countr_zero(count) <= 3; }
 
+// As is_sample(), twice as often, and never further apart than this. What is read then is told only if it has changed.
+inline constexpr uint64_t kSteadyInterval = 64;
+inline bool is_steady_sample(uint64_t count) {
+  return count != 0 && (count % kSteadyInterval == 0 || count >> std::countr_zero(count) <= 7);
+}
+
 struct OpenOp {
   // Weak, and only while the op runs: a boxed call may free its arguments before it ends.
   std::vector<compat::WeakTensor> inputs;
@@ -71,7 +77,8 @@ struct OpenNode {
 // From a node whose result for it is not read, to the next node.
 using UnreadEdges = std::vector<std::pair<const void*, const void*>>;
 
-// A node's result that goes to a leaf, so that a large one is not read a second time when it arrives.
+// A node's result that goes to a leaf and may be unusual, so that a large one is not read a second time when it
+// arrives.
 struct HandedOn {
   const c10::TensorImpl* tensor = nullptr;
   uint32_t version = 0;
@@ -115,6 +122,13 @@ void look_for_placeholders(std::span<c10::TensorImpl* const> held);  // After a 
 
 // weights.cpp. For a doubt that came from a device after the last step.
 void read_doubted_weights();
+
+// moves.cpp. Whether they have moved since they were last given to it.
+struct SteppedWeight {
+  const c10::TensorImpl *numbers, *gradient;  // Only until they are read.
+  Operand parameter;
+};
+void read_moves(Ordinal step, std::vector<SteppedWeight> weights);
 
 // exchange.cpp.
 void exchange();  // Sends what is held, and tells what has arrived.

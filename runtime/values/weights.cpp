@@ -11,6 +11,7 @@ namespace {
 // On a device a doubt comes steps late, or after the program has ended. So the first numbers of some weights are read
 // after every step, which nearly always catches the one that spoils them.
 constexpr size_t kMostGlancedAt = 32;
+constexpr uint64_t kFirstCompared = 8;  // Before this step, it is enough to know that a weight has moved at all.
 
 struct Weights {
   struct Known {
@@ -82,11 +83,21 @@ void read_weights(std::vector<WantedWeight> wanted, Ordinal step) {
   values::exchange();
 }
 
+// Null for one that an engine has moved out of memory.
+std::vector<c10::TensorImpl*> sources_of(Tensors held, Tensors in_engine) {
+  if (in_engine.empty()) return {held.begin(), held.end()};
+  std::vector<c10::TensorImpl*> sources(held.size());
+  for (size_t index = 0; index < held.size() && in_engine.size() == held.size(); ++index)
+    sources[index] = in_engine[index]->numel_ > 0 ? in_engine[index] : nullptr;
+  return sources;
+}
+
 // The numbers of those that are read late, and null for the rest. A DTensor's shard is found outside the lock.
 std::vector<const c10::TensorImpl*> on_device(Tensors held) {
   std::vector<const c10::TensorImpl*> found(held.size());
   for (size_t index = 0; index < held.size() && batches::are_used(); ++index) {
-    const c10::TensorImpl* numbers = is_on_device(held[index]) ? numbers_of(held[index]) : nullptr;
+    const c10::TensorImpl* numbers =
+        held[index] != nullptr && is_on_device(held[index]) ? numbers_of(held[index]) : nullptr;
     if (numbers != nullptr && numbers->numel_ > 0) found[index] = numbers;
   }
   return found;
@@ -105,41 +116,50 @@ uint32_t count_unread_step(Weights& weights, const WantedWeight& weight, const c
 
 }  // namespace
 
-void read_first_weights(Tensors held) {
+void read_first_weights(Tensors held, Tensors in_engine) {
   if (!values::are_checked()) return;
+  const std::vector<c10::TensorImpl*> sources = sources_of(held, in_engine);
   std::vector<WantedWeight> wanted;
   with_session([&](Session& session) {
-    for (c10::TensorImpl* tensor : held) {
-      const Operand parameter = identify_lasting(session, tensor);
+    for (size_t index = 0; index < held.size(); ++index) {
+      const Operand parameter = identify_lasting(session, held[index]);
       if (session.table<Weights>().by_parameter.emplace(parameter.id, Weights::Known{}).second)
-        wanted.push_back({tensor, parameter, Extent::Whole, true});
+        wanted.push_back({sources[index], parameter, Extent::Whole, true});
     }
   });
   read_weights(std::move(wanted), 0);
 }
 
-void read_stepped_weights(uint32_t optimizer, Ordinal step, Tensors held) {
+void read_stepped_weights(uint32_t optimizer, Ordinal step, Tensors held, Tensors in_engine) {
   if (!values::are_checked() || step == 0) return;
   values::take_in();
-  const std::vector<const c10::TensorImpl*> late = on_device(held);
-  const auto trained = static_cast<size_t>(std::ranges::count_if(held, compat::gradient_of));
+  const std::vector<c10::TensorImpl*> sources = sources_of(held, in_engine);
+  const std::vector<const c10::TensorImpl*> late = on_device(sources);
+  const auto is_stepped = [&](const c10::TensorImpl* each) {
+    return in_engine.empty() ? compat::gradient_of(each) != nullptr : compat::requires_grad(each);
+  };
+  const auto trained = static_cast<size_t>(std::ranges::count_if(held, is_stepped));
   std::vector<WantedWeight> wanted;
+  std::vector<values::SteppedWeight> compared;
   bool reads_all = false;
   with_session([&](Session& session) {
     auto& weights = session.table<Weights>();
-    const bool is_sample = values::is_sample(++weights.steps[optimizer]);
+    const uint64_t steps = ++weights.steps[optimizer];
+    const bool is_sample = values::is_sample(steps),
+               is_compared = steps >= kFirstCompared && values::is_steady_sample(steps);
     reads_all = session.table<values::Doubts>().take(optimizer) || is_sample;
     for (size_t index = 0, count = 0; index < held.size(); ++index) {
       const c10::TensorImpl* gradient = compat::gradient_of(held[index]);
-      if (gradient == nullptr) continue;
+      if (!is_stepped(held[index])) continue;
       // The step is odd, so that it meets both weights and biases.
       const bool is_glanced_at = late[index] != nullptr && count++ % ((trained / kMostGlancedAt) | 1) == 0;
       const Extent extent = reads_all ? Extent::Whole : is_glanced_at ? Extent::FirstNumbers : Extent::Nothing;
-      WantedWeight weight{held[index], identify_lasting(session, held[index]), extent, false};
+      WantedWeight weight{sources[index], identify_lasting(session, held[index]), extent, false};
       const auto known = weights.by_parameter.find(weight.parameter.id);
       // A step on a sparse gradient costs far less than a pass over its table.
-      weight.wants_digest = known != weights.by_parameter.end() && !known->second.has_moved &&
-                            (is_sample || !gradient->key_set_.has_all(c10::sparse_ks));
+      const bool is_worth_a_pass = is_sample || gradient == nullptr || !gradient->key_set_.has_all(c10::sparse_ks);
+      weight.wants_digest = known != weights.by_parameter.end() && !known->second.has_moved && is_worth_a_pass;
+      if (is_compared && is_worth_a_pass) compared.push_back({sources[index], gradient, weight.parameter});
       if (late[index] != nullptr)
         weight.unread_steps = count_unread_step(weights, weight, late[index], optimizer, step);
       if (extent != Extent::Nothing || weight.wants_digest) wanted.push_back(weight);
@@ -147,6 +167,7 @@ void read_stepped_weights(uint32_t optimizer, Ordinal step, Tensors held) {
   });
   if (reads_all) values::look_for_placeholders(held);
   read_weights(std::move(wanted), step);
+  values::read_moves(step, std::move(compared));
 }
 
 void values::read_doubted_weights() {

@@ -14,6 +14,7 @@ from .._native import Kind
 from .modules import Modules
 from .optimizers import Optimizers
 from .patching import AdapterPatches
+from .steps import step_limit
 
 
 class DeepSpeed:
@@ -47,6 +48,8 @@ class DeepSpeed:
 
     def _taking(self, _: object, optimizer: Any) -> None:
         self._optimizers.hand_to_engine(optimizer)
+        if limit := step_limit():
+            limit.hand_to_engine(optimizer)
 
     def _running(self, engine: nn.Module, *_: object, **__: object) -> None:
         if engine not in self._known:
@@ -57,6 +60,8 @@ class DeepSpeed:
         self._running(engine)
         if not getattr(engine.optimizer, "overflow", False):
             self._optimizers.engine_stepped(engine.basic_optimizer)
+            if limit := step_limit():
+                limit.count_step(engine.basic_optimizer)
 
     def _gathering(self, _: object, params: Any, *__: object, **___: object) -> None:
         absent = sorted(

@@ -56,6 +56,7 @@ class Modules:
         self.on_refresh: list[Callable[[], None]] = []
         self.refresh = patches.guarded(self._refresh)
         self.refresh_changed = patches.guarded(self._refresh_changed)
+        self.read_resting = patches.guarded(self._read_resting)
         self.adopt = patches.guarded(self._adopt)
         patches.watch(nn.Module, "__init__", before=self._built)
         patches.watch(nn.Module, "__setstate__", after=self._copied)
@@ -177,6 +178,18 @@ class Modules:
         for known in filter(None, map(self._known.get, changed)):
             if (module := known.reference()) is not None:
                 self._describe(module, 0)
+
+    def _read_resting(self) -> None:
+        """No optimizer and no backward meets a frozen weight, so only its module can show it."""
+        modules = ((known, known.reference()) for known in list(self._known.values()) if known.members)
+        self._native.read_resting_weights(
+            [
+                parameter
+                for known, module in modules
+                if module is not None and not known.sharded
+                for _, parameter in list(vars(module).get("_parameters", {}).items())
+            ]
+        )
 
     def _adopt(self, existing: list[object]) -> None:
         for candidate in existing:

@@ -21,9 +21,10 @@ def _held_by(groups: list[dict[str, Any]]) -> list[object]:
     return [parameter for group in groups for parameter in group["params"]]
 
 
-def _has_zero_rate(group: dict[str, Any]) -> bool:
+def _rate_of(group: dict[str, Any]) -> float:
+    """Negative if it is not known. Reading a tensor would wait for its device."""
     rate = group.get("lr")
-    return isinstance(rate, (int, float)) and rate == 0  # Reading a tensor would wait for its device.
+    return rate if isinstance(rate, (int, float)) else -1
 
 
 class Optimizers:
@@ -50,25 +51,34 @@ class Optimizers:
             self._numbers[address] = next(self._counter), reference
         return self._numbers[address][0]
 
+    def _groups(self, optimizer: Optimizer) -> list[dict[str, Any]]:
+        if (originals := self._engines.get(optimizer)) is None:
+            return optimizer.param_groups
+        return [{"lr": group.get("lr"), "params": held} for group, held in zip(optimizer.param_groups, originals)]
+
+    def _in_engine(self, optimizer: Optimizer, held: list[object]) -> list[object]:
+        """ZeRO 3 empties a parameter, and keeps this rank's share of its numbers beside it."""
+        return [getattr(each, "ds_tensor", each) for each in held] if optimizer in self._engines else []
+
     def _tell(self, kind: Kind, optimizer: Optimizer) -> None:
-        groups = optimizer.param_groups
-        if (originals := self._engines.get(optimizer)) is not None:
-            groups = [{"lr": group.get("lr"), "params": held} for group, held in zip(groups, originals)]
-        at_zero_rate = _held_by([group for group in groups if _has_zero_rate(group)])
+        groups = self._groups(optimizer)
+        held, rates = _held_by(groups), list(map(_rate_of, groups))
         self._native.optimizer(
             kind,
             self._number(optimizer),
             type(optimizer).__name__,
-            _held_by(groups),
-            at_zero_rate,
-            originals is not None,
+            held,
+            _held_by([group for group, rate in zip(groups, rates) if rate == 0]),
+            max(rates, default=-1),
+            self._in_engine(optimizer, held),
         )
 
     def _read_first_weights(self) -> None:
         """Not when an optimizer is built: checkpoints are loaded, and wrappers copy weights, after that."""
         while self._unread:
-            if (optimizer := self._unread.pop()()) is not None and optimizer not in self._engines:
-                self._native.read_first_weights(_held_by(optimizer.param_groups))
+            if (optimizer := self._unread.pop()()) is not None:
+                held = _held_by(self._groups(optimizer))
+                self._native.read_first_weights(held, self._in_engine(optimizer, held))
 
     def _find_shards(self, module: ModuleType) -> None:
         self._native.set_shard_slot(vars(module.DTensor).get("_local_tensor"))

@@ -56,6 +56,7 @@ class StepLimit:
         self._patches = Patches()
         self._steps: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._awaited: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._in_engines: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._has_optimizer = self._one_is_done = self._may_await_in_vain = False
         self._updates = self._backwards_waited = self._clearings_waited = 0
 
@@ -92,6 +93,14 @@ class StepLimit:
         self._end_if_done()
 
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
+        if optimizer not in self._in_engines:
+            self.count_step(optimizer)
+
+    def hand_to_engine(self, optimizer: Optimizer) -> None:
+        """ZeRO steps it once for each group of parameters, and has yet to write the weights after that."""
+        self._in_engines.add(optimizer)
+
+    def count_step(self, optimizer: Optimizer) -> None:
         self._has_optimizer = True
         steps = self._steps[optimizer] = self._steps.get(optimizer, 0) + 1
         if steps <= self._limit:
@@ -104,7 +113,7 @@ class StepLimit:
 
     def _replayed(self, optimizers: list[Optimizer]) -> None:
         for optimizer in optimizers:
-            self._after_step(optimizer)
+            self.count_step(optimizer)
 
     def _forget_idle_optimizers(self) -> None:
         """Those that are garbage, and those whose parameters another has stepped, as inside SAM or Lookahead."""

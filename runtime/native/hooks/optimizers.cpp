@@ -37,11 +37,12 @@ std::string optimizer_name(const Optimizer& optimizer) {
 }
 
 // The options of an optimizer that is not torch's own need not have a rate.
-bool has_zero_rate(const OptimizerParamGroup& group) try {
-  return group.options_ && std::string_view(typeid(group.options()).name()).starts_with("N5torch5optim") &&
-         group.options_->get_lr() == 0;
+std::optional<double> rate_of(const OptimizerParamGroup& group) try {
+  const bool is_torchs =
+      group.options_ && std::string_view(typeid(group.options()).name()).starts_with("N5torch5optim");
+  return is_torchs ? std::optional(group.options_->get_lr()) : std::nullopt;
 } catch (const c10::Error&) {
-  return false;
+  return std::nullopt;
 }
 
 struct Held {
@@ -51,12 +52,14 @@ struct Held {
       for (const at::Tensor& parameter : group.params_) {
         if (parameter.defined()) all.push_back(parameter.unsafeGetTensorImpl());
       }
-      if (has_zero_rate(group))
-        at_zero_rate.insert(at_zero_rate.end(), all.begin() + static_cast<ptrdiff_t>(before), all.end());
+      const double rate = rate_of(group).value_or(-1);
+      highest_rate = std::max(highest_rate, rate);
+      if (rate == 0) at_zero_rate.insert(at_zero_rate.end(), all.begin() + static_cast<ptrdiff_t>(before), all.end());
     }
   }
 
   std::vector<c10::TensorImpl*> all, at_zero_rate;
+  double highest_rate = -1;
 };
 
 void tell_optimizer(Kind kind, const Optimizer& optimizer) {
@@ -71,6 +74,7 @@ void tell_optimizer(Kind kind, const Optimizer& optimizer) {
     for (size_t index = 0; kind == Kind::Optimizer && index < held.all.size(); ++index)
       add_to_memory_map(session, held.all[index]);
     told = number;
+    if (kind == Kind::Step) record_rate(session, number, held.highest_rate);
     event = record_optimizer(session, kind, number, optimizer_name(optimizer), held.all, held.at_zero_rate);
   });
   if (kind == Kind::Step) read_stepped_weights(told, event, held.all);
