@@ -8,7 +8,7 @@
 #include <cstring>
 
 #include "analyzer/expectations/config_text.h"
-#include "analyzer/lore/downloads.h"
+#include "analyzer/lore/files.h"
 
 namespace gradblame::cli {
 namespace {

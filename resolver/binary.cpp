@@ -9,6 +9,7 @@
 #include <set>
 #include <stdexcept>
 
+#include "analyzer/lore/files.h"
 #include "resolver/names.h"
 #include "trace/build_id.h"
 

@@ -3,11 +3,9 @@
 #include <cxxabi.h>
 
 #include <algorithm>
-#include <array>
 #include <cstdlib>
 #include <memory>
 
-#include "analyzer/stacks/lines.h"
 #include "analyzer/text/wording.h"
 
 namespace gradblame::resolver {
@@ -25,11 +23,6 @@ std::string demangled(const char* symbol) {
 size_t operator_sign(std::string_view text) {
   if (text.starts_with("()") || text.starts_with("[]")) return 2;
   return std::min(text.find_first_not_of("<>=+-*/!&|^%~,"), text.size());
-}
-
-bool lies_in_system(std::string_view path) {
-  return path.starts_with("/usr/include/") || path.starts_with("/usr/local/include/") || path.starts_with("/usr/lib") ||
-         path.starts_with("/lib/") || path.starts_with("/lib64/");
 }
 
 }  // namespace
@@ -56,27 +49,6 @@ std::string plain_function_name(const char* symbol) {
   name.erase(name.find_last_not_of(" &") + 1);
   if (name.ends_with("lambda::operator()")) name.erase(name.rfind("::"));
   return name.substr(name.rfind(' ', name.rfind("operator ")) + 1);
-}
-
-Origin origin_of_source(std::string_view file) {
-  constexpr std::array kTorchFolders = {"/torch/csrc/",
-                                        "/torch/headeronly/",
-                                        "/torch/include/",
-                                        "/include/ATen/",
-                                        "/include/c10/",
-                                        "/include/c++/",
-                                        "/include/gradblame/annotations.h"};
-  if (std::any_of(kTorchFolders.begin(), kTorchFolders.end(), [&](const char* part) { return contains(file, part); }))
-    return Origin::Torch;
-  return lies_in_system(file) ? Origin::Library : Origin::User;
-}
-
-Origin origin_of_symbol(std::string_view binary, std::string_view function) {
-  constexpr std::array kNamespaces = {"at::", "c10::", "c10d::", "torch::", "std::", "__gnu_cxx::", "gradblame::"};
-  const bool is_torch = std::any_of(kNamespaces.begin(), kNamespaces.end(),
-                                    [&](const char* start) { return function.starts_with(start); });
-  if (is_torch || function == "_start" || is_torch_or_system_binary(binary)) return Origin::Torch;
-  return lies_in_system(binary) ? Origin::Library : Origin::User;
 }
 
 }  // namespace gradblame::resolver

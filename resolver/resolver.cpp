@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "analyzer/lore/files.h"
+
 namespace gradblame::resolver {
 namespace {
 

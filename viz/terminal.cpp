@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "analyzer/lore/frames.h"
 #include "viz/plain_text.h"
 
 namespace gradblame {
@@ -45,7 +46,8 @@ void Terminal::paragraph(const std::string& lead, const char* lead_style, std::s
 
 void Terminal::excerpt(const Frame& frame, const char* arrow, const char* style, char mark) {
   const std::string place = frame.line == 0 ? frame.file : fmt::format("{}:{}", frame.file, frame.line);
-  const std::string function = frame.function == "<module>" || frame.function.empty() ? "" : " in " + frame.function;
+  const std::string function =
+      has_role(frame, FrameRole::TopLevel) || frame.function.empty() ? "" : " in " + frame.function;
   const std::string module = frame.module.empty() ? "" : fmt::format(" (module {})", frame.module);
   const uint32_t last = std::min(std::max(frame.end_line, frame.line), frame.line + kLongestExcerpt - 1);
   const std::string margin(std::max<size_t>(std::to_string(last).size(), 2), ' ');

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <map>
 
+#include "analyzer/lore/frames.h"
 #include "analyzer/text/wording.h"
 #include "viz/formats.h"
 #include "viz/patch.h"
@@ -25,12 +26,10 @@ const Frame* caller_worth_showing(const Site& site) {
   const Frame* location = site.location();
   if (location != site.user_frame()) return site.user_frame();
   const Frame* caller = location + 1;
-  const bool is_helper = location->function.find_first_of(".<:") == std::string::npos && location->module.empty() &&
-                         location->function != "forward";
-  return is_helper && caller != site.stack.data() + site.stack.size() && caller->origin == Origin::User &&
-                 caller->function != "<module>"
-             ? caller
-             : nullptr;
+  const bool is_helper = location->function.find_first_of(".<:") == std::string::npos && location->module.empty();
+  if (!is_helper || caller == site.stack.data() + site.stack.size() || caller->origin != Origin::User) return nullptr;
+  const bool delegates = caller->function.ends_with("." + location->function);  // A method, to its namesake.
+  return delegates || has_role(*caller, FrameRole::TopLevel) ? nullptr : caller;
 }
 
 void write_place(Terminal& out, const std::string& label, const Site& site, const char* style, char mark) {

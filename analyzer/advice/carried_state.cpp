@@ -2,6 +2,9 @@
 
 #include <fmt/core.h>
 
+#include "analyzer/lore/api.h"
+#include "analyzer/lore/ops.h"
+
 namespace gradblame {
 namespace {
 
@@ -37,15 +40,15 @@ std::optional<Edit> detach_carried_state(const Process& process, const Finding& 
   if (!backward || &backward->outline() != &carrier.outline() || backward->statement().function != statement.function ||
       !backward->has_its_lines_to_itself() || !share_loop(carrier.outline(), statement, backward->statement()))
     return std::nullopt;
-  const bool has_later_backward = std::ranges::any_of(carrier.outline().calls_of("backward"), [&](size_t index) {
+  const bool has_later_backward = std::ranges::any_of(carrier.outline().calls_of(api::kBackward), [&](size_t index) {
     const Statement& each = carrier.outline()[index];
     return each.function == statement.function && each.first > backward->statement().last;
   });
   const char* if_known = has_later_backward ? "a later loss may need the state's graph" : kProvedSafe;
 
   // An LSTM's state is a pair, unless the statement takes it apart.
-  const bool is_lstm = op.starts_with("lstm");
-  const bool ends_in_pair = is_lstm && statement.targets.size() == (op.ends_with("cell") ? 1 : 2);
+  const bool is_lstm = ops::has(op, ops::StateIsPair);
+  const bool ends_in_pair = is_lstm && statement.targets.size() == (ops::has(op, ops::ReturnsOnlyState) ? 1 : 2);
   syntax::Changes changes;
   for (const Access& target : statement.targets) {
     const std::string& name = target.variable;
@@ -61,7 +64,7 @@ std::optional<Edit> detach_carried_state(const Process& process, const Finding& 
     return backward->edit(std::move(changes),
                           process.code.native() == nullptr && is_whole ? if_known : "the state may have another form");
   }
-  const bool is_one_tensor = op.starts_with("gru") || op.starts_with("rnn_");
+  const bool is_one_tensor = ops::has(op, ops::StateIsTensor);
   return backward->edit(
       std::move(changes),
       is_one_tensor ? if_known : "it may be meant to start anew in each step, or may not be one tensor");

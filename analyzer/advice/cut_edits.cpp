@@ -2,6 +2,8 @@
 
 #include <set>
 
+#include "analyzer/lore/api.h"
+#include "analyzer/lore/ops.h"
 #include "analyzer/text/wording.h"
 
 namespace gradblame {
@@ -10,7 +12,7 @@ namespace {
 using syntax::Statement;
 
 bool spells_cut(const syntax::Expression& code) {
-  return code.call({"detach", "detach_"}) != nullptr || code.reads_attribute({"data"});
+  return code.call(api::kDetaching) != nullptr || code.reads_attribute({api::kData});
 }
 
 // Follows the values that would have a graph without the cut, to a use that a graph does not allow.
@@ -59,11 +61,11 @@ class RegainedGraph {
   // numpy() detaches by itself, and refuses a tensor that requires grad. So does deepcopy.
   bool passes_graph_on(const Event& event) {
     const std::string_view name = short_op_name(process_.trace.text(event.name));
-    if (process_.code.is_inside(event.stack, "/copy.py")) is_broken_ = true;
+    if (process_.code.is_inside(event.stack, FrameRole::Copying)) is_broken_ = true;
     if (event.has(flag::kGradOff) && !event.has(flag::kInFunction)) return false;
-    if (name != "detach" && name != "data") return true;
+    if ((!ops::has(name, ops::Detaches) || ops::is_in_place(name)) && !ops::has(name, ops::GivesData)) return true;
     const bool is_torchs_own = process_.code.call(event.stack).origin == Origin::Torch &&
-                               !process_.code.call(event.stack).function.ends_with("__array__");
+                               !process_.code.call(event.stack).is(FrameRole::ToArray);
     is_broken_ = is_broken_ || (!is_torchs_own && !spells_cut(process_.code.code_at(event.stack)));
     return false;
   }
@@ -80,7 +82,7 @@ bool is_exported_below(const EditSite& site) {
   const Statement& own = site.statement();
   return std::ranges::any_of(site.outline().statements(), [&](const Statement& each) {
     const auto is_read = [&](const syntax::Access& target) { return each.value.reads_variable({target.variable}); };
-    return each.function == own.function && each.first > own.last && each.value.call({"numpy"}) != nullptr &&
+    return each.function == own.function && each.first > own.last && each.value.call({api::kNumpy}) != nullptr &&
            !spells_cut(each.value) && std::ranges::any_of(own.targets, is_read);
   });
 }
@@ -124,30 +126,23 @@ syntax::Changes without_method(const EditSite& site, std::string_view method) {
   return changes;
 }
 
-bool has_rsample(const Code& code, StackId stack) {
-  const std::string_view file = code.call(stack).file;
-  return contains(file, "/torch/distributions/") &&
-         is_one_of(file.substr(file.rfind('/') + 1),
-                   {"normal.py", "multivariate_normal.py", "lowrank_multivariate_normal.py", "uniform.py", "laplace.py",
-                    "cauchy.py", "exponential.py", "gamma.py", "beta.py", "dirichlet.py", "studentT.py", "utils.py"});
-}
-
 syntax::Changes changes_for(const Process& process, const Finding& finding, const Event& op, const EditSite& site) {
   const syntax::Rewriter& code = site.code();
   switch (finding.cause.kind) {
     case CauseKind::Detach:
-      return without_method(site, "detach");
+      return without_method(site, api::kDetach);
     case CauseKind::Data:
-      return short_op_name(process.trace.text(op.name)) == "data" && !code.writes_through("data")
-                 ? without_method(site, "data")
+      return ops::has(process.trace.text(op.name), ops::GivesData) && !code.writes_through(api::kData)
+                 ? without_method(site, api::kData)
                  : syntax::Changes();
     case CauseKind::LeftAutograd:
-      return code.is_argument("item") || is_used_as_number(process, site, finding.focus.cause)
+      return code.is_argument(api::kItem) || is_used_as_number(process, site, finding.focus.cause)
                  ? syntax::Changes()
-                 : without_method(site, "item");
+                 : without_method(site, api::kItem);
     default:
       if (site.statement().type == Statement::Type::Decorator) return site.removal();
-      return has_rsample(process.code, op.stack) ? code.rename_method("sample", "rsample") : syntax::Changes();
+      return process.code.call(op.stack).is(FrameRole::Reparameterizable) ? code.rename_method(api::kSample, "rsample")
+                                                                          : syntax::Changes();
   }
 }
 

@@ -1,6 +1,6 @@
 #include "analyzer/advice/edit_site.h"
 
-#include "analyzer/lore/downloads.h"
+#include "analyzer/lore/files.h"
 #include "analyzer/stacks/quotes.h"
 #include "analyzer/text/wording.h"
 

@@ -8,6 +8,7 @@
 #include "analyzer/advice/value_edits.h"
 #include "analyzer/advice/write_edits.h"
 #include "analyzer/graph/origins.h"
+#include "analyzer/lore/api.h"
 #include "analyzer/text/wording.h"
 
 namespace gradblame {
@@ -55,7 +56,7 @@ class Editor {
       case ReentrantCheckpoint:
         return without_reentry();
       case WrapperBypassed:
-        return site_->edit(code.drop_receiver("module"), "every rank must then make this call");
+        return site_->edit(code.drop_receiver(api::kWrapped), "every rank must then make this call");
       case EarlierBackward:
         return finding_.kind == FindingKind::GraphFreed ? detach_shared() : std::nullopt;
       case KeptTensor:
@@ -73,7 +74,7 @@ class Editor {
   std::string_view op_name() const { return short_op_name(process_.trace.text(op_.name)); }
 
   std::optional<Edit> without_reentry() const {
-    if (site_->statement().value.call({"checkpoint", "checkpoint_sequential"}) == nullptr) return std::nullopt;
+    if (site_->statement().value.call(api::kCheckpointing) == nullptr) return std::nullopt;
     return site_->edit(site_->code().set_keyword("use_reentrant", "False"),
                        finding_.kind == FindingKind::MarkedReadyTwice ? kProvedSafe : "the weights inside then learn");
   }
@@ -122,8 +123,8 @@ class Editor {
 
   std::optional<Edit> without_inference_mode() const {
     const std::unique_ptr<EditSite> block = EditSite::at(process_, process_.site(static_cast<StackId>(op_.value)));
-    return block && block->code().argument_of("inference_mode").empty()
-               ? block->edit(block->code().rename_method("inference_mode", "no_grad"),
+    return block && block->code().argument_of(api::kInferenceMode).empty()
+               ? block->edit(block->code().rename_method(api::kInferenceMode, "no_grad"),
                              comes_from_weights(process_, finding_.focus.cause)
                                  ? "the weights that it comes from would still get no gradient through it"
                                  : kProvedSafe)
@@ -131,7 +132,7 @@ class Editor {
   }
 
   std::optional<Edit> register_list() const {
-    const std::string library = site_->name_of_torch({"nn", "torch"});
+    const std::string library = site_->name_of_torch({api::kNn, api::kTorch});
     const std::optional<ParameterId> id = process_.parameter_named(finding_.parameters.at(0));
     const std::vector<syntax::Access>& targets = site_->statement().targets;
     if (library.empty() || !id || process_.parameters[*id].module == 0 || targets.size() != 1 ||
@@ -146,7 +147,7 @@ class Editor {
       }
     }
     const auto extends_it = [&](const syntax::Statement& each) {
-      const syntax::Invocation* call = each.value.call({"append", "extend", "insert"});
+      const syntax::Invocation* call = each.value.call(api::kGrowingList);
       return (call != nullptr && call->receiver.last_name() == targets[0].last_name()) ||
              each.update.target.ends_with("." + targets[0].last_name());
     };
@@ -154,7 +155,7 @@ class Editor {
     if (elements == 0 || built.size() < elements || std::ranges::any_of(site_->outline().statements(), extends_it))
       return std::nullopt;
     return site_->edit(
-        site_->code().wrap_assigned(library == "nn" ? "nn.ModuleList({})" : "torch.nn.ModuleList({})", true),
+        site_->code().wrap_assigned(library == api::kNn ? "nn.ModuleList({})" : "torch.nn.ModuleList({})", true),
         "these layers then train and enter the state_dict, which the list may be meant to prevent");
   }
 

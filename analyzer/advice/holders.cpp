@@ -4,6 +4,7 @@
 
 #include "analyzer/advice/edit_site.h"
 #include "analyzer/causes/inplace_layer.h"
+#include "analyzer/lore/api.h"
 #include "analyzer/text/wording.h"
 
 namespace gradblame {
@@ -36,9 +37,7 @@ std::string sole_target(const Statement& statement) {
 
 size_t mentions_of(const std::string& variable, const Statement& statement) {
   return static_cast<size_t>(std::ranges::count_if(statement.value.reads, [&](const syntax::Access& read) {
-    return read.variable == variable &&
-           (read.attributes.empty() ||
-            !is_one_of(read.attributes[0], {"shape", "size", "dim", "ndim", "dtype", "device"}));
+    return read.variable == variable && (read.attributes.empty() || !is_one_of(read.attributes[0], api::kMetadata));
   }));
 }
 
@@ -70,8 +69,8 @@ class HolderProof {
 
   std::optional<HeldWrite> prove(const Event& write) const {
     const std::vector<Call> written = code_.own_calls(write.stack);
-    if (written.empty() || made_.size() < written.size() || passes_hooks(code_, uses_.made_at) ||
-        passes_hooks(code_, write.stack))
+    if (written.empty() || made_.size() < written.size() || code_.has_file(uses_.made_at, FrameRole::HookedCall) ||
+        code_.has_file(write.stack, FrameRole::HookedCall))
       return std::nullopt;
     const size_t depth = written.size() - 1;
     const Call &maker = made_[depth], &writer = written[depth];
@@ -97,7 +96,7 @@ class HolderProof {
     const ModuleId layer = inplace_layer(code_, write.stack);
     for (const Call& call : code_.calls(write.stack)) {
       if (call.origin != Origin::Torch) break;
-      if (!call.file.ends_with("/nn/modules/container.py")) continue;
+      if (!call.is(FrameRole::Container)) continue;
       const std::vector<Module::Member>& members = process_.module(call.module).members;
       return !members.empty() && members[0].id != layer && code_.has_module(uses_.made_at, call.module);
     }
@@ -156,7 +155,7 @@ class HolderProof {
       if (calls.size() != depth + 1 || calls[depth].file_id != made_[depth].file_id ||
           calls[depth].line < statement.first || calls[depth].line > statement.last)
         continue;
-      if (passes_hooks(code_, stack) || (read.returned && !counts_returned)) return 0;
+      if (code_.has_file(stack, FrameRole::HookedCall) || (read.returned && !counts_returned)) return 0;
       by_call[calls[depth].stack] = std::max(by_call[calls[depth].stack], read.operands);
     }
     size_t operands = 0;
@@ -193,7 +192,8 @@ bool is_temporary(const Code& code, const AllUses& all, TensorId view) {
   if (found == all.end()) return false;
   const TensorUses& uses = found->second;
   const auto is_taken_up = [&](const auto& read) {
-    return is_same_line(code, read.first, uses.made_at) && !read.second.returned && !passes_hooks(code, read.first);
+    return is_same_line(code, read.first, uses.made_at) && !read.second.returned &&
+           !code.has_file(read.first, FrameRole::HookedCall);
   };
   return code.statements_at(uses.made_at).size() == 1 && !uses.reads.empty() &&
          std::ranges::all_of(uses.reads, is_taken_up) && std::ranges::all_of(uses.aliases, [&](const auto& alias) {
@@ -240,13 +240,6 @@ std::vector<HeldWrite> writes_by_sole_holder(const Process& process, Ordinal aro
     if (write) held.push_back(*write);
   });
   return is_proved ? held : std::vector<HeldWrite>();
-}
-
-// Without hooks, Module._call_impl calls forward() itself.
-bool passes_hooks(const Code& code, StackId stack) {
-  return std::ranges::any_of(code.calls(stack), [](const Call& call) {
-    return call.file.ends_with("/nn/modules/module.py") && call.function.ends_with("inner");
-  });
 }
 
 }  // namespace gradblame

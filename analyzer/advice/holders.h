@@ -18,7 +18,4 @@ struct HeldWrite {
 std::vector<HeldWrite> writes_by_sole_holder(const Process& process, Ordinal around,
                                              const std::function<bool(StackId)>& is_changed);
 
-// A module on the stack has hooks, which see what it takes and returns.
-bool passes_hooks(const Code& code, StackId stack);
-
 }  // namespace gradblame

@@ -2,6 +2,7 @@
 
 #include "analyzer/advice/edit_site.h"
 #include "analyzer/graph/gradient_ops.h"
+#include "analyzer/lore/api.h"
 #include "analyzer/lore/ops.h"
 
 namespace gradblame {
@@ -30,7 +31,7 @@ class LoopEditor {
   std::optional<Edit> edit() const {
     if (backwards_.empty() || !step_site_ || !step_site_->has_its_lines_to_itself() || optimizer().empty() ||
         (is_scaled() && process_.scaler_updates == 0) ||
-        process_.code.has_file(backwards_.back()->stack, "/torch/optim/"))
+        process_.code.has_file(backwards_.back()->stack, FrameRole::Optimizer))
       return std::nullopt;
     switch (finding_.cause.kind) {
       case CauseKind::NeverCleared:
@@ -47,11 +48,11 @@ class LoopEditor {
 
  private:
   std::unique_ptr<EditSite> site_of(StackId stack) const { return EditSite::at(process_, process_.site(stack)); }
-  bool is_scaled() const { return !step_site_->code().argument_of("step").empty(); }
+  bool is_scaled() const { return !step_site_->code().argument_of(api::kStep).empty(); }
 
   // With the dot: `opt.` of `opt.step()` or of `scaler.step(opt)`.
   std::string optimizer() const {
-    return is_scaled() ? step_site_->code().argument_of("step") + "." : step_site_->code().receiver_of("step");
+    return is_scaled() ? step_site_->code().argument_of(api::kStep) + "." : step_site_->code().receiver_of(api::kStep);
   }
 
   const char* doubt_of_sharing() const {
@@ -141,7 +142,7 @@ class LoopEditor {
     }
     // A line that logs only now and then may not have run yet.
     const bool may_read_later = std::ranges::any_of(step_site_->outline().statements(), [&](const Statement& each) {
-      return each.first >= clearing.line && each.value.reads_attribute({"grad"});
+      return each.first >= clearing.line && each.value.reads_attribute({api::kGrad});
     });
     if (may_read_later) return std::nullopt;
     return step_site_->edit({clearing}, first_own_backward() > 0
@@ -158,7 +159,7 @@ class LoopEditor {
     if (backward && backward->shares_block_with(*step_site_) && backward->statement().first > step.first) {
       uint32_t end = backward->statement().last;
       for (const GradientOp& op : readers_between(backwards_.back()->end, step_.ordinal)) {
-        if (ops::zeroes(op.name)) break;
+        if (ops::has(op.name, ops::Zeroes)) break;
         const uint32_t own_end = step_site_->end_of_sibling_running(op.stack);
         if (own_end == 0) return std::nullopt;
         end = std::max(end, own_end);
@@ -166,7 +167,7 @@ class LoopEditor {
       return is_scaled() ? std::nullopt : step_site_->move_above(end + 1, kDoubt);
     }
     // Whatever stands between the two, such as clipping, belongs before the step.
-    if (step.previous == Statement::kNone || outline[step.previous].value.call({"zero_grad"}) == nullptr)
+    if (step.previous == Statement::kNone || outline[step.previous].value.call({api::kZeroGrad}) == nullptr)
       return std::nullopt;
     return step_site_->move_above(outline[step.previous].first, kDoubt);
   }
@@ -186,13 +187,14 @@ class LoopEditor {
     }
     if (!is_scaled()) return clip->move_above(step_site_->statement().first, kDoubt);
     // A second unscale_() before the step raises.
+    const auto unscales = [](const GradientOp& op) { return ops::has(op.name, ops::Unscales); };
     if (!backward || backward->statement().first > line || line > step_site_->statement().first ||
-        std::ranges::count(readers_between(backwards_.back()->end, step_.ordinal), ops::kUnscale, &GradientOp::name) >
-            0)
+        std::ranges::any_of(readers_between(backwards_.back()->end, step_.ordinal), unscales))
       return std::nullopt;
     const syntax::Rewriter& step = step_site_->code();
-    return clip->edit({clip->line_above(step.receiver_of("step") + "unscale_(" + step.argument_of("step") + ")")},
-                      "the steps then grow by up to the scaler's factor");
+    return clip->edit(
+        {clip->line_above(step.receiver_of(api::kStep) + "unscale_(" + step.argument_of(api::kStep) + ")")},
+        "the steps then grow by up to the scaler's factor");
   }
 
   const Process& process_;

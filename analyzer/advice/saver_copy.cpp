@@ -11,12 +11,7 @@ namespace gradblame {
 namespace {
 
 // Torch's layers and functions return the result of their last op, but for those that return a tuple.
-bool hands_result_on(const Call& call) {
-  const bool is_layer = contains(call.file, "/nn/modules/") || call.file.ends_with("/nn/functional.py") ||
-                        call.file.ends_with("/_tensor.py") || call.file.ends_with("/_jit_internal.py");
-  return call.origin == Origin::Torch && is_layer && !call.file.ends_with("/rnn.py") &&
-         !contains(call.function, "multi_head_attention");
-}
+bool hands_result_on(const Call& call) { return call.is(FrameRole::Layer) && !call.is(FrameRole::ReturnsTuple); }
 
 // One call may run different layers, as in a loop over a list of them.
 bool always_gives_tensor(const Process& process, const Frame& frame) {
@@ -57,14 +52,14 @@ bool is_result_written(const Process& process, Ordinal saver, Ordinal write) {
 // Backward stops at the last saver, so an earlier one is not in the trace as such.
 bool may_have_other_saver(const Process& process, TensorId tensor, Ordinal saver) {
   const Making making = making_of(process, tensor, saver);
-  bool may =
-      making.is_view() || (making.ordinal != 0 && ops::saves_result(short_op_name(process.trace.text(making.op.name))));
+  bool may = making.is_view() ||
+             (making.ordinal != 0 && ops::has(short_op_name(process.trace.text(making.op.name)), ops::SavesResult));
   const uint32_t backward = process.backward_before(saver);
   const Ordinal first = std::max(making.ordinal, backward != kNone ? process.backwards[backward].begin : 0) + 1;
   process.trace.visit(first, saver - 1, [&](Ordinal, const Event& event) {
     may = may || (event.kind == Kind::Op && std::ranges::count(event.inputs, tensor, &Operand::id) > 0 &&
                   !event.outputs.empty() && event.outputs[0].has(Operand::kRequiresGrad) &&
-                  !ops::adds(short_op_name(process.trace.text(event.name))));
+                  !ops::has(short_op_name(process.trace.text(event.name)), ops::Adds));
   });
   return may;
 }
@@ -91,7 +86,7 @@ std::optional<Edit> copy_at_saver(const Process& process, const Finding& finding
   if (!saver || read == process.stale_reads.end() || saver->kind != Kind::Op ||
       saver->has(flag::kInFunction | flag::kCompiled) || saver->outputs.size() != 1 ||
       std::ranges::any_of(saver->inputs, [](const Operand& each) { return each.has(Operand::kWritten); }) ||
-      passes_hooks(process.code, saver->stack) || runs_in_same_call(process, *saver, ordinal + 1))
+      process.code.has_file(saver->stack, FrameRole::HookedCall) || runs_in_same_call(process, *saver, ordinal + 1))
     return std::nullopt;
   const std::unique_ptr<EditSite> site = EditSite::at(process, process.site(saver->stack));
   if (!site || !always_gives_tensor(process, site->frame())) return std::nullopt;

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "analyzer/lore/api.h"
 #include "analyzer/model/terms.h"
 
 namespace gradblame {
@@ -10,11 +11,10 @@ namespace {
 enum class Framework : uint8_t { None, Lightning, Fabric, Trainer, Accelerate };
 
 Framework framework_of(const Code& code, StackId stack) {
-  if (code.has_file(stack, "/transformers/trainer.py")) return Framework::Trainer;
-  if (code.has_file(stack, "/accelerate/accelerator.py")) return Framework::Accelerate;
-  if (code.has_file(stack, "lightning/trainer/") || code.has_file(stack, "lightning/pytorch/trainer/"))
-    return Framework::Lightning;
-  if (code.has_file(stack, "fabric/strategies/")) return Framework::Fabric;
+  if (code.has_file(stack, FrameRole::TransformersTrainer)) return Framework::Trainer;
+  if (code.has_file(stack, FrameRole::Accelerator)) return Framework::Accelerate;
+  if (code.has_file(stack, FrameRole::LightningTrainer)) return Framework::Lightning;
+  if (code.has_file(stack, FrameRole::FabricStrategy)) return Framework::Fabric;
   return Framework::None;
 }
 
@@ -26,7 +26,7 @@ std::string setting(const Process& process, StackId wrapped_at, std::string_view
     case Framework::Accelerate:
       return fmt::format("Accelerator(kwargs_handlers=[DistributedDataParallelKwargs({})])", argument);
     case Framework::Lightning:
-      if (option == "find_unused_parameters")
+      if (option == api::kFindUnused)
         return value ? "Trainer(strategy=\"ddp_find_unused_parameters_true\")" : "Trainer(strategy=\"ddp\")";
       return fmt::format("Trainer(strategy=DDPStrategy({}))", argument);
     case Framework::Fabric:
@@ -41,7 +41,7 @@ std::string setting(const Process& process, StackId wrapped_at, std::string_view
 }  // namespace
 
 std::string find_unused_setting(const Process& process, StackId wrapped_at, bool value) {
-  return setting(process, wrapped_at, "find_unused_parameters", value);
+  return setting(process, wrapped_at, api::kFindUnused, value);
 }
 
 std::string broadcast_buffers_setting(const Process& process, StackId wrapped_at) {

@@ -3,6 +3,7 @@
 #include "analyzer/advice/holders.h"
 #include "analyzer/advice/saver_copy.h"
 #include "analyzer/causes/inplace_layer.h"
+#include "analyzer/lore/api.h"
 #include "analyzer/text/wording.h"
 
 namespace gradblame {
@@ -71,7 +72,7 @@ class WriteEditor {
  private:
   std::optional<Edit> layer_out_of_place(std::string doubt) const {
     const std::unique_ptr<EditSite> built = EditSite::at(process_, process_.site(process_.module(layer_).built_at));
-    return built ? built->edit(built->code().set_keyword("inplace", "False"), std::move(doubt)) : std::nullopt;
+    return built ? built->edit(built->code().set_keyword(api::kInplace, "False"), std::move(doubt)) : std::nullopt;
   }
 
   // The line that builds the layer may build others, and each may be called from several lines.
@@ -103,7 +104,7 @@ class WriteEditor {
   }
 
   syntax::Changes line_out_of_place() const {
-    const syntax::Changes flag = site_->code().set_keyword("inplace", "False");
+    const syntax::Changes flag = site_->code().set_keyword(api::kInplace, "False");
     if (flag.empty()) return site_->code().assign_anew();
     return has_result(*statement_) ? flag : syntax::Changes();
   }
@@ -148,9 +149,6 @@ std::optional<Edit> write_out_of_place(const Process& process, const Finding& fi
 // Only outside every forward, and from values that have no history to lose: an initialisation, or a step by hand.
 std::optional<Edit> write_without_graph(const Process& process, const Finding& finding, const Event& write,
                                         const EditSite& site) {
-  const auto is_forward = [](const Call& each) {
-    return each.origin == Origin::Torch && each.function.ends_with("_call_impl");
-  };
   const auto has_history = [](const Operand& each) {
     return each.has(Operand::kRequiresGrad) && !each.has(Operand::kWritten);
   };
@@ -158,9 +156,10 @@ std::optional<Edit> write_without_graph(const Process& process, const Finding& f
   const bool is_meant = process.backwards.empty() ? !finding.parameters.empty() : statement.update.sign == "-";
   const bool keeps_result = has_result(statement) && statement.update.sign.empty() &&
                             std::ranges::none_of(statement.targets, &syntax::Access::is_subscripted);
-  if (!is_meant || keeps_result || !site.has_its_lines_to_itself() || site.name_of_torch({"torch"}).empty() ||
-      std::ranges::any_of(write.inputs, has_history) ||
-      std::ranges::any_of(process.code.calls(write.stack), is_forward))
+  const bool can_be_wrapped =
+      !keeps_result && site.has_its_lines_to_itself() && !site.name_of_torch({api::kTorch}).empty();
+  if (!is_meant || !can_be_wrapped || std::ranges::any_of(write.inputs, has_history) ||
+      is_in_forward(process.code, write.stack))
     return std::nullopt;
   syntax::Changes changes = {site.line_above("with torch.no_grad():")};
   for (LineChange& line : site.removal()) {

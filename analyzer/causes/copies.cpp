@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "analyzer/lore/ops.h"
+
 namespace gradblame {
 namespace {
 
@@ -15,10 +17,10 @@ struct Source {
 Source source_of(const ValueGraph& graph, ValueEdge edge) {
   Source source;
   while (edge.parameter == kNone && edge.from != kNone && !graph.inputs(edge.from).empty()) {
-    const std::string_view op = graph.node(edge.from).name;
-    if (op == "data" || op == "detach") {
-      source.cause = op == "data" ? CauseKind::Data : CauseKind::Detach;
-    } else if (op != "clone" && op != "to") {
+    const ValueNode& node = graph.node(edge.from);
+    if (node.has(ops::GivesData) || node.has(ops::Detaches)) {
+      source.cause = node.has(ops::GivesData) ? CauseKind::Data : CauseKind::Detach;
+    } else if (!node.has(ops::Clones) && !node.has(ops::Converts)) {
       break;
     }
     edge = graph.inputs(edge.from)[0];
@@ -30,7 +32,7 @@ Source source_of(const ValueGraph& graph, ValueEdge edge) {
 // Parameter.__deepcopy__ is Parameter(original.data.clone()).
 Source deep_copy_source(const ValueGraph& graph, ParameterId copy) {
   const NodeId maker = graph.maker_of(graph.process().parameters[copy].tensor);
-  const bool is_copy = maker != kNone && graph.process().code.has_file(graph.node(maker).stack, "/copy.py");
+  const bool is_copy = maker != kNone && graph.process().code.has_file(graph.node(maker).stack, FrameRole::Copying);
   return is_copy ? source_of(graph, {.from = maker}) : Source{};
 }
 
@@ -47,7 +49,7 @@ std::map<ParameterId, Cut> cuts_in(const ValueGraph& graph) {
     add(deep_copy_source(graph, id), id, graph.maker_of(process.parameters[id].tensor));
   for (NodeId id = 0; id < graph.nodes().size(); ++id) {
     const auto read = graph.inputs(id);
-    if (graph.node(id).name != "copy_" || read.empty()) continue;
+    if (!graph.node(id).has(ops::CopiesInto) || read.empty()) continue;
     const auto from =
         std::find_if(read.begin(), read.end(), [&](const ValueEdge& edge) { return edge.tensor != read[0].tensor; });
     if (from != read.end()) add(source_of(graph, *from), source_of(graph, read[0]).parameter, id);

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "analyzer/control/control_flow.h"
+#include "analyzer/lore/api.h"
 #include "analyzer/lore/ops.h"
 #include "analyzer/model/terms.h"
 #include "analyzer/text/wording.h"
@@ -18,33 +19,29 @@ Cut cut_at(const ValueGraph& graph, NodeId id, CauseKind kind, std::string label
   return {{kind, std::move(label), graph.process().site(graph.node(id).stack)}, remedy};
 }
 
-bool rebuilds_tensor(const Expression& line) {
-  return std::ranges::any_of(line.calls, [](const syntax::Invocation& call) {
-    return call.function.ends_with("tensor") || call.function.ends_with("Tensor");
-  });
-}
+bool rebuilds_tensor(const Expression& line) { return line.call(api::kMakingTensor) != nullptr; }
 
 Remedy remedy_for_exit(const ValueGraph& graph, NodeId id) {
   const Expression line = graph.process().code.code_at(graph.node(id).stack);
-  if (rebuilds_tensor(line) && line.call({"item", "numpy"}) == nullptr) return Remedy::StackTensors;
-  if (graph.node(id).name == "resolve_neg") return Remedy::UseTorchOps;
-  if (line.reads_variable({"math"})) return Remedy::UseTorchMath;
-  return line.call({"item", "float"}) == nullptr ? Remedy::PassTensors : Remedy::KeepTensorInLoss;
+  if (rebuilds_tensor(line) && line.call({api::kItem, api::kNumpy}) == nullptr) return Remedy::StackTensors;
+  if (graph.node(id).has(ops::GivesArray)) return Remedy::UseTorchOps;
+  if (line.reads_variable({api::kMath})) return Remedy::UseTorchMath;
+  return line.call(api::kGivingNumber) == nullptr ? Remedy::PassTensors : Remedy::KeepTensorInLoss;
 }
 
 Cut describe_detach(const ValueGraph& graph, NodeId id) {
   const Code& code = graph.process().code;
   const StackId stack = graph.node(id).stack;
   const Expression line = code.code_at(stack);
-  if (graph.node(id).name == ops::kReturnedGradients)
+  if (graph.node(id).has(ops::ReturnsGradients))
     return cut_at(graph, id, CauseKind::NoCreateGraph, "The gradient that this returns has no graph of its own",
                   Remedy::CreateGraph);
-  const bool is_explicit = line.call({"detach", "detach_"}) != nullptr;
-  if (code.is_inside(stack, "/nn/parameter.py") || (!is_explicit && line.call({"Parameter"}) != nullptr)) {
+  const bool is_explicit = line.call(api::kDetaching) != nullptr;
+  if (code.is_inside(stack, FrameRole::NewParameter) || (!is_explicit && line.call({api::kParameter}) != nullptr)) {
     return cut_at(graph, id, CauseKind::Detach, "nn.Parameter makes a new leaf here, without the value's history",
-                  line.reads_attribute({"weight"}) ? Remedy::LendWeights : Remedy::DropParameter);
+                  line.reads_attribute({api::kWeight}) ? Remedy::LendWeights : Remedy::DropParameter);
   }
-  if (code.call(stack).function.ends_with("_save_to_state_dict"))
+  if (code.call(stack).is(FrameRole::StateDictSaving))
     return cut_at(graph, id, CauseKind::Detach, "state_dict() detaches what it returns", Remedy::KeepVariables);
   if (!is_explicit && rebuilds_tensor(line))
     return cut_at(graph, id, CauseKind::LeftAutograd, "The value is copied without its history here",
@@ -53,9 +50,9 @@ Cut describe_detach(const ValueGraph& graph, NodeId id) {
 }
 
 Remedy remedy_for_checkpoint(const Code& code, StackId stack) {
-  if (!contains(code.call(code.location(stack)).file, "/transformers/")) return Remedy::NonReentrant;
-  return code.has_file(stack, "/transformers/trainer.py") ? Remedy::NonReentrantInTrainer
-                                                          : Remedy::NonReentrantInTransformers;
+  if (!code.call(code.location(stack)).is(FrameRole::Transformers)) return Remedy::NonReentrant;
+  return code.has_file(stack, FrameRole::TransformersTrainer) ? Remedy::NonReentrantInTrainer
+                                                              : Remedy::NonReentrantInTransformers;
 }
 
 Cut describe_function(const ValueGraph& graph, NodeId function) {
@@ -76,23 +73,20 @@ Cut describe_function(const ValueGraph& graph, NodeId function) {
 }
 
 Remedy substitute_for(std::string_view op) {
-  if (op == "topk") return Remedy::WeighByTopk;
-  if (op == "argmax" || op == "argmin" || op == "max" || op == "min") return Remedy::UseScores;
-  if (op == "to" || op == "_to_copy" || op == "type_as") return Remedy::StayFloating;
-  return op == "multinomial" || op == "bernoulli" ? Remedy::RelaxSampling : Remedy::UseSmoothOp;
+  if (ops::has(op, ops::PicksTop)) return Remedy::WeighByTopk;
+  if (ops::has(op, ops::PicksExtreme)) return Remedy::UseScores;
+  if (ops::has(op, ops::Converts)) return Remedy::StayFloating;
+  return ops::has(op, ops::Samples) ? Remedy::RelaxSampling : Remedy::UseSmoothOp;
 }
 
 // The decorator runs inside torch, so its own line is on no stack; it stands above the function that it wraps.
 std::optional<Site> decorator_site(const Process& process, StackId op, StackId switched) {
   const Code& code = process.code;
-  if (!code.is_inside(switched, "/utils/_contextlib.py")) return std::nullopt;
+  if (!code.is_inside(switched, FrameRole::GradModeDecorator)) return std::nullopt;
   const std::vector<Call> calls = code.own_calls(op);
   const size_t depth = code.own_calls(switched).size();
   if (depth >= calls.size()) return std::nullopt;
-  const auto switches = [](const syntax::Access& read) {
-    return read.last_name() == "no_grad" || read.last_name() == "inference_mode" ||
-           read.last_name() == "set_grad_enabled";
-  };
+  const auto switches = [](const syntax::Access& read) { return is_one_of(read.last_name(), api::kGradModes); };
   for (const Guard& decorator : ControlFlow(code, calls[depth]).decorators_of(calls[depth].line)) {
     if (std::ranges::any_of(decorator.header->value.reads, switches))
       return process.site_at_line(calls[depth].stack, decorator.line);
@@ -104,18 +98,17 @@ std::optional<Site> decorator_site(const Process& process, StackId op, StackId s
 bool runs_in_function_of(const Code& code, StackId op, StackId block) {
   const Call opener = code.call(code.location(block));
   const std::vector<Call> calls = code.calls(op);
-  return code.has_file(block, "/contextlib.py") || std::any_of(calls.begin(), calls.end(), [&](const Call& call) {
-           return call.file == opener.file && call.function == opener.function;
-         });
+  return code.has_file(block, FrameRole::ContextManager) ||
+         std::any_of(calls.begin(), calls.end(),
+                     [&](const Call& call) { return call.file == opener.file && call.function == opener.function; });
 }
 
 Remedy remedy_for_switch(const Code& code, const ValueNode& node) {
   const Expression line = code.code_at(node.grad_off_at);
   const bool is_with =
       std::ranges::count(code.statements_at(node.grad_off_at), Statement::Type::With, &Statement::type) > 0;
-  if (!is_with && line.call({"set_grad_enabled", "_set_grad_enabled", "set_enabled", "__enter__"}) != nullptr)
-    return Remedy::UseBlock;
-  const syntax::Invocation* setter = line.call({"set_grad_enabled"});
+  if (!is_with && line.call(api::kSettingGradMode) != nullptr) return Remedy::UseBlock;
+  const syntax::Invocation* setter = line.call({api::kSetGradEnabled});
   if (setter != nullptr && !setter->arguments.empty() && setter->arguments[0].literal != "False")
     return Remedy::MakeConditionTrue;
   return is_with && !runs_in_function_of(code, node.stack, node.grad_off_at) ? Remedy::LeaveBlockBeforeYield
@@ -133,10 +126,10 @@ bool writes_parameter(const ValueGraph& graph, NodeId write) {
 }
 
 Cut describe_data(const ValueGraph& graph, NodeId id) {
-  if (graph.node(id).name == "from_blob")
+  if (graph.node(id).has(ops::SharesMemory))
     return cut_at(graph, id, CauseKind::LeftAutograd,
                   "`from_blob` gives a tensor on the same memory, without its history", Remedy::DropBlob);
-  if (graph.node(id).name == "data")
+  if (graph.node(id).has(ops::GivesData))
     return cut_at(graph, id, CauseKind::Data, say(graph.process(), "`{data}` gives the values without their history"),
                   Remedy::DropData);
   return cut_at(graph, id, CauseKind::Data,
@@ -151,7 +144,7 @@ Cut describe_grad_off(const ValueGraph& graph, NodeId id) {
   const ValueNode& node = graph.node(id);
   Cut cut = cut_at(graph, id, CauseKind::NoGrad, "This ran with grad mode off", Remedy::SwitchGradOn);
   if (process.code.location(node.grad_off_at) == 0) return cut;
-  if (process.code.is_inside(node.grad_off_at, "/distributions/"))
+  if (process.code.is_inside(node.grad_off_at, FrameRole::Distribution))
     return cut_at(graph, id, CauseKind::NoGrad, "sample() draws with grad mode off", Remedy::Reparameterize);
   cut.story.push_back({Role::Cut, "so this ran without a graph", cut.cause.site});
   cut.cause.label = "Grad mode is switched off here";
@@ -159,10 +152,10 @@ Cut describe_grad_off(const ValueGraph& graph, NodeId id) {
   cut.cause.site = decorator ? *decorator : process.site(node.grad_off_at);
   cut.remedy = decorator ? Remedy::RemoveDecorator : remedy_for_switch(process.code, node);
   // An optimizer's step must run without a graph, so only the forward in its closure can be let off.
-  const StackId opener = process.code.location(node.grad_off_at);
-  const bool opens_step = decorator ? process.code.is_inside(node.grad_off_at, "/optim/optimizer.py")
-                                    : process.code.is_inside(process.code.caller(opener), "/optim/optimizer.py");
-  if (opens_step && cut.cause.site.stack[0].function.ends_with("step")) cut.remedy = Remedy::EnableGradInClosure;
+  const Code& code = process.code;
+  const StackId inside = decorator ? node.grad_off_at : code.caller(code.location(node.grad_off_at));
+  if (code.call(code.skip(inside, FrameRole::GradMode)).is(FrameRole::OptimizerStep))
+    cut.remedy = Remedy::EnableGradInClosure;
   return cut;
 }
 
@@ -184,16 +177,16 @@ Cut describe_cut(const ValueGraph& graph, NodeId id) {
                     remedy_for_exit(graph, id));
     case Barrier::Collective:
       return cut_at(graph, id, CauseKind::LeftAutograd, "What this collective returns has no history",
-                    contains(node.name, "gather") ? Remedy::KeepLocalSlot : Remedy::UseDifferentiableCollective);
+                    node.has(ops::Gathers) ? Remedy::KeepLocalSlot : Remedy::UseDifferentiableCollective);
     case Barrier::None:
     case Barrier::NoDerivative:
       break;
   }
   if (node.kind == Kind::Function) return describe_function(graph, id);
   return cut_at(graph, id, CauseKind::NonDifferentiableOp,
-                node.tracks_gradient ? fmt::format("The indices that `{}` returns have no derivative", node.name)
-                : node.name == "to"  ? "A cast to integers has no derivative"
-                                     : fmt::format("`{}` has no derivative", node.name),
+                node.tracks_gradient      ? fmt::format("The indices that `{}` returns have no derivative", node.name)
+                : node.has(ops::Converts) ? "A cast to integers has no derivative"
+                                          : fmt::format("`{}` has no derivative", node.name),
                 substitute_for(node.name));
 }
 

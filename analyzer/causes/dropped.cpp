@@ -4,16 +4,18 @@
 
 #include "analyzer/causes/unread.h"
 #include "analyzer/control/branch.h"
+#include "analyzer/lore/api.h"
+#include "analyzer/lore/ops.h"
 
 namespace gradblame {
 namespace {
 
 // The first op on the way to another backward's loss whose line did not run this time. With `after`, only among the
 // ops that take up what that line computed.
-std::optional<Branch> first_skipped(const Process& taker, size_t backward, const Coverage& skipper,
+std::optional<Branch> first_skipped(const Process& reaching, size_t backward, const Coverage& skipper,
                                     const std::string& after = {}) {
-  const ValueGraph graph = ValueGraph::leading_to(taker, backward);
-  const std::vector<bool> live = graph.ancestors(graph.losses(taker.backwards[backward]), true);
+  const ValueGraph graph = ValueGraph::leading_to(reaching, backward);
+  const std::vector<bool> live = graph.ancestors(graph.losses(reaching.backwards[backward]), true);
   std::vector<bool> follows(live.size());
   for (NodeId id = 0; id < live.size(); ++id) {
     if (!live[id]) continue;
@@ -21,11 +23,11 @@ std::optional<Branch> first_skipped(const Process& taker, size_t backward, const
     follows[id] = after.empty() ||
                   std::any_of(read.begin(), read.end(),
                               [&](const ValueEdge& edge) { return edge.from != kNone && follows[edge.from]; }) ||
-                  taker.code.line_key(graph.node(id).stack) == after;
+                  reaching.code.line_key(graph.node(id).stack) == after;
     if (!follows[id]) continue;
-    const Call call = taker.code.call(taker.code.location(graph.node(id).stack));
-    const std::set<uint32_t>* ran = skipper.lines(Coverage::key_of(taker, call));
-    if (ran == nullptr || !ran->contains(call.line)) return find_branch(taker, call.stack, skipper);
+    const Call call = reaching.code.call(reaching.code.location(graph.node(id).stack));
+    const std::set<uint32_t>* ran = skipper.lines(Coverage::key_of(reaching, call));
+    if (ran == nullptr || !ran->contains(call.line)) return find_branch(reaching, call.stack, skipper);
   }
   return std::nullopt;
 }
@@ -37,7 +39,7 @@ bool picks_a_value(const Code& code, StackId stack) {
   const std::vector<const Statement*> from = ControlFlow(code, call).statements_from(call.line);
   if (from.empty()) return false;
   if (!from[0]->is({If, ElseIf})) {
-    const syntax::Invocation* extreme = from[0]->value.call({"max", "min"});
+    const syntax::Invocation* extreme = from[0]->value.call(api::kExtremes);
     return from[0]->choice != 0 ||
            (extreme != nullptr && extreme->arguments.size() > 1 && extreme->receiver.last_name().empty());
   }
@@ -57,7 +59,7 @@ StackId decision_on(const Forward& forward, NodeId value) {
       continue;
     derived.insert(id);
     const ValueNode& node = graph.node(id);
-    if ((node.name == "is_nonzero" || node.barrier == Barrier::Exit) && tried.insert(node.stack).second &&
+    if ((node.has(ops::TestsTruth) || node.barrier == Barrier::Exit) && tried.insert(node.stack).second &&
         picks_a_value(graph.process().code, node.stack))
       return node.stack;
   }
@@ -69,12 +71,13 @@ StackId decision_on(const Forward& forward, NodeId value) {
 void tell_dropping_condition(const Job& job, const Forward& forward, size_t backward, LostGradient& dropped) {
   const ValueGraph& graph = forward.graph();
   const Process& process = graph.process();
-  const std::optional<Taker> taker = find_taker(job, process, backward, dropped.parameters[0]);
+  const std::optional<ReachingBackward> reaching =
+      find_reaching_backward(job, process, backward, dropped.parameters[0]);
   const NodeId last = graph.node_at(dropped.blamed_op);
-  if (!taker || last == kNone) return;
+  if (!reaching || last == kNone) return;
   const Coverage coverage(process, graph.forward_start(backward), process.backwards[backward].begin);
   const std::optional<Branch> branch =
-      first_skipped(*taker->process, taker->backward, coverage, process.code.line_key(graph.node(last).stack));
+      first_skipped(*reaching->process, reaching->backward, coverage, process.code.line_key(graph.node(last).stack));
   if (branch && branch->guard) {
     dropped.cut.story.push_back({Role::Guard, "This condition left it out of the loss", branch->site});
   } else if (const StackId decision = decision_on(forward, last); decision != 0) {
@@ -106,12 +109,14 @@ std::optional<LostGradient> explain_constant_loss(const Job& job, const Process&
   };
   const Backward& own = process.backwards[backward];
   const Coverage coverage(process, ValueGraph::leading_to(process, backward).forward_start(backward), own.begin);
-  for (const auto& taker : job.processes) {
-    const auto usual = std::find_if(taker->backwards.rbegin(), taker->backwards.rend(), [&](const Backward& each) {
-      return each.reached != 0 && taker->code.line_key(each.stack) == process.code.line_key(own.stack);
-    });
-    if (usual == taker->backwards.rend()) continue;
-    if (const auto branch = first_skipped(*taker, static_cast<size_t>(taker->backwards.rend() - usual - 1), coverage))
+  for (const auto& reaching : job.processes) {
+    const auto usual =
+        std::find_if(reaching->backwards.rbegin(), reaching->backwards.rend(), [&](const Backward& each) {
+          return each.reached != 0 && reaching->code.line_key(each.stack) == process.code.line_key(own.stack);
+        });
+    if (usual == reaching->backwards.rend()) continue;
+    if (const auto branch =
+            first_skipped(*reaching, static_cast<size_t>(reaching->backwards.rend() - usual - 1), coverage))
       return blame(branch->site);
   }
   for (const LostGradient& group : groups) {

@@ -1,5 +1,6 @@
 #include "analyzer/causes/inplace_layer.h"
 
+#include "analyzer/lore/api.h"
 #include "analyzer/model/terms.h"
 #include "analyzer/text/wording.h"
 
@@ -8,8 +9,7 @@ namespace gradblame {
 ModuleId inplace_layer(const Code& code, StackId stack) {
   for (const Call& call : code.calls(stack)) {
     if (call.origin != Origin::Torch) break;
-    if (call.module != 0)
-      return contains(call.file, "/activation.py") || contains(call.file, "/dropout.py") ? call.module : 0;
+    if (call.module != 0) return call.is(FrameRole::InplaceLayer) ? call.module : 0;
   }
   return 0;
 }
@@ -18,7 +18,7 @@ Cause blame_inplace_layer(const Process& process, CauseKind kind, ModuleId layer
   const Module& module = process.module(layer);
   const std::string label = say(process, "`{0}`, a {1} with inplace{on}, overwrites it",
                                 {process.module_label(layer), std::string(module.type)});
-  const bool has_no_call_line = process.module(module.parent).type == "Sequential" && module.built_at != 0;
+  const bool has_no_call_line = process.module(module.parent).type == api::kSequential && module.built_at != 0;
   return has_no_call_line ? Cause{kind, label + ". It is built here", process.site(module.built_at)}
                           : Cause{kind, label + " here", process.site(write)};
 }

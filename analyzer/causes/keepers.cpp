@@ -4,6 +4,7 @@
 #include <set>
 
 #include "analyzer/control/control_flow.h"
+#include "analyzer/lore/api.h"
 #include "analyzer/text/wording.h"
 
 namespace gradblame {
@@ -13,16 +14,14 @@ using Names = std::set<std::string>;
 
 // The variable itself, and not its .item() or .detach(), nor float() of it.
 bool holds_any(const syntax::Expression& value, const Names& variables) {
-  const auto converts = [&](const syntax::Invocation& call) {
-    return is_one_of(call.function, {"float", "int", "str", "len", "format"});
-  };
+  const auto converts = [&](const syntax::Invocation& call) { return is_one_of(call.function, api::kConverting); };
   const auto is_whole = [&](const syntax::Access& read) {
     return variables.contains(read.variable) &&
            (read.attributes.empty() ||
-            (read.attributes.size() == 1 && is_one_of(read.attributes[0], {"cpu", "clone", "mean", "sum"})));
+            (read.attributes.size() == 1 && is_one_of(read.attributes[0], api::kWithHistory)));
   };
   const auto unhooks = [](const syntax::Invocation& call) {
-    return call.receiver.variable.empty() && is_one_of(call.function, {"detach", "item", "numpy", "tolist"});
+    return call.receiver.variable.empty() && is_one_of(call.function, api::kWithoutHistory);
   };
   return std::ranges::any_of(value.reads, is_whole) && std::ranges::none_of(value.calls, converts) &&
          std::ranges::none_of(value.calls, unhooks);
@@ -88,7 +87,7 @@ bool is_renewed(const Code& code, const Call& call, const syntax::Access& list, 
   const syntax::Outline& outline = code.outline(call.file_id);
   return std::ranges::any_of(outline.body_of(outline.at(call.line)->function), [&](size_t index) {
     const Statement& statement = outline[index];
-    const syntax::Invocation* emptying = statement.value.call({"clear", "pop", "popleft"});
+    const syntax::Invocation* emptying = statement.value.call(api::kEmptying);
     const auto is_it = [&](const syntax::Access& access) {
       return access.last_name() == list.last_name() && !access.is_subscripted;
     };
@@ -117,7 +116,7 @@ std::optional<Site> find_chain(const ValueGraph& graph, Ordinal step_start) {
     // DDP's broadcast of buffers lies on the way too.
     const ValueNode& node = graph.node(id);
     if (!carried[id] || !node.tracks_gradient || node.barrier != Barrier::None ||
-        graph.process().code.is_inside(node.stack, "/nn/parallel/"))
+        graph.process().code.is_inside(node.stack, FrameRole::Parallel))
       continue;
     ++tried;
     const std::vector<bool> earlier = graph.ancestors({id}, true);
@@ -135,7 +134,7 @@ std::vector<Site> find_appends(const ValueGraph& graph, Ordinal step_start, Stac
     const syntax::Outline& outline = process.code.outline(activation.call.file_id);
     for (const size_t index : outline.body_of(outline.at(activation.call.line)->function)) {
       const Statement& statement = outline[index];
-      const syntax::Invocation* append = statement.value.call({"append", "extend", "push_back", "emplace_back"});
+      const syntax::Invocation* append = statement.value.call(api::kAppending);
       if (append == nullptr || append->arguments.empty() ||
           is_renewed(process.code, activation.call, append->receiver, backward))
         continue;
@@ -160,10 +159,10 @@ Site find_store(const Process& process, StackId made) {
       return !target.attributes.empty() || target.is_subscripted;
     };
     const bool stores =
-        std::ranges::any_of(statement->targets, is_member) || statement->value.call({"append"}) != nullptr;
+        std::ranges::any_of(statement->targets, is_member) || statement->value.call({api::kAppend}) != nullptr;
     const bool runs_op =
         statement != statements[0] && std::ranges::any_of(statement->value.calls, [](const syntax::Invocation& each) {
-          return !is_one_of(each.function, {"append", "detach"});
+          return !is_one_of(each.function, {api::kAppend, api::kDetach});
         });
     if (has_it && stores && !runs_op) return process.site_at_line(call.stack, statement->first);
     for (size_t index = 0; statement == statements[0] && index < statement->targets.size(); ++index)

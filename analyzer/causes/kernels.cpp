@@ -11,7 +11,8 @@ namespace {
 
 // torch.tensor() also allocates and then fills without an op.
 bool is_written_out(const Code& code, StackId allocation) {
-  return std::ranges::any_of(code.code_at(allocation).calls, ops::only_allocates, &syntax::Invocation::function);
+  const auto allocates = [](const syntax::Invocation& call) { return ops::has(call.function, ops::OnlyAllocates); };
+  return std::ranges::any_of(code.code_at(allocation).calls, allocates);
 }
 
 // Replays, and allocations that lead to the loss although no op ever wrote them.
@@ -21,8 +22,8 @@ std::vector<NodeId> unseen_kernels(const Forward& forward) {
   std::set<NodeId> found;
   for (NodeId id = forward.start(); id < forward.end(); ++id) {
     const ValueNode& node = graph.node(id);
-    if (node.name == ops::kGraphReplay) found.insert(id);
-    if (ops::only_allocates(node.name) && node.function == kNone && is_written_out(graph.process().code, node.stack))
+    if (node.has(ops::ReplaysGraph)) found.insert(id);
+    if (node.has(ops::OnlyAllocates) && node.function == kNone && is_written_out(graph.process().code, node.stack))
       unwritten[id] = id;
     const auto read = graph.inputs(id);
     for (const ValueEdge& edge : unwritten.empty() ? read.first(0) : read) {
@@ -30,7 +31,7 @@ std::vector<NodeId> unseen_kernels(const Forward& forward) {
           std::ranges::count(read, edge.tensor, &ValueEdge::tensor) >
               std::ranges::count(read, edge.from, &ValueEdge::from))
         continue;
-      if (ops::only_reshapes(node.name)) {
+      if (node.has(ops::OnlyReshapes)) {
         unwritten[id] = unwritten.at(edge.from);
       } else if (node.kind != Kind::Collective && node.function == kNone && forward.reaches_loss({id, &edge})) {
         found.insert(unwritten.at(edge.from));

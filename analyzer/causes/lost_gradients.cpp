@@ -9,6 +9,7 @@
 #include "analyzer/causes/other_cuts.h"
 #include "analyzer/causes/unread.h"
 #include "analyzer/control/branch.h"
+#include "analyzer/lore/ops.h"
 #include "analyzer/model/terms.h"
 
 namespace gradblame {
@@ -36,7 +37,7 @@ class Explainer {
       if (!explain_one(id)) unread.push_back(id);
     }
     fold_side_results();
-    fold_starved_checkpoints();
+    fold_checkpoints_after_cuts();
     for (LostGradient& group : std::span(groups_).first(std::min(groups_.size(), kMostToldInFull))) {
       if (group.cut.cause.kind == CauseKind::OutputDropped) {
         tell_dropping_condition(job_, forward_, backward_, group);
@@ -99,8 +100,8 @@ class Explainer {
     if (change != switches_.end() && !change->second.trainable) return change->second;
     const auto is_trainable = [](const Hop& hop) { return hop.edge->requires_grad(); };
     const auto& all = forward_.all_reads(id);
-    const auto detached =
-        std::find_if(all.begin(), all.end(), [&](const Hop& hop) { return graph_.node(hop.node).name == "detach_"; });
+    const auto detached = std::find_if(all.begin(), all.end(),
+                                       [&](const Hop& hop) { return graph_.node(hop.node).has(ops::DetachesInPlace); });
     if (process_.parameters[id].is_sharded || std::any_of(reads.begin(), reads.end(), is_trainable))
       return std::nullopt;
     if (reads.empty()) return std::nullopt;
@@ -164,7 +165,7 @@ class Explainer {
   }
 
   // A reentrant checkpoint whose input has no history only because of an earlier cut is that cut's consequence.
-  void fold_starved_checkpoints() {
+  void fold_checkpoints_after_cuts() {
     for (LostGradient& group : groups_) {
       const NodeId inside = graph_.node_at(group.blamed_op);
       if (group.cut.cause.kind != CauseKind::ReentrantCheckpoint || inside == kNone) continue;
@@ -297,7 +298,7 @@ class Explainer {
   // The path is whole, yet no gradient came along it.
   LostGradient returned_none(NodeId function) const {
     LostGradient group{.reaches_loss = true};
-    if (function != kNone && !graph_.node(function).name.starts_with("Compiled")) {
+    if (function != kNone && !graph_.node(function).has(ops::CompiledRegion)) {
       const ValueNode& node = graph_.node(function);
       group.cut.function = node.name;
       group.cut.cause = {CauseKind::CustomFunction,

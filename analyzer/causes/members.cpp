@@ -4,6 +4,7 @@
 
 #include <set>
 
+#include "analyzer/lore/api.h"
 #include "analyzer/text/wording.h"
 
 namespace gradblame {
@@ -42,7 +43,7 @@ std::optional<Cut> reassigned_member(const ValueGraph& graph, ParameterId id, Mo
     for (const size_t index : outline.body_of(outline.at(call.line)->function)) {
       const syntax::Statement& statement = outline[index];
       if (statement.type != syntax::Statement::Type::Assignment || statement.targets.size() != 1 ||
-          statement.value.call({"register_parameter", "register_module", "replace_module"}) != nullptr)
+          statement.value.call(api::kRegistering) != nullptr)
         continue;
       const syntax::Access& target = statement.targets[0];
       const bool is_beside_creation = call.file_id == created.file_id && call.function == created.function;
@@ -61,13 +62,6 @@ std::optional<Cut> reassigned_member(const ValueGraph& graph, ParameterId id, Mo
     }
   }
   return std::nullopt;
-}
-
-bool is_constructor(const Call& call) {
-  const size_t colons = call.function.rfind("::");
-  if (colons == std::string_view::npos) return call.function.ends_with("__init__");
-  const std::string_view method = call.function.substr(colons + 2);
-  return method == "reset" || method == short_op_name(call.function.substr(0, colons));
 }
 
 }  // namespace gradblame

@@ -8,6 +8,4 @@ namespace gradblame {
 // The assignment that took the parameter, or its `idle` module if that is not 0, out of the forward.
 std::optional<Cut> reassigned_member(const ValueGraph& graph, ParameterId id, ModuleId idle);
 
-bool is_constructor(const Call& call);
-
 }  // namespace gradblame

@@ -64,7 +64,7 @@ void NonFiniteOrigins::follow(NodeId node) {
   if (!best) return;
   best->is_certain =
       best->is_certain && !is_write && !classes_.is_unread(node) && op.kind != Kind::Function && !op.is_compiled();
-  best->met_weights = best->met_weights || ops::applies_weights(op.name);
+  best->met_weights = best->met_weights || ops::has(op.name, ops::AppliesWeights);
   origins_[node] = *best;
 }
 
@@ -81,9 +81,9 @@ std::optional<NonFiniteOrigin> NonFiniteOrigins::from_outside(NodeId node, const
     const ValueNode& maker = graph_.node(source.from);
     const Code& code = graph_.process().code;
     if (maker.kind == Kind::Function || maker.is_compiled()) return NonFiniteOrigin{Type::Op, source.from, classes};
-    if (maker.kind == Kind::Collective || maker.name == "wait_tensor") {
+    if (maker.kind == Kind::Collective || maker.has(ops::AwaitsCollective)) {
       origin.type = Type::Received;
-    } else if (ops::only_allocates(maker.name) && code.location(maker.stack) == maker.stack) {  // Not torch.load's.
+    } else if (maker.has(ops::OnlyAllocates) && code.location(maker.stack) == maker.stack) {  // Not torch.load's.
       origin.type = Type::Uninitialised;
       origin.mask = source.from;
     } else if ((classes & Operand::kUnread) != 0) {
@@ -122,8 +122,8 @@ std::optional<NonFiniteOrigin> NonFiniteOrigins::through(NodeId node, const Valu
   if (is_left_out) return std::nullopt;
   // It was overwritten or too large to read, and only an op that can fail by itself is likelier.
   const std::string_view op = graph_.node(node).name;
-  if (numerics::forward_hazard(op, classes_.of_result(node)) || numerics::fills(op) ||
-      (op == "copy_" && edge.written()))
+  if (numerics::forward_hazard(op, classes_.of_result(node)) || ops::has(op, ops::Fills) ||
+      (ops::has(op, ops::CopiesInto) && edge.written()))
     return std::nullopt;
   std::optional<NonFiniteOrigin> guess = from_outside(node, edge, classes | classes_.of_result(node));
   if (guess) guess->is_certain = false;
@@ -141,13 +141,13 @@ NonFiniteOrigin NonFiniteOrigins::explain_result(NodeId node, uint16_t result) c
   const bool is_nan = (result & Operand::kNaN) != 0;
   std::optional<NonFiniteOrigin> origin = of_inputs(node);
   const auto is_huge = [&](const ValueEdge& edge) { return (classes_.of_input(node, edge) & Operand::kHuge) != 0; };
-  const bool has_infinite_number = (ops::adds(op) || op.starts_with("mul")) && (result & Operand::kHalf) == 0 &&
-                                   std::ranges::none_of(graph_.inputs(node), is_huge);
+  const bool has_infinite_number = (ops::has(op, ops::Adds) || ops::has(op, ops::Product)) &&
+                                   (result & Operand::kHalf) == 0 && std::ranges::none_of(graph_.inputs(node), is_huge);
   // A tame op whose inputs were not read may have got it from a weight or from the data.
   const bool is_only_mask = origin && is_nan && origin->type == Type::Constant;
   if (classes_.are_inputs_unread(node) && (!origin || is_only_mask)) return {Type::Unread, node, result};
   if (!origin)
-    return {(numerics::fills(op) || has_infinite_number) && !is_nan ? Type::Constant : Type::Op, node, result};
+    return {(ops::has(op, ops::Fills) || has_infinite_number) && !is_nan ? Type::Constant : Type::Op, node, result};
   origin->is_certain = true;
   if (is_nan && !holds_nan(*origin)) {
     const bool is_mask = origin->type == Type::Constant ||
@@ -155,7 +155,7 @@ NonFiniteOrigin NonFiniteOrigins::explain_result(NodeId node, uint16_t result) c
     if (is_mask) return {.type = Type::Op, .node = node, .classes = result, .mask = origin->node};
     origin->turned = node;
   }
-  origin->met_weights = origin->met_weights || ops::applies_weights(op);
+  origin->met_weights = origin->met_weights || ops::has(op, ops::AppliesWeights);
   return *origin;
 }
 

@@ -1,5 +1,6 @@
 #include "analyzer/causes/other_stages.h"
 
+#include "analyzer/lore/ops.h"
 #include "analyzer/text/wording.h"
 
 namespace gradblame {
@@ -13,9 +14,11 @@ struct Receipt {
   const Collective* receive = nullptr;
 };
 
-bool is_send(const Process& process, const Collective& call) { return process.trace.text(call.op).ends_with("send"); }
+bool is_send(const Process& process, const Collective& call) {
+  return ops::has(process.trace.text(call.op), ops::Sends);
+}
 bool is_receive(const Process& process, const Collective& call) {
-  return contains(process.trace.text(call.op), "recv");
+  return ops::has(process.trace.text(call.op), ops::Receives);
 }
 
 // Sends and receives between two ranks of a group pair up in their order.
@@ -77,7 +80,7 @@ Fate fate_of(const Job& job, const Receipt& arrival, int stages_left) {
     if (std::ranges::none_of(graph.inputs(id), is_carried) || (node.kind == Kind::Collective && onward == nullptr))
       continue;
     // A stage makes a leaf of what it receives, and hands the gradient on itself.
-    carried[id] = node.barrier == Barrier::None || process.code.is_inside(node.stack, "/distributed/pipelining/");
+    carried[id] = node.barrier == Barrier::None || process.code.is_inside(node.stack, FrameRole::Pipeline);
     if (onward != nullptr) return stages_left > 0 ? follow(job, process, *onward, stages_left - 1) : Fate{true};
     if (node.kind == Kind::BackwardBegin) return {.reaches_loss = true};
     if (!carried[id] && used[id] && !fate.cut) fate.cut = {&process, describe_cut(graph, id)};

@@ -18,7 +18,8 @@ bool strike_off_reads(const Process& process, Ordinal first, Ordinal last, std::
     for (const Operand& input : event.inputs) {
       const Meaning* meaning = input.has(Operand::kLasting) ? process.meaning(input.id) : nullptr;
       if (meaning == nullptr || meaning->parameters.size() != 1 || !unread.contains(meaning->parameters[0])) continue;
-      if (is_in_forward(process.code, event.stack) || !event.has(flag::kGradOff)) unread.erase(meaning->parameters[0]);
+      if (!event.has(flag::kGradOff) || event.has(flag::kInFunction) || is_in_forward(process.code, event.stack))
+        unread.erase(meaning->parameters[0]);
     }
   });
   return unread.size() < before;

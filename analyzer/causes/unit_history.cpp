@@ -1,5 +1,6 @@
 #include "analyzer/causes/unit_history.h"
 
+#include "analyzer/lore/api.h"
 #include "analyzer/text/wording.h"
 
 namespace gradblame {
@@ -18,13 +19,6 @@ bool tells_state(const Process& process, const Event& event) {
          is_of(event, unit->second.parameters.empty() ? StateOwner::Unit : StateOwner::Parameters);
 }
 
-bool is_prefetch(const Process& process, StackId stack) {
-  for (; stack != 0 && process.code.call(stack).origin == Origin::Torch; stack = process.code.caller(stack)) {
-    if (contains(process.code.call(stack).function, "prefetch")) return true;
-  }
-  return false;
-}
-
 }  // namespace
 
 std::map<uint32_t, UnitHistory> unit_history(const Process& process, Ordinal from, const Backward& backward) {
@@ -34,7 +28,8 @@ std::map<uint32_t, UnitHistory> unit_history(const Process& process, Ordinal fro
       from, backward.end != 0 ? backward.end : process.trace.end(), [&](Ordinal ordinal, const Event& event) {
         if (ordinal == backward.begin) {
           for (auto& [number, history] : histories) {
-            history.in_forward_at_backward = !history.states.empty() && history.states.back().starts_with("FORWARD");
+            history.in_forward_at_backward =
+                !history.states.empty() && history.states.back().starts_with(api::kStateForward);
             history.states.emplace_back("backward()");
           }
         }
@@ -48,9 +43,10 @@ std::map<uint32_t, UnitHistory> unit_history(const Process& process, Ordinal fro
           if (history.first_returned_at == 0) history.first_returned_at = ordinal;
         }
         // Prefetching sets another unit's parameter state for a moment; a unit's own state is never faked.
-        if (is_of(event, StateOwner::Unit) && ordinal > backward.begin && contains(state, "BACKWARD"))
+        if (is_of(event, StateOwner::Unit) && ordinal > backward.begin && contains(state, api::kStateBackward))
           history.began_backward = true;
-        if (tells_state(process, event) && !is_prefetch(process, event.stack)) history.states.emplace_back(state);
+        if (tells_state(process, event) && !process.code.is_inside(event.stack, FrameRole::Prefetch))
+          history.states.emplace_back(state);
       });
   return histories;
 }
@@ -62,7 +58,7 @@ std::optional<size_t> first_unsettled_backward(const Process& process) {
   process.trace.visit_landmarks_of({Kind::UnitState, Kind::BackwardEnd}, [&](Ordinal ordinal, const Event& event) {
     if (is_of(event, StateOwner::Parameters) || is_of(event, StateOwner::Unit)) {
       const uint32_t key = event.subject * 2 + (is_of(event, StateOwner::Unit) ? 1 : 0);
-      if (contains(process.trace.text(event.name), "BACKWARD")) {
+      if (contains(process.trace.text(event.name), api::kStateBackward)) {
         busy.insert(key);
       } else {
         busy.erase(key);
@@ -80,7 +76,7 @@ std::optional<Event> first_unit_activity(const Process& process) {
   std::optional<Event> first;
   process.trace.visit_landmarks_of({Kind::UnitState}, [&](Ordinal, const Event& event) {
     if (!first && is_of(event, StateOwner::Unit) && process.units.contains(event.subject) &&
-        process.trace.text(event.name) != "IDLE")
+        process.trace.text(event.name) != api::kStateIdle)
       first = event;
   });
   return first;
@@ -90,7 +86,7 @@ bool is_gathered(const Process& process, uint32_t unit, Ordinal at) {
   bool gathered = false;
   process.trace.visit_landmarks_of({Kind::UnitState}, [&](Ordinal ordinal, const Event& event) {
     if (ordinal < at && event.subject == unit && is_of(event, StateOwner::Storage))
-      gathered = process.trace.text(event.name) == "UNSHARDED";
+      gathered = process.trace.text(event.name) == api::kStateGathered;
   });
   return gathered;
 }

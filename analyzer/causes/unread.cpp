@@ -10,6 +10,8 @@
 #include "analyzer/causes/other_cuts.h"
 #include "analyzer/causes/wrappers.h"
 #include "analyzer/control/branch.h"
+#include "analyzer/lore/api.h"
+#include "analyzer/text/wording.h"
 
 namespace gradblame {
 namespace {
@@ -46,9 +48,7 @@ bool tests_only_state(const Guard& guard) {
 bool swallows_errors(const Guard& guard) { return guard.is_handler() || guard.header->type == Statement::Type::With; }
 
 // These are put around a layer long after the line that built it.
-bool is_added_by_a_policy(const Module& module) {
-  return module.type == "FullyShardedDataParallel" || module.type == "CheckpointWrapper";
-}
+bool is_added_by_a_policy(const Module& module) { return is_one_of(module.type, api::kWrappersOfPolicies); }
 
 class UnreadExplainer {
  public:
@@ -89,18 +89,19 @@ class UnreadExplainer {
   }
 
   bool add_to_branch(ParameterId id) {
-    const std::optional<Taker> taker = find_taker(job_, process_, backward_, id);
-    if (!taker) return false;
+    const std::optional<ReachingBackward> reaching = find_reaching_backward(job_, process_, backward_, id);
+    if (!reaching) return false;
     const std::string family = family_of(process_.parameters[id].name);
-    const std::pair key{taker->process, taker->backward};
+    const std::pair key{reaching->process, reaching->backward};
     if (!reads_.contains(key)) {
       if (reads_.size() >= kMostGraphs && family_groups_.contains(family)) return false;
-      reads_[key] = first_reads(ValueGraph::leading_to(*taker->process, taker->backward), taker->backward);
+      reads_[key] = first_reads(ValueGraph::leading_to(*reaching->process, reaching->backward), reaching->backward);
     }
-    const StackId read = reads_.at(key)[taker->parameter];
-    if (read == 0 && taker->process->backwards[taker->backward].failed()) return false;
-    const auto [known, is_new] = groups_by_read_.try_emplace({taker->process, taker->process->code.location(read)});
-    if (is_new) known->second = group_for(skipped(*taker, read));
+    const StackId read = reads_.at(key)[reaching->parameter];
+    if (read == 0 && reaching->process->backwards[reaching->backward].failed()) return false;
+    const auto [known, is_new] =
+        groups_by_read_.try_emplace({reaching->process, reaching->process->code.location(read)});
+    if (is_new) known->second = group_for(skipped(*reaching, read));
     groups_[known->second].parameters.push_back(id);
     family_groups_[family] = known->second;
     return true;
@@ -112,35 +113,36 @@ class UnreadExplainer {
     return cut != nullptr;
   }
 
-  LostGradient skipped(const Taker& taker, StackId read) const {
-    const Branch branch = find_branch(*taker.process, read, coverage_);
+  LostGradient skipped(const ReachingBackward& reaching, StackId read) const {
+    const Branch branch = find_branch(*reaching.process, read, coverage_);
     LostGradient group{.condition = branch.guard ? &branch.guard->header->condition : nullptr};
     group.cut.cause = {CauseKind::Branch,
                        branch.guard ? "This condition left them out" : "This call did not run for them", branch.site};
     group.cut.remedy = Remedy::KeepOnBothSides;
     if (branch.guard && branch.guard->type == Guard::Type::Jump && swallows_errors(*branch.guard))
       group.cut.cause.label = "An exception that is caught here left them out";
-    const std::string where = taker.process == &process_ ? "" : fmt::format("rank {}, ", taker.process->rank);
-    const Site call = taker.process->site(read);
+    const std::string where = reaching.process == &process_ ? "" : fmt::format("rank {}, ", reaching.process->rank);
+    const Site call = reaching.process->site(read);
     if (read != 0 && call.brief() != branch.site.brief()) {
       group.cut.story.push_back({Role::Taken,
                                  fmt::format("At another time ({}step {}) they were read here", where,
-                                             taker.process->backwards[taker.backward].step),
+                                             reaching.process->backwards[reaching.backward].step),
                                  call});
     }
     for (const Site& other : branch.other_guards)
       group.cut.story.push_back({Role::Guard, "This condition also guards the call", other});
-    if (branch.guard && taker.process == &process_ && taker.backward < backward_)
-      tell_change(taker, *branch.guard, group);
+    if (branch.guard && reaching.process == &process_ && reaching.backward < backward_)
+      tell_change(reaching, *branch.guard, group);
     return group;
   }
 
   // A condition on a module's own state is only where a change shows. Another of its methods made that change.
-  void tell_change(const Taker& taker, const Guard& guard, LostGradient& group) const {
+  void tell_change(const ReachingBackward& reaching, const Guard& guard, LostGradient& group) const {
     const Call& tester = guard.scope.call;
-    if (tester.module == 0 || !tests_only_state(guard) || guard.header->condition.reads_attribute({"training"})) return;
+    if (tester.module == 0 || !tests_only_state(guard) || guard.header->condition.reads_attribute({api::kTraining}))
+      return;
     const Code& code = process_.code;
-    for (NodeId id = graph_.first_node_from(process_.backwards[taker.backward].end); id < forward_.end(); ++id) {
+    for (NodeId id = graph_.first_node_from(process_.backwards[reaching.backward].end); id < forward_.end(); ++id) {
       const StackId stack = graph_.node(id).stack;
       const Call method = code.call(code.location(stack));
       if (method.module != tester.module || is_in_forward(code, stack) || method.function == tester.function) continue;
@@ -166,11 +168,12 @@ class UnreadExplainer {
     ModuleId idle = 0, owner = parameter.module;
     for (size_t level = 0; level < height; ++level) idle = std::exchange(owner, process_.module(owner).parent);
     const ParameterId original = original_of(graph_, id);
-    if (original < id && process_.code.has_file(process_.module(owner).built_at, "/copy.py"))
+    if (original < id && process_.code.has_file(process_.module(owner).built_at, FrameRole::Copying))
       return creation_of(original, height);
     if (process_.module(idle).built_at != 0) return process_.module(idle).built_at;
     const NodeId maker = graph_.maker_of(parameter.tensor);
-    const bool is_converted = maker != kNone && process_.code.is_inside(graph_.node(maker).stack, "/modules/module.py");
+    const bool is_converted =
+        maker != kNone && process_.code.is_inside(graph_.node(maker).stack, FrameRole::ModuleBase);
     if (maker != kNone && !is_converted) return graph_.node(maker).stack;
     if (made_trainable_at_.empty()) {
       process_.trace.visit_landmarks_of({Kind::RequiresGrad}, [&](Ordinal, const Event& event) {
@@ -179,7 +182,7 @@ class UnreadExplainer {
       });
     }
     const StackId made = made_trainable_at_[parameter.tensor];
-    return process_.code.call(made).file.ends_with("/nn/parameter.py") && !is_converted ? made : parameter.declared_at;
+    return process_.code.call(made).is(FrameRole::NewParameter) && !is_converted ? made : parameter.declared_at;
   }
 
   // A line that names the attribute in a method of its owner which ran, behind a condition.
@@ -236,7 +239,7 @@ class UnreadExplainer {
       return;
     }
     group.cut.story.push_back({Role::Guard, "This condition keeps the forward from using it", branch.site});
-    if (guard.header->condition.reads_attribute({"training"})) {
+    if (guard.header->condition.reads_attribute({api::kTraining})) {
       group.cut.remedy = Remedy::SwitchToTraining;
     } else if (tests_only_state(guard) && !guard.dependence().on_counter && !guard.dependence().on_data) {
       group.cut.remedy = Remedy::BuildOnlyIfUsed;
@@ -294,7 +297,7 @@ class UnreadExplainer {
     group.reader_of_base = reader_of_base(idle);
     for (const Hop& hop : forward_.all_reads(id)) {
       const ValueNode& node = graph_.node(hop.node);
-      if (node.barrier != Barrier::GradOff || !is_in_forward(process_.code, node.stack)) continue;
+      if (node.barrier != Barrier::GradOff || !is_in_forward(process_.code, node)) continue;
       group.cut.story.push_back(
           {Role::Taken, "Only a pass without gradients reads it, here", process_.site(node.stack)});
       break;
@@ -348,18 +351,20 @@ class UnreadExplainer {
 
 }  // namespace
 
-std::optional<Taker> find_taker(const Job& job, const Process& own, size_t backward, ParameterId id) {
+std::optional<ReachingBackward> find_reaching_backward(const Job& job, const Process& own, size_t backward,
+                                                       ParameterId id) {
   const Parameter& parameter = own.parameters[id];
   if (parameter.gradients > 0)
-    return Taker{&own, parameter.last_gradient < backward ? parameter.last_gradient : parameter.first_gradient, id};
+    return ReachingBackward{
+        &own, parameter.last_gradient < backward ? parameter.last_gradient : parameter.first_gradient, id};
   for (const auto& process : job.processes) {
     const std::optional<ParameterId> same = process->parameter_named(parameter.name);
     if (same && process->parameters[*same].gradients > 0)
-      return Taker{process.get(), process->parameters[*same].first_gradient, *same};
+      return ReachingBackward{process.get(), process->parameters[*same].first_gradient, *same};
   }
   // A later backward that failed may have stopped before it came to the parameter.
   if (backward + 1 < own.backwards.size() && own.backwards.back().failed())
-    return Taker{&own, own.backwards.size() - 1, id};
+    return ReachingBackward{&own, own.backwards.size() - 1, id};
   return std::nullopt;
 }
 

@@ -7,13 +7,14 @@
 namespace gradblame {
 
 // A backward, on any rank, that did reach a parameter.
-struct Taker {
+struct ReachingBackward {
   const Process* process;
   size_t backward;
   ParameterId parameter;
 };
 
-std::optional<Taker> find_taker(const Job& job, const Process& own, size_t backward, ParameterId id);
+std::optional<ReachingBackward> find_reaching_backward(const Job& job, const Process& own, size_t backward,
+                                                       ParameterId id);
 
 std::vector<LostGradient> explain_unread(const Job& job, const Forward& forward, size_t backward,
                                          const ParameterList& unread);

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "analyzer/lore/numerics.h"
+#include "analyzer/lore/ops.h"
 
 namespace gradblame {
 namespace {
@@ -38,8 +39,8 @@ bool multiplies_gradient_by_bad_input(const NonFiniteOrigins& origins, NodeId no
       return other.tensor != edge.tensor && other.requires_grad();
     };
     if (origin == nullptr) return false;
-    if (numerics::multiplies(op) && std::ranges::any_of(inputs, is_other_factor)) return true;
-    return edge.requires_grad() && (origin->classes & Operand::kNaN) != 0 && numerics::has_slope_of_its_input(op);
+    if (ops::has(op, ops::Multiplies) && std::ranges::any_of(inputs, is_other_factor)) return true;
+    return edge.requires_grad() && (origin->classes & Operand::kNaN) != 0 && ops::has(op, ops::HasSlopeOfItsInput);
   });
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "analyzer/lore/ops.h"
 #include "analyzer/model/names.h"
 
 namespace gradblame {
@@ -33,7 +34,7 @@ NodeId hidden_output(const ValueGraph& graph, const std::vector<NodeId>& losses,
     if (graph.node(id).kind != Kind::BackwardBegin && code.has_module(graph.node(id).stack, wrapper)) return id;
     for (const ValueEdge& edge : graph.inputs(id)) {
       const bool through_sink = edge.from != kNone && graph.node(edge.from).function != kNone &&
-                                graph.node(graph.node(edge.from).function).name == "_DDPSink";
+                                graph.node(graph.node(edge.from).function).has(ops::DdpSink);
       if (edge.from != kNone && graph.carries(id, edge) && !returned.contains(edge.tensor) && !through_sink)
         open[edge.from] = true;
     }

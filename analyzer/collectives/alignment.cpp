@@ -6,6 +6,7 @@
 #include <cctype>
 #include <map>
 
+#include "analyzer/lore/ops.h"
 #include "analyzer/text/wording.h"
 
 namespace gradblame {
@@ -15,20 +16,17 @@ std::string_view op_of(const Process& process, const Collective& call) {
   return short_op_name(process.trace.text(call.op));
 }
 
-// The members of these may rightly pass different amounts.
-bool sizes_may_differ(std::string_view op) {
-  return contains(op, "alltoall") || op.starts_with("gather") || op.starts_with("scatter");
-}
-
 bool can_pair(const Process& one, const Collective& left, const Process& other, const Collective& right) {
   const std::string_view op = op_of(one, left);
-  if (op == "send" || op == "recv_") {
+  if (ops::has(op, ops::Sends) || ops::has(op, ops::Receives)) {
     // Gloo lets a receive be larger than its send. NCCL needs equal counts and types.
-    if ((left.flags & flag::kInOrder) == 0) return op == "send" ? left.bytes <= right.bytes : right.bytes <= left.bytes;
+    if ((left.flags & flag::kInOrder) == 0)
+      return ops::has(op, ops::Sends) ? left.bytes <= right.bytes : right.bytes <= left.bytes;
     return left.bytes == right.bytes &&
            (left.layout == 0 || right.layout == 0 || element_type(one, left) == element_type(other, right));
   }
-  return op == op_of(other, right) && left.peer == right.peer && (left.bytes == right.bytes || sizes_may_differ(op));
+  return op == op_of(other, right) && left.peer == right.peer &&
+         (left.bytes == right.bytes || ops::has(op, ops::SizesMayDiffer));
 }
 
 // One rank may hold its model in a further module, such as a moving average, which gives the names a prefix there.
@@ -58,16 +56,6 @@ class PayloadComparer {
  private:
   std::map<std::tuple<const Process*, ListId, const Process*, ListId>, bool> known_;
 };
-
-std::string_view common_name(std::string_view op) {
-  for (const auto& [stem, name] : {std::pair{"allreduce", "all_reduce"},
-                                   {"allgather", "all_gather"},
-                                   {"reduce_scatter", "reduce_scatter"},
-                                   {"alltoall", "all_to_all"}}) {
-    if (contains(op, stem)) return name;
-  }
-  return op.substr(0, op.find_last_not_of('_') + 1);
-}
 
 // Different groups can have one name, which shows in two processes that have the same rank in it.
 std::set<std::string> keys_of_sibling_groups(const Job& job) {
@@ -136,12 +124,12 @@ std::vector<Channel> channels_of(const Job& job) {
     for (const Collective& call : process->collectives) {
       const Group& group = groups.at(call.group);
       const std::string_view op = op_of(*process, call);
-      const bool is_direct = op == "send" || op.starts_with("recv");
+      const bool is_direct = ops::has(op, ops::Sends) || ops::has(op, ops::Receives);
       direct_calls[call.group] += is_direct ? 1 : 0;
-      if (op == "recv_any_source_" || (is_direct && process->has_gaps)) unordered_groups.insert(group.key);
-      const std::string key = !is_direct     ? group.key
-                              : op == "send" ? fmt::format("{}|{}>{}", group.key, group.rank, call.peer)
-                                             : fmt::format("{}|{}>{}", group.key, call.peer, group.rank);
+      if (ops::has(op, ops::FromAnySource) || (is_direct && process->has_gaps)) unordered_groups.insert(group.key);
+      const std::string key = !is_direct                 ? group.key
+                              : ops::has(op, ops::Sends) ? fmt::format("{}|{}>{}", group.key, group.rank, call.peer)
+                                                         : fmt::format("{}|{}>{}", group.key, call.peer, group.rank);
       Channel& channel = channels.try_emplace(key, Channel{key, is_direct ? 2 : group.size, is_direct}).first->second;
       Lane& lane = lane_of(channel, *process);
       lane.numbers.push_back(is_direct ? lane.calls.size() : call.number - direct_calls[call.group]);
@@ -180,7 +168,7 @@ std::optional<Mismatch> first_stop(const Channel& channel) { return find_mismatc
 
 std::string signature_of(const Process& process, const Collective& call) {
   const std::string_view op = op_of(process, call);
-  return fmt::format("{} {} {} {}", op, sizes_may_differ(op) ? 0 : call.bytes, call.peer,
+  return fmt::format("{} {} {} {}", op, ops::has(op, ops::SizesMayDiffer) ? 0 : call.bytes, call.peer,
                      join(process.names(process.list(call.payload)), " "));
 }
 
@@ -190,12 +178,12 @@ std::string_view element_type(const Process& process, const Collective& call) {
 }
 
 bool is_buffer_broadcast(const Process& process, const Collective& call) {
-  return call.payload == 0 && common_name(op_of(process, call)) == "broadcast" &&
-         process.code.call(call.stack).function.ends_with("broadcast_coalesced");
+  return call.payload == 0 && ops::has(op_of(process, call), ops::Broadcasts) &&
+         process.code.call(call.stack).is(FrameRole::BufferBroadcast);
 }
 
 std::string describe_call(const Process& process, const Collective& call) {
-  const std::string name(common_name(op_of(process, call)));
+  const std::string name(ops::collective_name(op_of(process, call)));
   if (call.payload != 0) {
     std::vector<std::string> all;
     for (const Parameter& parameter : process.parameters) {

@@ -6,6 +6,8 @@
 
 #include "analyzer/collectives/waits.h"
 #include "analyzer/control/control_flow.h"
+#include "analyzer/lore/api.h"
+#include "analyzer/lore/ops.h"
 
 namespace gradblame {
 namespace {
@@ -25,14 +27,14 @@ using Queues = std::map<const Process*, std::vector<Issued>>;
 StackId batch_of(const Process& process, const Collective& call, bool is_point_to_point) {
   const Code& code = process.code;
   // A C++ program's startCoalescing() is not seen.
-  const bool may_be_coalesced = code.native() != nullptr && !process.trace.text(call.op).starts_with("nccl::");
+  const bool may_be_coalesced = code.native() != nullptr && !ops::is_nccl_call(process.trace.text(call.op));
   if ((call.flags & flag::kFused) != 0 || (may_be_coalesced && is_point_to_point)) return kFusedWithNeighbours;
   for (const Call& frame : code.calls(call.stack)) {
-    if (frame.function == "batch_isend_irecv") return code.caller(frame.stack);
+    if (frame.is(FrameRole::BatchOfTransfers)) return code.caller(frame.stack);
     const syntax::Outline& outline = code.outline(frame.file_id);
     for (const Statement* block = frame.origin == Origin::Torch ? nullptr : outline.at(frame.line); block != nullptr;
          block = block->parent == block->function ? nullptr : &outline[block->parent]) {
-      if (block->value.call({"_coalescing_manager"}) != nullptr) return kFusedWithNeighbours;
+      if (block->value.call({api::kCoalescing}) != nullptr) return kFusedWithNeighbours;
     }
   }
   return kUnfused;
@@ -98,7 +100,7 @@ bool is_disproved(const StuckCall& stuck) {
   const trace::Trace& trace = stuck.process->trace;
   bool has_read = stuck.process->exited || stuck.process->last_synchronized > stuck.call->ordinal;
   trace.visit(stuck.call->ordinal, has_read ? 0 : trace.end(), [&](Ordinal, const Event& event) {
-    has_read = has_read || (event.kind == Kind::Op && trace.text(event.name) == "aten::item");
+    has_read = has_read || (event.kind == Kind::Op && ops::has(trace.text(event.name), ops::GivesNumber));
   });
   return has_read;
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "analyzer/lore/api.h"
 #include "analyzer/lore/errors.h"
 
 namespace gradblame {
@@ -23,10 +24,9 @@ bool is_held_up(const Process& process, const Collective& call) {
 bool is_asynchronous(const Process& process, const Collective& call) {
   const Code& code = process.code;
   const syntax::Expression line = code.code_at(call.stack);
-  if (line.call({"wait"}) != nullptr || code.is_inside(call.stack, "/pipelining/")) return false;
-  const syntax::Expression* async = line.argument("async_op");
-  return line.call({"isend", "irecv", "batch_isend_irecv"}) != nullptr ||
-         (async != nullptr && async->literal != "False");
+  if (line.call({api::kWait}) != nullptr || code.is_inside(call.stack, FrameRole::Pipeline)) return false;
+  const syntax::Expression* async = line.argument(api::kAsyncOp);
+  return line.call(api::kAsynchronous) != nullptr || (async != nullptr && async->literal != "False");
 }
 
 Waits::Waits(const std::vector<Mismatch>& mismatches) {

@@ -18,7 +18,7 @@ Coverage::Coverage(const Process& process, Ordinal first, Ordinal last) {
     for (StackId stack = event.stack; stack != 0 && seen.insert(stack).second; stack = process.code.caller(stack)) {
       const Call call = process.code.call(stack);
       const bool is_set_up =
-          call.origin == Origin::Torch ? !call.function.ends_with("forward") : call.function.ends_with("__init__");
+          call.origin == Origin::Torch ? !call.is(FrameRole::Forward) : call.is(FrameRole::Constructor);
       if (!is_set_up) modules_.insert(call.module);
       if (call.origin != Origin::Torch) lines_[key_of(process, call)].insert(call.line);
     }

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <functional>
 
+#include "analyzer/lore/api.h"
+
 namespace gradblame {
 namespace {
 
@@ -21,8 +23,8 @@ bool ran_in_body(const Statement& block, const std::set<uint32_t>& ran) {
 }
 
 bool ends_program(const Statement& statement) {
-  return statement.value.call({"exit", "_exit", "quit"}) != nullptr ||
-         (statement.type == Statement::Type::Raise && statement.value.reads_variable({"SystemExit"}));
+  return statement.value.call(api::kExiting) != nullptr ||
+         (statement.type == Statement::Type::Raise && statement.value.reads_variable({api::kSystemExit}));
 }
 
 }  // namespace
@@ -224,7 +226,7 @@ std::vector<Guard> ControlFlow::exits_in(const Guard& loop) const {
 std::optional<Guard> ControlFlow::handler_around(uint32_t line) const {
   using enum Statement::Type;
   for (const Statement* block = statement_at(line); block != nullptr; block = parent_of(*block)) {
-    if (block->type == With && block->value.call({"suppress"}) != nullptr) return guard(*block, Guard::Type::Jump);
+    if (block->type == With && block->value.call({api::kSuppress}) != nullptr) return guard(*block, Guard::Type::Jump);
     const size_t next = outline_->index_of(last_in(*block)) + 1;
     if (block->type == Handler || next == outline_->statements().size()) continue;
     const Statement& handler = (*outline_)[next];
@@ -238,7 +240,7 @@ std::vector<Guard> ControlFlow::handlers_in(const Guard& round, uint32_t target)
   using enum Statement::Type;
   std::vector<Guard> handlers;
   for (const Statement& statement : statements_in(round)) {
-    const bool suppresses = statement.type == With && statement.value.call({"suppress"}) != nullptr;
+    const bool suppresses = statement.type == With && statement.value.call({api::kSuppress}) != nullptr;
     if (!suppresses && statement.type != Handler) continue;
     Guard handler = guard(statement, Guard::Type::Jump);
     const bool jumps = !suppresses && handler.ends_with == (round.type == Guard::Type::Loop ? Continue : Return);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "analyzer/lore/api.h"
 #include "analyzer/lore/python.h"
 
 namespace gradblame {
@@ -79,8 +80,8 @@ class Tracer {
   void read(const Position& where, const Expression& value, bool keeps_rank) {
     if (asks_for_rank(value)) note_rank(keeps_rank);
     found_.tests_sign |= keeps_rank && value.tests_sign;
-    found_.on_gradient |= keeps_rank && value.reads_attribute({"grad"});
-    found_.on_setting |= value.reads_attribute({"environ", "getenv", "argv"});
+    found_.on_gradient |= keeps_rank && value.reads_attribute({api::kGrad});
+    found_.on_setting |= value.reads_attribute(api::kSettings);
     for (const Invocation& call : value.calls) {
       found_.on_data |= python::varies_by_process(call.function, call.receiver.last_name().empty());
       follow_call(where, call, keeps_rank, SIZE_MAX);
@@ -172,15 +173,15 @@ class Tracer {
       return hands_rank_on(value) && std::ranges::find(value.reads, name, &Access::last_name) != value.reads.end();
     };
     const auto joins = [&](size_t index) {
-      const Expression* rank = outline[index].value.argument("rank");
+      const Expression* rank = outline[index].value.argument(api::kRank);
       return outline[index].function == function && rank != nullptr && is_it(*rank);
     };
     const auto exports = [&](size_t index) {
       return outline[index].function == function && python::is_rank_variable(outline[index].targets[0].key) &&
              is_it(outline[index].value);
     };
-    return std::ranges::any_of(outline.calls_of("init_process_group"), joins) ||
-           std::ranges::any_of(outline.assignments_to("environ"), exports);
+    return std::ranges::any_of(outline.calls_of(api::kInitProcessGroup), joins) ||
+           std::ranges::any_of(outline.assignments_to(api::kEnviron), exports);
   }
 
   void bind(const Position& where, const std::string& name, bool keeps_rank) {
@@ -189,8 +190,8 @@ class Tracer {
     if (!enter(where, keeps_rank, place)) return;
     if (statement.type == Statement::Type::Function) return follow_argument(where, place, keeps_rank);
     if (statement.type == Statement::Type::For) {
-      const bool counts = statement.counts || statement.value.call({"range", "trange", "count"}) != nullptr ||
-                          (place == 0 && statement.value.call({"enumerate"}) != nullptr);
+      const bool counts = statement.counts || statement.value.call(api::kCounting) != nullptr ||
+                          (place == 0 && statement.value.call({api::kEnumerate}) != nullptr);
       (counts ? found_.on_counter : found_.on_data) = true;
       return;
     }
@@ -225,7 +226,7 @@ class Tracer {
 
   void follow_argument(const Position& function, size_t place, bool keeps_rank) {
     const StackId caller = function.frame != 0 ? code_.caller(function.frame) : 0;
-    if (caller != 0 && code_.call(caller).file.ends_with("/torch/multiprocessing/spawn.py")) {
+    if (caller != 0 && code_.call(caller).is(FrameRole::Spawn)) {
       if (place == 0) note_rank(keeps_rank);
       found_.on_setting |= place != 0;
       return;

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "analyzer/control/decisions.h"
+#include "analyzer/lore/api.h"
 
 namespace gradblame {
 namespace {
@@ -37,12 +38,12 @@ bool singles_out_ranks(const Guard& guard) { return guard.dependence().singles_o
 Likelihood unevenness(const Guard& loop, bool is_innermost) {
   const syntax::Expression& header = loop.header->value;
   if (loop.header->type == Statement::Type::While && header.literal == "True") return kFixed;
-  if (header.calls.empty() || header.calls.back().function != "range")
+  if (header.calls.empty() || header.calls.back().function != api::kRange)
     return singles_out_ranks(loop) ? kIterableOfRank : kIterable;
   const std::vector<syntax::Expression>& bounds = header.calls.back().arguments;
   // `range(rank, size, world_size)` deals the work out evenly.
   const bool deals = bounds.size() > 1 && dependence_of(loop.scope, *loop.header, bounds[0]).on_rank;
-  if (header.call({"len"}) != nullptr || (singles_out_ranks(loop) && !deals)) return kUnevenCount;
+  if (header.call({api::kLen}) != nullptr || (singles_out_ranks(loop) && !deals)) return kUnevenCount;
   return loop.dependence().is_constant() ? kFixed : is_innermost ? kInnerCount : kOuterCount;
 }
 

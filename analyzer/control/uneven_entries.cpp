@@ -2,19 +2,21 @@
 
 #include <algorithm>
 
+#include "analyzer/lore/api.h"
+
 namespace gradblame {
 namespace {
 
 // The name before `.items()`, `.values()` or `.keys()`, or the one that is sorted.
 std::string dictionary_in(const syntax::Expression& iterable) {
-  if (const syntax::Invocation* view = iterable.call({"items", "values", "keys"})) return view->receiver.last_name();
-  const syntax::Invocation* sorted = iterable.call({"sorted"});
+  if (const syntax::Invocation* view = iterable.call(api::kDictionaryViews)) return view->receiver.last_name();
+  const syntax::Invocation* sorted = iterable.call({api::kSorted});
   if (sorted == nullptr || sorted->arguments.empty() || sorted->arguments[0].reads.size() != 1) return {};
   return sorted->arguments[0].reads[0].last_name();
 }
 
 bool adds_entry(const Statement& statement, const std::string& name) {
-  const syntax::Invocation* update = statement.value.call({"update", "setdefault"});
+  const syntax::Invocation* update = statement.value.call(api::kAddingEntries);
   return (update != nullptr && update->receiver.last_name() == name) ||
          std::ranges::any_of(statement.targets, [&](const syntax::Access& target) {
            return target.is_subscripted && target.last_name() == name;

@@ -1,14 +1,18 @@
 #include "analyzer/graph/forward.h"
 
 #include <algorithm>
+#include <array>
 
 namespace gradblame {
 namespace {
 
 bool is_set_up(const Code& code, StackId stack) {
-  return code.is_inside(stack, "/nn/init.py") || code.is_inside(stack, "/distributed/utils.py") ||
-         code.is_inside(stack, "/_subclasses/") || code.has_file(stack, "/copy.py") ||
-         code.call(stack).function.ends_with("convert");
+  const auto is_inside = [&](FrameRole role) { return code.is_inside(stack, role); };
+  return std::ranges::any_of(
+             std::array{FrameRole::Initialization, FrameRole::DistributedUtility, FrameRole::TensorSubclass},
+             is_inside) ||
+         code.has_file(stack, FrameRole::Copying) || code.call(stack).is(FrameRole::Conversion) ||
+         is_in_constructor(code, stack);
 }
 
 }  // namespace
@@ -43,8 +47,8 @@ void Forward::find_last_uses() {
   last_use_.assign(end_, kNone);
   for (NodeId id = end_; id-- > 0;) {
     const ValueNode& node = graph_.node(id);
-    const bool is_torchs_own =
-        node.function != kNone && graph_.process().code.is_inside(graph_.node(node.function).stack, "/nn/parallel/");
+    const bool is_torchs_own = node.function != kNone &&
+                               graph_.process().code.is_inside(graph_.node(node.function).stack, FrameRole::Parallel);
     if (last_use_[id] == kNone && !is_torchs_own) last_use_[id] = id;
     if (node.kind == Kind::Function && (node.flags & kInOpenFunction) != 0) last_use_[id] = kNone;
     if (last_use_[id] == kNone) continue;
@@ -76,7 +80,7 @@ bool Forward::is_bookkeeping(const Hop& hop) const {
   if (node.barrier == Barrier::Data || node.barrier == Barrier::Detach || node.kind == Kind::Collective) return true;
   const bool is_evaluation = node.barrier == Barrier::GradOff && first_useful_ != kNone && hop.node < first_useful_;
   return is_evaluation || node.ordinal < set_up_until_ || is_set_up(code, node.stack) ||
-         is_in_constructor(code, node.stack) || !(node.tracks_gradient || is_in_forward(code, node.stack));
+         !(node.tracks_gradient || is_in_forward(code, node));
 }
 
 std::vector<Hop> Forward::reads(ParameterId parameter) const {

@@ -21,7 +21,7 @@ std::vector<GradientOp> gradient_ops(const Process& process, Ordinal first, Ordi
                                                                                         : nullptr;
       op.has_operands = op.has_operands || input.has(Operand::kFloating);
       if (owners == nullptr) {
-        op.zeroes_other |= input.has(Operand::kWritten) && meaning == nullptr && ops::zeroes(op.name);
+        op.zeroes_other |= input.has(Operand::kWritten) && meaning == nullptr && ops::has(op.name, ops::Zeroes);
         continue;
       }
       (input.has(Operand::kWritten) ? op.written : op.read).insert(owners->begin(), owners->end());
@@ -39,13 +39,13 @@ ParameterList never_reset(const Process& process, Ordinal first, Ordinal last, P
   std::set<ParameterId> reset;
   for (const GradientOp& op : gradient_ops(process, first, last)) {
     if (op.zeroes_other && !is_in_forward(process.code, op.stack)) return {};
-    if (!is_clipping(process.code, op.stack) && op.name != ops::kUnscale)
+    if (!is_clipping(process.code, op.stack) && !ops::has(op.name, ops::Unscales))
       reset.insert(op.written.begin(), op.written.end());
   }
   std::erase_if(parameters, [&](ParameterId id) { return reset.contains(id); });
   return parameters;
 }
 
-bool is_clipping(const Code& code, StackId stack) { return code.is_inside(stack, "/nn/utils/clip_grad.py"); }
+bool is_clipping(const Code& code, StackId stack) { return code.is_inside(stack, FrameRole::Clipping); }
 
 }  // namespace gradblame

@@ -30,15 +30,15 @@ std::vector<Addition> additions_of(const ValueGraph& graph, NodeId backward) {
     const auto varies = [&](const ValueEdge& edge) {
       return edge.requires_grad() || (edge.from != kNone && computed[edge.from]);
     };
-    const bool adds = ops::adds(node.name) || node.name == "stack", reduces = is_one_of(node.name, {"mean", "sum"});
-    const bool scales = ops::scales(node.name) && std::ranges::count_if(read, varies) == 1 &&
-                        (!node.name.starts_with("div") || read[0].requires_grad());
-    const bool passes_on = node.kind == Kind::BackwardBegin || ops::only_reshapes(node.name) || node.name == "clone";
+    const bool stacks = node.has(ops::Stacks), adds = node.has(ops::Adds) || stacks, reduces = node.has(ops::SumsUp);
+    const bool scales = node.has(ops::Scales) && std::ranges::count_if(read, varies) == 1 &&
+                        (!node.has(ops::Quotient) || read[0].requires_grad());
+    const bool passes_on = node.kind == Kind::BackwardBegin || node.has(ops::OnlyReshapes) || node.has(ops::Clones);
     if (!seen.insert(id).second || !(adds || reduces || scales || passes_on)) continue;
-    if (adds) found.push_back({id, was_reduced && node.name != "stack"});
+    if (adds) found.push_back({id, was_reduced && !stacks});
     for (const ValueEdge& edge : read) {
       if (edge.from != kNone && graph.carries(id, edge))
-        open.push_back({edge.from, (was_reduced || reduces) && node.name != "stack"});
+        open.push_back({edge.from, (was_reduced || reduces) && !stacks});
     }
   }
   return found;

@@ -20,7 +20,7 @@ constexpr ValueEdge kThroughPython{.flags = Operand::kFloating};
 // A loss's second argument is its target, which is seldom meant to learn.
 bool is_target(const ValueGraph& graph, const Hop& hop) {
   const std::string_view op = graph.node(hop.node).name;
-  return ops::is_loss(op) && hop.edge != &kThroughPython && hop.edge->tensor != graph.inputs(hop.node)[0].tensor;
+  return ops::has(op, ops::Loss) && hop.edge != &kThroughPython && hop.edge->tensor != graph.inputs(hop.node)[0].tensor;
 }
 
 bool reads_parameter(const ValueGraph& graph, NodeId id) {
@@ -40,7 +40,7 @@ std::string module_station(const Process& process, ModuleId module) {
 
 std::string barrier_station(const Process& process, const ValueNode& node) {
   if (node.barrier == Barrier::GradOff) return "no_grad";
-  if (node.barrier == Barrier::Data) return node.name == "from_blob" ? "from_blob" : ".data";
+  if (node.barrier == Barrier::Data) return node.has(ops::SharesMemory) ? std::string(node.name) : ".data";
   if (node.barrier == Barrier::Exit) return python_or_cpp(process, "Python", "item");
   return std::string(node.name);
 }
@@ -125,8 +125,9 @@ Hop Paths::first_stop(const Hop& hop) const {
 bool Paths::looks_meant(const Hop& hop) const {
   const std::string_view before = hop.edge->from != kNone ? graph_.node(hop.edge->from).name : "";
   const std::string_view after = next_[hop.node].node != kNone ? graph_.node(next_[hop.node].node).name : "";
-  return ops::is_statistic(before) || ops::is_statistic(graph_.node(hop.node).name) || ops::is_statistic(after) ||
-         (before == "sub" && after == "add");
+  return ops::has(before, ops::Statistic) || graph_.node(hop.node).has(ops::Statistic) ||
+         ops::has(after, ops::Statistic) ||
+         (ops::has(before, ops::Subtracts) && ops::has(after, ops::Adds) && !ops::has(after, ops::Subtracts));
 }
 
 uint32_t Paths::penalty(const Hop& hop) const {

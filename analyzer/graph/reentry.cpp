@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "analyzer/control/control_flow.h"
+#include "analyzer/lore/ops.h"
 #include "analyzer/lore/python.h"
 
 namespace gradblame {
@@ -24,7 +25,7 @@ class Holders {
     const auto statements = ControlFlow(code, call).statements_from(call.line);
     const std::vector<bool> received = std::exchange(returned_parts_, {});
     names_.clear();
-    returns_ = call.function.ends_with('>') && !call.function.ends_with("<module>");  // A lambda or a comprehension.
+    returns_ = call.is(FrameRole::Anonymous);
     for (const Statement* statement : statements) {
       is_first_ = statement == statements.front() || (statement->first <= call.line && !statement->value.calls.empty());
       if (!is_first_ && !holds(statement->value)) continue;
@@ -134,7 +135,7 @@ Reentry Reentries::after(NodeId exit) {
     if (search.searched >= most && candidates_.size() - search.searched > most)
       search.searched = candidates_.size() - most;
     const ValueNode& candidate = graph_.node(candidates_[search.searched]);
-    if (candidate.stack == entry->first && candidate.name != "lift_fresh" && candidate.barrier != Barrier::None)
+    if (candidate.stack == entry->first && !candidate.has(ops::WrapsNumbers) && candidate.barrier != Barrier::None)
       continue;
     const auto [known, is_unseen] = search.sees.try_emplace(candidate.stack);
     if (is_unseen) known->second = sees(code, search.reach, candidate.stack);
@@ -144,7 +145,7 @@ Reentry Reentries::after(NodeId exit) {
   // torch.tensor(numbers) dispatches `empty` and `to` before its lift_fresh.
   const bool takes_numbers = std::any_of(
       candidates_.end() - std::min<ptrdiff_t>(3, std::ssize(candidates_)), candidates_.end(), [&](NodeId id) {
-        return graph_.node(id).name == "lift_fresh" && graph_.node(id).stack == graph_.node(candidates_.back()).stack;
+        return graph_.node(id).has(ops::WrapsNumbers) && graph_.node(id).stack == graph_.node(candidates_.back()).stack;
       });
   return takes_numbers || search.reach.spans.empty() ? Reentry{candidates_.back(), true} : Reentry{};
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "analyzer/lore/api.h"
 #include "analyzer/lore/ops.h"
 #include "analyzer/text/wording.h"
 
@@ -14,33 +15,34 @@ constexpr size_t kBackwardsOfContext = 6;
 
 // Grad mode is off in a Function's forward anyway, so a no_grad block that stands there changes nothing.
 bool is_functions_own_block(const Code& code, StackId block) {
-  const auto skip = [&](StackId stack, std::initializer_list<std::string_view> files) {
-    const auto matches = [&](std::string_view file) { return code.call(stack).file.ends_with(file); };
-    while (stack != 0 && std::any_of(files.begin(), files.end(), matches)) stack = code.caller(stack);
-    return stack;
-  };
-  const StackId opener = skip(block, {"/autograd/grad_mode.py", "/utils/_contextlib.py"});
-  const StackId caller = skip(code.caller(opener), {"/autocast_mode.py"});
-  if (code.call(caller).file.ends_with("/autograd/function.py")) return true;
+  const Call opener = code.call(code.skip(block, FrameRole::GradMode));
+  const StackId caller = code.skip(code.caller(opener.stack), FrameRole::Autocast);
+  if (code.call(caller).is(FrameRole::FunctionApply)) return true;
   // In newer versions of torch, `apply` has no frame.
-  return code.call(opener).function.ends_with("forward") && code.call(opener).module == 0 &&
-         (code.call(opener).origin == Origin::Torch || code.code_at(caller).call({"apply"}) != nullptr);
+  if (opener.module != 0) return false;
+  return opener.origin == Origin::Torch ? opener.is(FrameRole::Forward)
+                                        : code.code_at(caller).call({api::kApply}) != nullptr;
+}
+
+// FSDP's and nn.DataParallel's copies stand in for the parameters, so making them is no read.
+bool is_wrappers_copy(const Process& process, const Event& event) {
+  const Code& code = process.code;
+  if (event.kind == Kind::Function || event.has(flag::kInFunction))
+    return process.has_replicas && code.has_file(event.stack, FrameRole::Replication);
+  if (process.units.empty() || !code.is_inside(event.stack, FrameRole::Fsdp)) return false;
+  const bool casts_input = !event.has(flag::kGradOff) && ops::has(process.trace.text(event.name), ops::Converts) &&
+                           !code.is_inside(event.stack, FrameRole::FsdpParameter);
+  return !casts_input;
 }
 
 }  // namespace
 
-bool is_in_forward(const Code& code, StackId stack) {
-  while (stack != 0 && !code.call(stack).function.ends_with("forward")) stack = code.caller(stack);
-  return stack != 0;
-}
-
-bool is_in_constructor(const Code& code, StackId stack) {
-  while (stack != 0 && !code.call(stack).function.ends_with("__init__")) stack = code.caller(stack);
-  return stack != 0;
+bool is_in_forward(const Code& code, const ValueNode& node) {
+  return (node.flags & flag::kInFunction) != 0 || is_in_forward(code, node.stack);
 }
 
 bool is_reentrant_checkpoint(const ValueNode& node) {
-  return node.kind == Kind::Function && ops::is_reentrant_checkpoint(node.name);
+  return node.kind == Kind::Function && node.has(ops::ReentrantCheckpoint);
 }
 
 ValueGraph::ValueGraph(const Process& process, Ordinal first, Ordinal last, Follows follows)
@@ -82,18 +84,8 @@ void ValueGraph::add(Ordinal ordinal, const Event& event) {
   if (event.kind != Kind::Op && event.kind != Kind::Function && event.kind != Kind::Collective &&
       event.kind != Kind::BackwardBegin)
     return;
-  // FSDP's own copies of the parameters are no part of the model, but it also casts the model's inputs.
-  if (!process_->units.empty() && event.kind != Kind::Function && !event.has(flag::kInFunction) &&
-      process_->code.is_inside(event.stack, "/distributed/fsdp/") &&
-      (event.has(flag::kGradOff) || process_->trace.text(event.name) != "aten::to" ||
-       process_->code.is_inside(event.stack, "_param.py"))) {
-    return;
-  }
-  // nn.DataParallel's copies stand in for the parameters, so making them is no read.
-  if ((event.kind == Kind::Function || event.has(flag::kInFunction)) && process_->has_replicas &&
-      process_->code.has_file(event.stack, "/nn/parallel/replicate.py"))
-    return;
-  if (event.inputs.size() != event.outputs.size() || !ops::maps_each_operand(process_->trace.text(event.name)))
+  if (is_wrappers_copy(*process_, event)) return;
+  if (event.inputs.size() != event.outputs.size() || !ops::has(process_->trace.text(event.name), ops::MapsEachOperand))
     return add_node(ordinal, event);
   Event part = event;
   for (size_t index = 0; index < event.inputs.size(); ++index) {
@@ -113,8 +105,7 @@ void ValueGraph::add_node(Ordinal ordinal, const Event& event) {
   if (event.kind == Kind::Op || event.kind == Kind::Function) node.grad_off_at = static_cast<StackId>(event.value);
   if (node.grad_off_at != 0 && event.has(flag::kInFunction) && is_functions_own_block(process_->code, node.grad_off_at))
     node.grad_off_at = 0;
-  if (node.name == ops::kShallowCopyCheck && process_->code.location(node.stack) == node.stack)
-    node.name = ops::kSetData;
+  if (node.has(ops::ChecksShallowCopy) && process_->code.location(node.stack) == node.stack) node.name = ops::kSetData;
   if (!wrapping_functions_.empty()) claim_wrapper(event);
   for (const Operand& operand : event.inputs) add_edges(operand, &operand == event.inputs.data(), node);
   const auto tracked = [](const Operand& operand) { return operand.has(Operand::kRequiresGrad); };
@@ -153,22 +144,22 @@ bool ValueGraph::brings_other_values(NodeId write, ParameterId parameter) const 
   const auto is_computed = [](const ValueEdge& edge) { return edge.from != kNone && edge.requires_grad(); };
   if (std::any_of(read.begin(), read.end(), is_computed)) return true;
   if (process_->code.location(node.stack) != node.stack) return false;
-  return process_->parameters[parameter].gradients == 0 ? node.name == "copy_"
-                                                        : is_in_forward(process_->code, node.stack);
+  return process_->parameters[parameter].gradients == 0 ? node.has(ops::CopiesInto)
+                                                        : is_in_forward(process_->code, node);
 }
 
 Barrier ValueGraph::barrier_of(const ValueNode& node, const Event& event) const {
   if (node.kind == Kind::BackwardBegin) return Barrier::None;
-  if (node.kind == Kind::Op && ops::leaves_torch(node.name)) return Barrier::Exit;
-  if (node.name == ops::kReturnedGradients) return Barrier::Detach;
-  if (node.name == "detach" || node.name == "detach_") {
+  if (node.kind == Kind::Op && node.has(ops::LeavesTorch)) return Barrier::Exit;
+  if (node.has(ops::ReturnsGradients)) return Barrier::Detach;
+  if (node.has(ops::Detaches)) {
     // torch.tensor(numbers) ends with a detach_ of what never had a history.
-    if (node.name == "detach_" && !nodes_.empty() && nodes_.back().name == "lift_fresh") return Barrier::None;
+    if (node.has(ops::DetachesInPlace) && !nodes_.empty() && nodes_.back().has(ops::WrapsNumbers)) return Barrier::None;
     // A checkpoint detaches its inputs to recompute, and hands their gradients on itself.
-    return process_->code.is_inside(node.stack, "/utils/checkpoint.py") ? Barrier::None : Barrier::Detach;
+    return process_->code.is_inside(node.stack, FrameRole::Checkpoint) ? Barrier::None : Barrier::Detach;
   }
   const auto writes_data = [&](const Operand& input) { return input.has(Operand::kWritten) && is_data(input.id); };
-  if (node.name == "data" || node.name == "from_blob" || node.name == ops::kSetData) return Barrier::Data;
+  if (node.has(ops::GivesData) || node.has(ops::SharesMemory) || node.has(ops::SetsData)) return Barrier::Data;
   if (node.kind == Kind::Op && std::any_of(event.inputs.begin(), event.inputs.end(), writes_data)) return Barrier::Data;
   // A collective has no derivative whether grad mode is on or off.
   if (node.kind == Kind::Collective)
@@ -177,7 +168,7 @@ Barrier ValueGraph::barrier_of(const ValueNode& node, const Event& event) const 
   if (node.kind == Kind::Function) return Barrier::None;
   const auto floating = [](const Operand& operand) { return operand.has(Operand::kFloating); };
   if (std::none_of(event.outputs.begin(), event.outputs.end(), floating) &&
-      (!event.outputs.empty() || node.name == "is_nonzero")) {
+      (!event.outputs.empty() || node.has(ops::TestsTruth))) {
     return Barrier::NoDerivative;
   }
   return event.has(flag::kInFunction) && event.has(flag::kGradOff) ? Barrier::InsideFunction : Barrier::None;
@@ -192,7 +183,7 @@ void ValueGraph::assign_outputs(NodeId id, const Event& event) {
   for (const Operand& input : event.inputs) {
     if (input.has(Operand::kWritten)) write(input);
   }
-  if (nodes_[id].name == ops::kSetData && !event.inputs.empty() && !event.inputs[0].has(Operand::kGradient))
+  if (nodes_[id].has(ops::SetsData) && !event.inputs.empty() && !event.inputs[0].has(Operand::kGradient))
     tensor(tensor(event.inputs[0].id).base).last_write = id;
   for (const Operand& output : event.outputs) {
     const bool is_input = std::any_of(event.inputs.begin(), event.inputs.end(),
@@ -208,8 +199,8 @@ void ValueGraph::assign_outputs(NodeId id, const Event& event) {
       made.maker = made.value = id;
       if (event.has(flag::kInFunction)) made_in_function_.push_back(output.id);
       made.base = made.parameter == kNone ? base : output.id;
-      made.is_data = made.base != output.id && (nodes_[id].name == "data" || is_data(event.inputs[0].id));
-    } else if (nodes_[id].name == "detach_") {
+      made.is_data = made.base != output.id && (nodes_[id].has(ops::GivesData) || is_data(event.inputs[0].id));
+    } else if (nodes_[id].has(ops::DetachesInPlace)) {
       tensor(output.id).value = id;
     }
   }
@@ -222,7 +213,7 @@ void ValueGraph::close_function(NodeId id, const Event& event) {
       event.other == 0 || event.other >= nodes_[id].ordinal ? id : first_node_from(nodes_[id].ordinal - event.other);
   const bool has_live_input = std::any_of(event.inputs.begin(), event.inputs.end(),
                                           [](const Operand& input) { return input.has(Operand::kRequiresGrad); });
-  const bool passes_through = ops::passes_gradient_through(nodes_[id].name);
+  const bool passes_through = nodes_[id].has(ops::PassesGradientThrough);
   const bool is_open =
       has_live_input && nodes_[id].barrier == Barrier::None && (passes_through || is_reentrant_checkpoint(nodes_[id]));
   for (NodeId inner = first; inner < id; ++inner) {
@@ -232,7 +223,7 @@ void ValueGraph::close_function(NodeId id, const Event& event) {
     if (is_open && nodes_[inner].barrier == Barrier::InsideFunction) nodes_[inner].barrier = Barrier::None;
     if (is_open) nodes_[inner].flags |= kInOpenFunction;
   }
-  if (nodes_[id].name.starts_with("Compiled")) last_compiled_ = id;
+  if (nodes_[id].has(ops::CompiledRegion)) last_compiled_ = id;
   if (is_open) {
     nodes_[id].flags |= kInOpenFunction;
     return;
@@ -256,14 +247,14 @@ void ValueGraph::claim_outputs(NodeId function) {
       std::any_of(read.begin(), read.end(), [](const ValueEdge& edge) { return edge.requires_grad(); });
   if (!has_node && !is_reentrant_checkpoint(node)) {
     for (const TensorId made : made_in_function_) tensor(made).value = function;
-    if (node.name == "_FromTorchTensor" || node.name == "Redistribute") wrapping_functions_.push_back(function);
+    if (node.has(ops::MakesDTensor)) wrapping_functions_.push_back(function);
   }
   made_in_function_.clear();
 }
 
 void ValueGraph::claim_wrapper(const Event& event) {
   // Without a graph, to_local() is no Function, and its result is first seen inside the next from_local().
-  if (event.has(flag::kInFunction) && process_->trace.text(event.name) != "aten::view_as") return;
+  if (event.has(flag::kInFunction) && !ops::has(process_->trace.text(event.name), ops::ViewsAs)) return;
   for (const Operand& input : event.inputs) {
     if (wrapping_functions_.empty() || input.has(Operand::kLasting) || tensors_.contains(input.id)) continue;
     tensor(input.id).maker = tensor(input.id).value = wrapping_functions_.back();

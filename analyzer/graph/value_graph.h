@@ -7,6 +7,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "analyzer/lore/ops.h"
 #include "analyzer/model/process.h"
 
 namespace gradblame {
@@ -42,7 +43,10 @@ struct ValueNode {
   uint32_t first_edge = 0, edge_count = 0;
   bool tracks_gradient = false;  // An output requires grad.
 
-  bool is_compiled() const { return (flags & flag::kCompiled) != 0 || name.starts_with("Compiled"); }
+  bool has(ops::Property property) const { return ops::has(name, property); }
+  bool is_compiled() const {
+    return (flags & flag::kCompiled) != 0 || (kind == Kind::Function && has(ops::CompiledRegion));
+  }
   bool ends_region() const { return is_compiled() && kind == Kind::Function && edge_count == 0; }
 };
 
@@ -113,7 +117,6 @@ class ValueGraph {
 };
 
 bool is_reentrant_checkpoint(const ValueNode& node);
-bool is_in_forward(const Code& code, StackId stack);
-bool is_in_constructor(const Code& code, StackId stack);
+bool is_in_forward(const Code& code, const ValueNode& node);  // A module's or a Function's.
 
 }  // namespace gradblame

@@ -174,7 +174,7 @@ const std::vector<Row>& flat_rows() {
   return rows;
 }
 
-std::string_view out_of_place(std::string_view op) { return op.ends_with('_') ? op.substr(0, op.size() - 1) : op; }
+std::string_view out_of_place(std::string_view op) { return ops::is_in_place(op) ? op.substr(0, op.size() - 1) : op; }
 
 bool is_among(std::string_view op, std::string_view names) { return !op.empty() && mentions(names, out_of_place(op)); }
 
@@ -198,22 +198,5 @@ std::optional<Hazard> backward_hazard(std::string_view op) { return find(backwar
 std::optional<Hazard> flatness(std::string_view op) { return find(flat_rows(), op); }
 bool is_flat_everywhere(std::string_view op) { return is_among(op, kStaircases); }
 bool takes_masked_scores(std::string_view op) { return is_among(op, kSoftmaxes); }
-
-bool has_slope_of_its_input(std::string_view op) {
-  return is_among(op,
-                  "pow square gelu silu tanh sigmoid cos sin layer_norm rms_norm group_norm batch_norm instance_norm "
-                  "scaled_dot_product_attention");
-}
-
-bool multiplies(std::string_view op) {
-  return is_among(op, "mul multiply einsum addcmul baddbmm dot outer lstm gru rnn_tanh rnn_relu lstm_cell gru_cell") ||
-         ops::applies_weights(op) || ops::multiplies_matrices(op);
-}
-
-bool fills(std::string_view op) {
-  return is_among(op,
-                  "masked_fill fill full full_like new_full index_fill fill_diagonal where scalar_tensor pad "
-                  "constant_pad_nd scatter");
-}
 
 }  // namespace gradblame::numerics

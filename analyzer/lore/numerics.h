@@ -5,6 +5,8 @@
 #include <optional>
 #include <string_view>
 
+#include "analyzer/lore/ops.h"
+
 namespace gradblame::numerics {
 
 struct Hazard {
@@ -19,9 +21,10 @@ std::optional<Hazard> backward_hazard(std::string_view op);
 std::optional<Hazard> flatness(std::string_view op);
 
 bool is_flat_everywhere(std::string_view op);
-bool multiplies(std::string_view op);
-bool has_slope_of_its_input(std::string_view op);  // Of the ops that a device may leave unread.
-bool fills(std::string_view op);                   // With a number that it is given.
 bool takes_masked_scores(std::string_view op);
+
+// Superseded by ops::has().
+inline bool multiplies(std::string_view op) { return ops::has(op, ops::Multiplies); }
+inline bool fills(std::string_view op) { return ops::has(op, ops::Fills); }
 
 }  // namespace gradblame::numerics

@@ -1,36 +1,123 @@
-// What torch's operators do, by their names without a namespace.
+// What torch's operators and autograd Functions do. A name may come with its namespace or without.
 #pragma once
 
+#include <cstdint>
 #include <string_view>
 
 namespace gradblame::ops {
 
-// All that `x.data = y` dispatches is this check. Where the program itself makes it, its node is named for that.
-inline constexpr std::string_view kShallowCopyCheck = "_has_compatible_shallow_copy_type", kSetData = ".data =";
+enum Property : uint8_t {
+  // How a value leaves autograd.
+  Detaches,
+  DetachesInPlace,
+  GivesData,          // `x.data`
+  SetsData,           // `x.data = y`, where the program itself says so
+  ChecksShallowCopy,  // All that `x.data = y` dispatches.
+  SharesMemory,       // With a tensor that autograd does not link to it.
+  ReturnsGradients,   // What autograd.grad returned without a graph.
+  LeavesTorch,        // It gives Python a number or an array.
+  GivesNumber,
+  GivesArray,  // numpy() and tolist() dispatch nothing of their own, but end in it.
+  TestsTruth,
+  WrapsNumbers,       // As torch.tensor(numbers) does.
+  TakesShapeOfFirst,  // Of its first operand only the shape, type or device matter.
+  TakesShapeOfOthers,
+  PicksTop,
+  PicksExtreme,
+  Samples,
+  Rounds,
 
-bool ignores_values(std::string_view op, bool of_first_operand);  // It takes only the shape, type or device.
-bool leaves_torch(std::string_view op);                           // It gives Python a number or an array.
-bool is_statistic(std::string_view op);
-bool is_loss(std::string_view op);
-inline constexpr std::string_view kGraphReplay = "cuda_graph_replay";  // The recorder's own word.
+  // Arithmetic.
+  Adds,  // Or subtracts.
+  Subtracts,
+  Scales,   // Multiplies, divides or negates.
+  Product,  // Of two operands, element by element.
+  Quotient,
+  Multiplies,  // In any way.
+  MultipliesMatrices,
+  AppliesWeights,  // To its first operand.
+  Embeds,
+  TakesFactor,  // A learned scale or temperature is usually given to one of these.
+  SumsUp,       // A sum or a mean.
+  Statistic,
+  Norm,
+  Loss,
+  Logarithm,
+  NaturalLogarithm,
+  SquareRoot,
+  Softmax,
+  SavesResult,         // For its derivative.
+  HasSlopeOfItsInput,  // Of the ops that a device may leave unread.
+  StateIsPair,         // Of a recurrent layer.
+  StateIsTensor,
+  ReturnsOnlyState,
 
-inline constexpr std::string_view kReturnedGradients =
-    "autograd.grad";  // Likewise: what that returned without a graph.
+  // Making, moving and overwriting values.
+  OnlyAllocates,
+  MakesConstant,
+  Fills,  // With a number that it is given.
+  OnlyReshapes,
+  OnlyMovesValues,  // As on the way into a collective: packed, scaled or cast.
+  MapsEachOperand,  // Each result is made of the one input in its place.
+  Stacks,
+  Clones,
+  Converts,  // To another type or device.
+  ViewsAs,   // Autograd does so to an input that a Function returns as it is.
+  CopiesInto,
+  AssignsInto,
+  Refills,
+  Zeroes,
+  RenormsEmbedding,
+  HasOutOfPlaceForm,  // Under the same name, less its underscore.
+  Unscales,           // For a GradScaler.
+  UpdatesScale,
+  ReplaysGraph,  // A CUDA graph.
+
+  // Collectives.
+  AllReduces,
+  AllGathers,
+  ReduceScatters,
+  AllToAll,
+  Broadcasts,
+  Gathers,         // To one rank or to all.
+  SizesMayDiffer,  // Its members may rightly pass different amounts.
+  Sends,
+  Receives,
+  FromAnySource,
+  AwaitsCollective,
+
+  // Autograd Functions.
+  PassesGradientThrough,  // It computes nothing.
+  DdpSink,
+  ReentrantCheckpoint,
+  CompiledRegion,
+  MakesDTensor,
+
+  kPropertyCount
+};
+
+bool has(std::string_view op, Property property);
+
+inline constexpr std::string_view kSetData = ".data =";  // The graph's name for a node that SetsData.
+
+bool ignores_values(std::string_view op, bool of_first_operand);
+bool is_in_place(std::string_view op);
+bool is_nccl_call(std::string_view full_name);            // The program made it without torch.
+std::string_view collective_name(std::string_view op);    // As torch.distributed has it.
+bool keeps_running_statistics(std::string_view grad_fn);  // By the name of a node of autograd's graph.
+
+// Superseded by has().
+inline constexpr std::string_view kShallowCopyCheck = "_has_compatible_shallow_copy_type";
+inline constexpr std::string_view kGraphReplay = "cuda_graph_replay";
 inline constexpr std::string_view kUnscale = "_amp_foreach_non_finite_check_and_unscale_";
-
-bool saves_result(std::string_view op);  // For its derivative.
-bool zeroes(std::string_view op);
-bool adds(std::string_view op);                      // Or subtracts.
-bool scales(std::string_view op);                    // Multiplies, divides or negates.
-bool maps_each_operand(std::string_view full_name);  // Each result is made of the one input in its place.
-bool only_allocates(std::string_view op);
-bool applies_weights(std::string_view op);  // To its first operand.
-bool multiplies_matrices(std::string_view op);
-bool fills_with_constant(std::string_view op);
-bool only_reshapes(std::string_view op);
-bool only_moves_values(std::string_view op);              // As on the way into a collective: packed, scaled or cast.
-bool passes_gradient_through(std::string_view function);  // torch's own autograd Functions that compute nothing.
-
-bool is_reentrant_checkpoint(std::string_view function);  // Of torch, DeepSpeed, Megatron or Transformer Engine.
+inline bool adds(std::string_view op) { return has(op, Adds); }
+inline bool applies_weights(std::string_view op) { return has(op, AppliesWeights); }
+inline bool fills_with_constant(std::string_view op) { return has(op, MakesConstant); }
+inline bool is_loss(std::string_view op) { return has(op, Loss); }
+inline bool multiplies_matrices(std::string_view op) { return has(op, MultipliesMatrices); }
+inline bool only_moves_values(std::string_view op) { return has(op, OnlyMovesValues); }
+inline bool only_reshapes(std::string_view op) { return has(op, OnlyReshapes); }
+inline bool scales(std::string_view op) { return has(op, Scales); }
+inline bool zeroes(std::string_view op) { return has(op, Zeroes); }
 
 }  // namespace gradblame::ops

@@ -1,22 +1,21 @@
 #include "analyzer/model/names.h"
 
 #include <algorithm>
-#include <array>
 #include <set>
+
+#include "analyzer/lore/api.h"
+#include "analyzer/text/wording.h"
 
 namespace gradblame {
 namespace {
 
 constexpr size_t kMaxDepth = trace::kMaxStackDepth;  // No deeper module could be called.
 constexpr size_t kMostWrappers = 16;
-constexpr std::array<std::string_view, 5> kWrapperAttributes = {
-    "_fsdp_wrapped_module", "_orig_mod", "_checkpoint_wrapped_module", "_forward_module", "_original_module"};
 
 bool is_wrapper_link(const Module& parent, const Module::Member& member) {
   if (!member.is_child) return false;
-  if (member.name == "module")
-    return parent.is_wrapper || parent.type.ends_with("DataParallel") || parent.type.ends_with("Engine");
-  return std::find(kWrapperAttributes.begin(), kWrapperAttributes.end(), member.name) != kWrapperAttributes.end();
+  if (member.name == api::kWrapped) return parent.is_wrapper || is_one_of(parent.type, api::kWrappers);
+  return is_one_of(member.name, api::kWrappedOnly);
 }
 
 std::string short_site(const Process& process, StackId stack) {

@@ -4,6 +4,8 @@
 
 #include <set>
 
+#include "analyzer/lore/api.h"
+
 namespace gradblame {
 namespace {
 
@@ -67,11 +69,11 @@ std::map<std::string, std::string> variables_of(const Process& process) {
     const StackId made =
         parameter.module != 0 ? process.module(process.root_of(parameter.module)).built_at : parameter.declared_at;
     std::vector<const Statement*> assignments = assignments_on(code, made);
-    if (parameter.module == 0 && code.code_at(made).call({"Parameter", "requires_grad_"}) == nullptr &&
-        code.code_at(made).argument("requires_grad") == nullptr)
+    if (parameter.module == 0 && code.code_at(made).call(api::kMakingLeaf) == nullptr &&
+        code.code_at(made).argument(api::kRequiresGrad) == nullptr)
       continue;
     // What each forward builds anew is one thing to its author.
-    if (code.call(code.location(made)).function.ends_with("forward")) {
+    if (is_in_forward(code, made)) {
       remade[stem] = stem.substr(0, stem.find('#'));
     } else if (roots.size() < kMostRoots && (assignments.empty() || !taken.contains(assignments[0]))) {
       roots.push_back({stem, std::move(assignments)});

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "analyzer/lore/files.h"
 #include "analyzer/stacks/native_stacks.h"
 #include "analyzer/stacks/quotes.h"
 #include "analyzer/syntax/masking.h"
@@ -25,15 +26,6 @@ std::shared_ptr<const syntax::Outline> shared_outline(syntax::Language language,
   std::shared_ptr<const syntax::Outline> outline = entry.lock();
   if (!outline) entry = outline = std::make_shared<syntax::Outline>(language, lines);
   return outline;
-}
-
-// The part after site-packages/ or dist-packages/; empty if it lies elsewhere.
-std::string_view package_path(std::string_view path) {
-  constexpr std::string_view kMarker = "-packages/";
-  const size_t marker = path.rfind(kMarker);
-  const bool is_marker = marker != std::string_view::npos &&
-                         (path.substr(0, marker).ends_with("/site") || path.substr(0, marker).ends_with("/dist"));
-  return is_marker ? path.substr(marker + kMarker.size()) : std::string_view();
 }
 
 }  // namespace
@@ -64,11 +56,18 @@ Origin Code::origin_of_file(trace::StringId file) const {
   const bool is_package = !package_path(path).empty();
   if (path.empty() || lies_in(path, trace_->property("torch_folder")) ||
       lies_in(path, trace_->property("gradblame_folder")) || lies_in(path, trace_->property("engine_folder")) ||
-      path.starts_with("<frozen") || path.starts_with("<eval_with_key") || contains(path, "/torchinductor_") ||
-      (!is_package && lies_in(path, trace_->property("stdlib_folder")))) {
+      is_generated(path) || (!is_package && lies_in(path, trace_->property("stdlib_folder")))) {
     return known->second = Origin::Torch;
   }
   return known->second = is_package ? Origin::Library : Origin::User;
+}
+
+FrameRoles Code::roles_of(StackId stack) const {
+  const size_t id = node(stack).frame;
+  if (id >= roles_.size()) roles_.resize(id + 1);
+  std::optional<FrameRoles>& roles = roles_[id];
+  if (!roles) roles.emplace(text(stored_frame(stack).file), text(stored_frame(stack).function), origin_of(stack));
+  return *roles;
 }
 
 Call Code::call(StackId stack) const {
@@ -80,7 +79,8 @@ Call Code::call(StackId stack) const {
           frame.line,
           frame.function_line,
           frame.file,
-          origin_of(stack)};
+          origin_of(stack),
+          roles_of(stack)};
 }
 
 std::vector<Call> Code::calls(StackId stack) const {
@@ -106,6 +106,33 @@ bool Code::has_module(StackId stack, ModuleId module) const {
   return stack != 0;
 }
 
+bool Code::has_file(StackId stack, FrameRole role) const {
+  while (stack != 0 && !roles_of(stack).has(role)) stack = caller(stack);
+  return stack != 0;
+}
+
+bool Code::has_any_frame(FrameRole role) const {
+  for (trace::FrameId id = 1; !native_ && id < trace_->frame_count(); ++id) {
+    const trace::Frame& frame = trace_->frame(id);
+    if (FrameRoles(text(frame.file), text(frame.function), origin_of_file(frame.file)).has(role)) return true;
+  }
+  return false;
+}
+
+bool Code::is_inside(StackId stack, FrameRole role) const {
+  for (; stack != 0 && origin_of(stack) == Origin::Torch; stack = caller(stack)) {
+    if (roles_of(stack).has(role)) return true;
+    // What a stock layer does is its own work, and not that of the wrapper which called it.
+    if (roles_of(stack).has(FrameRole::ModuleCall)) break;
+  }
+  return false;
+}
+
+StackId Code::skip(StackId stack, FrameRole role) const {
+  while (stack != 0 && roles_of(stack).has(role)) stack = caller(stack);
+  return stack;
+}
+
 bool Code::has_file(StackId stack, std::string_view path_part) const {
   while (stack != 0 && !contains(call(stack).file, path_part)) stack = caller(stack);
   return stack != 0;
@@ -114,8 +141,7 @@ bool Code::has_file(StackId stack, std::string_view path_part) const {
 bool Code::is_inside(StackId stack, std::string_view path_part) const {
   for (; stack != 0 && call(stack).origin == Origin::Torch; stack = caller(stack)) {
     if (native_ ? is_counterpart(call(stack).function, path_part) : contains(call(stack).file, path_part)) return true;
-    // What a stock layer does is its own work, and not that of the wrapper which called it.
-    if (call(stack).function.ends_with("_call_impl")) break;
+    if (call(stack).is(FrameRole::ModuleCall)) break;
   }
   return false;
 }

@@ -2,10 +2,12 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "analyzer/lore/frames.h"
 #include "analyzer/report/finding.h"
 #include "analyzer/syntax/outline.h"
 #include "trace/reader.h"
@@ -29,6 +31,9 @@ struct Call {
   uint32_t line = 0, function_line = 0;
   trace::StringId file_id = 0;
   Origin origin = Origin::Torch;
+  FrameRoles roles{};
+
+  bool is(FrameRole role) const { return roles.has(role); }
 };
 
 class NativeStacks;
@@ -48,9 +53,15 @@ class Code {
   StackId location(StackId stack) const;             // Less its innermost frames in torch; 0 if nothing is left.
 
   bool has_module(StackId stack, ModuleId module) const;
-  bool has_file(StackId stack, std::string_view path_part) const;
+  bool has_file(StackId stack, FrameRole role) const;
+  bool has_any_frame(FrameRole role) const;  // In any stack of a Python program.
 
   // Whether the frames inside the innermost one outside torch pass through this part of torch.
+  bool is_inside(StackId stack, FrameRole role) const;
+  StackId skip(StackId stack, FrameRole role) const;  // Less its innermost frames that have this role.
+
+  // Superseded by those that take a role.
+  bool has_file(StackId stack, std::string_view path_part) const;
   bool is_inside(StackId stack, std::string_view path_part) const;
 
   // Equal for the same lines in any process.
@@ -81,6 +92,7 @@ class Code {
   std::string_view text(trace::StringId id) const;
   Origin origin_of(StackId stack) const;
   Origin origin_of_file(trace::StringId file) const;
+  FrameRoles roles_of(StackId stack) const;
   const std::map<uint32_t, std::string_view>& lines_of(trace::StringId file) const;
   void add_source(Frame& frame, trace::StringId file) const;
 
@@ -88,9 +100,17 @@ class Code {
   std::shared_ptr<const NativeStacks> native_;
   std::shared_ptr<Quotes> quotes_;
   mutable std::map<trace::StringId, Origin> origins_;
+  mutable std::vector<std::optional<FrameRoles>> roles_;  // By frame.
   mutable std::map<trace::StringId, std::map<uint32_t, std::string_view>> lines_;
   mutable std::map<trace::StringId, std::shared_ptr<const syntax::Outline>> outlines_;
   mutable std::optional<std::vector<const syntax::Outline*>> users_outlines_;
 };
+
+// Inside a call of a module, whatever the program calls its functions.
+inline bool is_in_forward(const Code& code, StackId stack) { return code.has_file(stack, FrameRole::Forward); }
+inline bool is_in_constructor(const Code& code, StackId stack) { return code.has_file(stack, FrameRole::Constructor); }
+inline bool is_constructor(const Call& call) {
+  return call.is(FrameRole::Constructor) || call.is(FrameRole::ModuleReset);
+}
 
 }  // namespace gradblame

@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <array>
 #include <fstream>
 
 #include "trace/codec.h"
@@ -107,15 +106,6 @@ Lines Lines::read_beside(const fs::path& trace_file, const char* extension) {
 
 std::string address_name(std::string_view binary, uint64_t address) {
   return fmt::format("{}+{:#x}", binary.substr(binary.rfind('/') + 1), address);
-}
-
-bool is_torch_or_system_binary(std::string_view path) {
-  constexpr std::array kNames = {"libtorch.",  "libtorch_cpu.", "libtorch_cuda", "libtorch_hip.", "libtorch_xpu.",
-                                 "libc10",     "libc.so",       "libc-",         "libstdc++",     "libgcc_s",
-                                 "libpthread", "libgomp",       "libomp",        "libiomp",       "ld-linux",
-                                 "libasan.",   "libtsan."};
-  const std::string_view name = path.substr(path.rfind('/') + 1);
-  return std::any_of(kNames.begin(), kNames.end(), [&](const char* start) { return name.starts_with(start); });
 }
 
 }  // namespace gradblame

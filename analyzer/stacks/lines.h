@@ -42,7 +42,4 @@ struct Lines {
 
 std::string address_name(std::string_view binary, uint64_t address);  // "train+0x4f2a"
 
-// Torch's own libraries and the language's, in which no line is ever to blame.
-bool is_torch_or_system_binary(std::string_view path);
-
 }  // namespace gradblame

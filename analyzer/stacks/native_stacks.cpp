@@ -5,23 +5,14 @@
 #include <algorithm>
 #include <array>
 
+#include "analyzer/lore/files.h"
+#include "analyzer/lore/frames.h"
 #include "analyzer/text/wording.h"
 
 namespace gradblame {
 namespace {
 
 constexpr size_t kMostNodes = 1U << 21;
-
-// Of torch's frames, only its interface tells the reader anything; the rest is dispatch.
-bool is_interface(std::string_view function) {
-  return function.starts_with("torch::nn::") || function.starts_with("torch::optim::") ||
-         function.starts_with("torch::serialize::") || function.starts_with("c10d::Reducer::");
-}
-
-// The end of a block that switched grad mode on switches it off again, but is never the line to blame for that.
-bool restores_grad_mode(std::string_view function) {
-  return function.ends_with("~AutoGradMode") || function.ends_with("~InferenceMode");
-}
 
 }  // namespace
 
@@ -57,15 +48,19 @@ NativeStacks::NativeStacks(const trace::Trace& trace, const std::string& trace_f
   for (trace::FrameId id = 1; id < inlined.size(); ++id) {
     for (const Place& place : places_of(trace, trace.frame(id), unresolved)) inlined[id].push_back(intern(place));
   }
+  std::vector<FrameRoles> roles;
+  roles.reserve(frames_.size());
+  for (const auto& [frame, whose] : frames_) roles.emplace_back(text(frame.file), text(frame.function), whose);
   std::vector<bool> restoring{false};
   for (size_t id = 1; id < trace.stack_count(); ++id) {
     const trace::StackNode& recorded = trace.stack(id);
     trace::StackId stack = canonical_[recorded.caller];
     bool restores = restoring[recorded.caller];
     for (const trace::FrameId frame : inlined[recorded.frame]) {
-      const std::string_view function = text(frames_[frame].first.function);
-      restores = restores || restores_grad_mode(function);
-      if (frames_[frame].second != Origin::Torch || origin(stack) != Origin::Torch || is_interface(function))
+      // The end of a block that switched grad mode on switches it off again, but is never the line to blame for that.
+      restores = restores || roles[frame].has(FrameRole::GradModeRestoring);
+      if (frames_[frame].second != Origin::Torch || origin(stack) != Origin::Torch ||
+          roles[frame].has(FrameRole::Interface))
         stack = extend(stack, frame);
     }
     restoring.push_back(restores);

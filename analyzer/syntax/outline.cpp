@@ -104,12 +104,12 @@ Expression Outline::code_at(uint32_t line) const {
 
 const std::vector<size_t>& Outline::body_of(size_t function) const { return listed_under(bodies_, function); }
 
-const std::vector<size_t>& Outline::assignments_to(const std::string& name) const {
-  return listed_under(assignments_, name);
+const std::vector<size_t>& Outline::assignments_to(std::string_view name) const {
+  return listed_under(assignments_, std::string(name));
 }
 
-const std::vector<size_t>& Outline::calls_of(const std::string& function) const {
-  return listed_under(calls_, function);
+const std::vector<size_t>& Outline::calls_of(std::string_view function) const {
+  return listed_under(calls_, std::string(function));
 }
 
 const std::vector<size_t>& Outline::functions_named(const std::string& name) const {

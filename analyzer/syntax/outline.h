@@ -116,8 +116,8 @@ class Outline {
 
   // Those that stand directly in a function, or at top level.
   const std::vector<size_t>& body_of(size_t function) const;
-  const std::vector<size_t>& assignments_to(const std::string& name) const;  // A variable's or an attribute's.
-  const std::vector<size_t>& calls_of(const std::string& function) const;
+  const std::vector<size_t>& assignments_to(std::string_view name) const;  // A variable's or an attribute's.
+  const std::vector<size_t>& calls_of(std::string_view function) const;
   const std::vector<size_t>& functions_named(const std::string& name) const;
 
  private:

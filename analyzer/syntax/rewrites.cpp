@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "analyzer/lore/api.h"
+#include "analyzer/lore/ops.h"
 #include "analyzer/syntax/tree.h"
 #include "analyzer/text/wording.h"
 
@@ -43,15 +45,6 @@ std::optional<Node> operand_of(const Node& call) {
   if (arguments.size() == 1) return arguments[0];
   const Node function = call.field("function");
   return arguments.empty() && is_attribute(function) ? std::optional(object_of(function)) : std::nullopt;
-}
-
-bool has_out_of_place_form(std::string_view method) {
-  return method.ends_with('_') &&
-         is_one_of(
-             method.substr(0, method.size() - 1),
-             {"add",         "sub",     "mul",         "div",       "pow",     "neg",       "abs",       "exp",
-              "sqrt",        "relu",    "sigmoid",     "tanh",      "round",   "clamp",     "clamp_min", "clamp_max",
-              "masked_fill", "scatter", "scatter_add", "index_add", "squeeze", "unsqueeze", "addcmul",   "lerp"});
 }
 
 }  // namespace
@@ -122,7 +115,7 @@ Changes Rewriter::assign_anew() const {
   }
   const std::optional<Node> call = find([](const Node& node) {
     return is_call(node) && is_attribute(node.field("function")) &&
-           has_out_of_place_form(member_name(node.field("function")).text());
+           ops::has(member_name(node.field("function")).text(), ops::HasOutOfPlaceForm);
   });
   if (!call) return {};
   const Node function = call->field("function"), tensor = object_of(function);
@@ -136,7 +129,7 @@ Changes Rewriter::assign_anew() const {
 }
 
 Changes Rewriter::drop_method(std::string_view name) const {
-  const bool is_property = name == "data" && language_ == Language::Python;
+  const bool is_property = name == api::kData && language_ == Language::Python;
   const std::optional<Node> found = find([&](const Node& node) {
     return is_property ? is_attribute(node) && member_name(node).text() == name
                        : calls_method(node, name) && arguments_of(node).empty();
@@ -160,9 +153,9 @@ Changes Rewriter::rename_method(std::string_view from, std::string_view to) cons
 
 Changes Rewriter::fuse_log_softmax() const {
   const std::optional<Node> call = find(is_call), operand = call ? operand_of(*call) : std::nullopt;
-  if (!operand || !calls_method(*operand, "softmax")) return {};
+  if (!operand || !calls_method(*operand, api::kSoftmax)) return {};
   const Node function = operand->field("function");
-  if (object_of(function).text() == "self") return {};  // A layer.
+  if (object_of(function).text() == api::kSelf) return {};  // A layer.
   const size_t name = member_name(function).first_byte() - operand->first_byte();
   return replace(call->first_byte(), call->end_byte(), operand->text().insert(name, "log_"));
 }
@@ -175,7 +168,7 @@ Changes Rewriter::set_keyword(std::string_view keyword, std::string_view value) 
     if (argument.is({"keyword_argument"}) && argument.field("name").text() == keyword)
       return replace(argument.field("value").first_byte(), argument.end_byte(), std::string(value));
   }
-  if (keyword == "inplace") {
+  if (keyword == api::kInplace) {
     const bool is_only_flag = arguments.size() == 1 && arguments[0].is({"true"});
     return is_only_flag ? replace(arguments[0].first_byte(), arguments[0].end_byte(), std::string(value)) : Changes();
   }
@@ -225,7 +218,7 @@ Changes Rewriter::wrap_call(std::string_view pattern) const {
 }
 
 Changes Rewriter::wrap_appended(std::string_view pattern) const {
-  const std::optional<Node> call = find([](const Node& node) { return calls_method(node, "append"); });
+  const std::optional<Node> call = find([](const Node& node) { return calls_method(node, api::kAppend); });
   const std::vector<Node> arguments = call ? arguments_of(*call) : std::vector<Node>();
   return arguments.size() == 1 && arguments[0].is({"identifier"}) ? wrap(arguments[0], pattern, true) : Changes();
 }

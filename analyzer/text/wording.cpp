@@ -125,6 +125,15 @@ std::string_view short_op_name(std::string_view name) {
   return colons == std::string_view::npos ? name : name.substr(colons + 2);
 }
 
+std::vector<std::string_view> words_of(std::string_view text) {
+  std::vector<std::string_view> words;
+  while (!text.empty()) {
+    words.push_back(text.substr(0, text.find(' ')));
+    text.remove_prefix(std::min(words.back().size() + 1, text.size()));
+  }
+  return words;
+}
+
 std::vector<std::string> split_lines(std::string_view text, std::string_view ends) {
   std::vector<std::string> lines;
   while (!text.empty()) {

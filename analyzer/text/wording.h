@@ -31,6 +31,7 @@ std::string short_path(std::string_view path);          // A module's; less its 
 std::string_view short_op_name(std::string_view name);  // "aten::add_" gives "add_"
 // Each keeps its ending, which is one of the letters `ends`, or CR LF.
 std::vector<std::string> split_lines(std::string_view text, std::string_view ends);
+std::vector<std::string_view> words_of(std::string_view text);  // Separated by single spaces.
 std::string_view without_ending(std::string_view line);
 std::string first_sentence(std::string_view message);
 bool contains(std::string_view text, std::string_view part);

@@ -120,6 +120,11 @@ std::map<std::string, Treatment> treatments_in(const Job& job, const Report& rep
   return all;
 }
 
+bool is_programs_own(const Process& process, const Collective& call) {
+  const auto is_inside = [&](FrameRole role) { return process.code.is_inside(call.stack, role); };
+  return is_inside(FrameRole::Collective) && !is_inside(FrameRole::Parallel) && !is_inside(FrameRole::Fsdp);
+}
+
 // The program's own, by what they are and the function that calls them. Their sizes follow the data.
 std::map<std::string, Site> collectives_in(const Job& job, uint64_t steps) {
   std::map<std::string, Site> found;
@@ -127,16 +132,15 @@ std::map<std::string, Site> collectives_in(const Job& job, uint64_t steps) {
     std::set<std::pair<StackId, trace::StringId>> seen;
     for (const Collective& call : process->collectives) {
       if (call.step > steps || call.purpose != 0 || !seen.emplace(call.stack, call.op).second ||
-          !process->code.is_inside(call.stack, "/distributed_c10d.py") ||
-          process->code.is_inside(call.stack, "/nn/parallel/") ||
-          process->code.is_inside(call.stack, "/distributed/fsdp/"))
+          !is_programs_own(*process, call))
         continue;
       const Site site = process->site(call.stack);
       const std::string_view function = site.location() != nullptr ? std::string_view(site.location()->function) : "";
       std::string_view op = short_op_name(process->trace.text(call.op));
       op = op.substr(0, op.find_last_not_of('_') + 1);
-      found.try_emplace(
-          function == "<module>" ? fmt::format("{} at top level", op) : fmt::format("{} in {}", op, function), site);
+      const bool is_top_level = site.location() != nullptr && has_role(*site.location(), FrameRole::TopLevel);
+      found.try_emplace(is_top_level ? fmt::format("{} at top level", op) : fmt::format("{} in {}", op, function),
+                        site);
     }
   }
   return found;
@@ -276,7 +280,7 @@ Comparison compare_jobs(const Job& first, const Report& first_report, const Job&
 }
 
 // Beside a job that trained, one that only joined a group is no job to compare.
-std::vector<size_t> telling_jobs(const JudgedRun& run) {
+std::vector<size_t> comparable_jobs(const JudgedRun& run) {
   std::vector<size_t> found;
   for (size_t index = 0; index < run.jobs.size(); ++index) {
     if (steps_of(run.jobs[index]) > 0 || !run.reports[index].findings.empty()) found.push_back(index);
@@ -287,7 +291,7 @@ std::vector<size_t> telling_jobs(const JudgedRun& run) {
 }  // namespace
 
 Comparison compare_runs(const JudgedRun& first, const JudgedRun& second) {
-  const std::vector<size_t> before = telling_jobs(first), after = telling_jobs(second);
+  const std::vector<size_t> before = comparable_jobs(first), after = comparable_jobs(second);
   const bool are_several = before.size() > 1 || after.size() > 1;
   Comparison all{.jobs = std::min(before.size(), after.size())};
   for (size_t pair = 0; pair < all.jobs; ++pair) {

@@ -162,9 +162,10 @@ std::vector<NodeId> sources_of(const ValueGraph& graph, NodeId id) {
 std::vector<NodeId> summands_of(const ValueGraph& graph, NodeId id) {
   for (std::vector<NodeId> sources = sources_of(graph, id); !sources.empty(); sources = sources_of(graph, id)) {
     const std::string_view op = graph.node(id).name;
-    if (ops::adds(op)) return sources;
-    if ((op == "sum" || op == "mean") && graph.node(sources[0]).name == "stack") return sources_of(graph, sources[0]);
-    if (sources.size() > 1 || !(ops::scales(op) || op == "to" || op == "clone")) break;
+    if (ops::has(op, ops::Adds)) return sources;
+    if (ops::has(op, ops::SumsUp) && graph.node(sources[0]).has(ops::Stacks)) return sources_of(graph, sources[0]);
+    if (sources.size() > 1 || !(ops::has(op, ops::Scales) || ops::has(op, ops::Converts) || ops::has(op, ops::Clones)))
+      break;
     id = sources[0];
   }
   return {};

@@ -204,7 +204,7 @@ class Narrator {
       text += fmt::format(", bucket {}", buckets_++);
     } else if (!purpose.empty()) {
       text += fmt::format(", {}", purpose);
-    } else if (process_.code.is_inside(call.stack, "/nn/parallel/distributed.py")) {
+    } else if (process_.code.is_inside(call.stack, FrameRole::Ddp)) {
       text += ", by DDP";
     }
     push({.kind = "collective",
@@ -230,9 +230,7 @@ class Narrator {
     if (unit == process_.units.end()) return;
     const auto owner = unit->second.parameters.empty() ? trace::StateOwner::Unit : trace::StateOwner::Parameters;
     if (event.value != static_cast<uint64_t>(owner)) return;
-    for (const Call& call : process_.code.calls(event.stack)) {
-      if (call.origin == Origin::Torch && contains(call.function, "prefetch")) return;
-    }
+    if (process_.code.is_inside(event.stack, FrameRole::Prefetch)) return;
     push(
         {"state", fmt::format("{} → {}", process_.module_label(unit->second.module), process_.trace.text(event.name))});
   }

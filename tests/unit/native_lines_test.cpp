@@ -1,5 +1,6 @@
 #include <doctest/doctest.h>
 
+#include "analyzer/lore/files.h"
 #include "analyzer/stacks/lines.h"
 #include "resolver/excerpts.h"
 #include "resolver/names.h"
@@ -48,7 +49,6 @@ TEST_CASE("function names lose their types") {
 }
 
 TEST_CASE("headers of LibTorch and the standard library are not the user's") {
-  using resolver::origin_of_source;
   CHECK(origin_of_source("/opt/libtorch/include/ATen/core/TensorBody.h") == Origin::Torch);
   CHECK(origin_of_source("/opt/libtorch/include/torch/csrc/api/include/torch/nn/pimpl.h") == Origin::Torch);
   CHECK(origin_of_source("/usr/include/c++/12/bits/invoke.h") == Origin::Torch);
