@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "analyzer/collectives/skipped_steps.h"
+#include "analyzer/lore/ops.h"
 #include "analyzer/rules/ranks/mismatched_calls.h"
 #include "analyzer/rules/ranks/model_mismatch.h"
 #include "analyzer/rules/ranks/replicas_apart.h"
@@ -25,36 +26,49 @@ bool stops_later(const std::vector<Channel>& channels) {
   return std::any_of(stops.begin(), stops.end(), [&](const Mismatch& stop) { return waits.proves(stop); });
 }
 
-// Each rank dropped as many steps as the others, so the job ended well, but different ones.
-void check_crossed_steps(const Channel& channel, RuleResult& result) {
+void note_aftermath(const Job& job, const std::vector<Channel>& channels, MismatchedCalls& fault) {
+  using enum divergence::Aftermath;
+  const bool is_crossed = fault.mismatch.type == Mismatch::Type::Crossed;
+  const auto is_running = [](const auto& process) { return process->life == Life::Running; };
+  const auto is_enqueued = [](const RankGroup& group) {
+    return group.call != nullptr && (group.call->flags & flag::kInOrder) != 0;
+  };
+  const auto raised =
+      std::ranges::find_if(job.processes, [](const auto& each) { return each->fatal_failure() != nullptr; });
+  if (is_crossed && stops_later(channels)) {
+    fault.aftermath = MixedThenStuck;
+  } else if (!is_crossed && std::ranges::any_of(job.processes, is_running)) {
+    fault.aftermath = StillRunning;
+  } else if (raised != job.processes.end()) {
+    fault.aftermath = Raised;
+    fault.raised_by = raised->get();
+  } else {
+    fault.aftermath = is_crossed ? Mixed : std::ranges::any_of(fault.groups, is_enqueued) ? DevicesWait : Stuck;
+  }
+}
+
+// Ranks that pair a wrapper's call after different numbers of forwards have dropped different steps.
+void check_crossed_steps(const Job& job, const Channel& channel, RuleResult& result) {
   const Lane& first = channel.lanes[0];
   for (size_t index = 0; index < first.calls.size() && !first.process->has_gaps; ++index) {
-    for (size_t other = 1; first.calls[index]->purpose != 0 && other < channel.lanes.size(); ++other) {
-      const Collective* call = channel.lanes[other].call_number(index);
-      if (call == nullptr || call->purpose == 0 || call->forwards == first.calls[index]->forwards ||
-          channel.lanes[other].process->has_gaps)
-        continue;
+    if (first.calls[index]->purpose == 0) continue;
+    for (const Lane& other : std::span(channel.lanes).subspan(1)) {
+      const Collective* call = other.process->has_gaps ? nullptr : other.call_number(index);
+      if (call == nullptr || call->purpose == 0 || call->forwards == first.calls[index]->forwards) continue;
       const bool first_skips = first.calls[index]->forwards > call->forwards;
-      const Lane &skipper = first_skips ? first : channel.lanes[other],
-                 &taker = first_skips ? channel.lanes[other] : first;
-      const std::optional<Skip> skip = find_earlier_skip(taker, skipper, index + 1);
+      const Lane &skipper = first_skips ? first : other, &caller = first_skips ? other : first;
+      const std::optional<Skip> skip = find_earlier_skip(caller, skipper, index + 1);
       if (!skip || skip->branch.guard->type != Guard::Type::Jump) return;
-      Finding finding{.kind = FindingKind::RankDivergence,
-                      .severity = Severity::Warning,
-                      .context =
-                          "Its gradients were then averaged with those of another step. The job ended only because the "
-                          "others left out as many.",
-                      .step = call->step};
-      blame_skip(finding, skip->branch, {skipper.process->rank});
-      return result.add(*skipper.process, std::move(finding), {.stop_by_step = kAnyStep});
+      const CrossedSteps fault{fork_at(job, skip->branch, {skipper.process->rank}), call->step};
+      return result.add(*skipper.process, describe(fault), {.stop_by_step = kAnyStep});
     }
   }
 }
 
 RuleResult find_unpaired_calls(const Job& job) {
   RuleResult result{.covered = {"collectives"}};
-  if (std::optional<Finding> finding = find_model_mismatch(job)) {
-    result.add(*job.processes[finding->focus.process], *finding, {.stop_by_step = 0});
+  if (const std::optional<ModelMismatch> fault = find_model_mismatch(job)) {
+    result.add(*fault->owner, describe(job, *fault), {.stop_by_step = 0});
     return result;
   }
   const std::vector<Channel> channels = channels_of(job);
@@ -70,19 +84,18 @@ RuleResult find_unpaired_calls(const Job& job) {
   const Waits waits(mismatches);
   for (const Mismatch& mismatch : mismatches) {
     if (!waits.proves(mismatch)) continue;
-    std::optional<Finding> finding = explain_mismatch(job, mismatch, waits);
-    if (!finding) continue;
-    if (mismatch.type == Mismatch::Type::Crossed && stops_later(channels)) {
-      finding->context = "The sizes happen to match, so the values are mixed. A later call then finds no partner.";
-      finding->blocks_ranks = true;
-    }
-    result.add(*mismatch.channel->lanes[0].process, *finding, {.stop_by_step = step_of(mismatch)});
+    std::optional<MismatchedCalls> fault = explain_mismatch(job, mismatch, waits);
+    if (!fault) continue;
+    note_aftermath(job, channels, *fault);
+    result.add(*mismatch.channel->lanes[0].process, describe(*fault), {.stop_by_step = step_of(mismatch)});
     return result;
   }
   if (const std::vector<StuckCall> stuck = find_device_deadlock(job, channels); !stuck.empty()) {
-    result.add(*stuck[0].process, explain_deadlock(stuck), {.stop_by_step = stuck[0].call->step});
+    const std::string_view op = stuck.back().process->trace.text(stuck.back().call->op);
+    const DeviceDeadlock fault{stuck, ops::has(op, ops::Sends) || ops::has(op, ops::Receives)};
+    result.add(*stuck[0].process, describe(fault), {.stop_by_step = stuck[0].call->step});
   } else if (mismatches.empty()) {
-    for (const Channel& channel : channels) check_crossed_steps(channel, result);
+    for (const Channel& channel : channels) check_crossed_steps(job, channel, result);
   }
   return result;
 }

@@ -13,7 +13,7 @@ std::vector<bool> exchanged_by_hand(const Process& process, Ordinal from) {
   std::set<StackId> sites;
   for (const Collective& collective : process.collectives) {
     if (collective.ordinal < from || collective.purpose != 0 ||
-        process.code.is_inside(collective.stack, "/nn/parallel/distributed.py"))
+        process.code.is_inside(collective.stack, FrameRole::Ddp))
       continue;
     for (const ParameterId id : process.list(collective.payload)) exchanged[id] = true;
     if (sites.size() == kMostCallSites || !sites.insert(collective.stack).second) continue;
@@ -23,7 +23,8 @@ std::vector<bool> exchanged_by_hand(const Process& process, Ordinal from) {
                            next == process.backwards.end() ? process.trace.end() : next->begin);
     std::vector<bool> sent(graph.nodes().size());
     for (auto id = static_cast<NodeId>(sent.size()); id-- > 0;) {
-      if (graph.node(id).stack != collective.stack && !(sent[id] && ops::only_moves_values(graph.node(id).name)))
+      if (graph.node(id).stack != collective.stack &&
+          !(sent[id] && ops::has(graph.node(id).name, ops::OnlyMovesValues)))
         continue;
       for (const ValueEdge& edge : graph.inputs(id)) {
         if (edge.parameter != kNone) exchanged[edge.parameter] = true;
@@ -35,11 +36,13 @@ std::vector<bool> exchanged_by_hand(const Process& process, Ordinal from) {
 }
 
 bool reduces_in_hooks(const Process& process, const Backward& backward) {
-  return std::any_of(process.collectives.begin(), process.collectives.end(), [&](const Collective& each) {
-    return each.ordinal > backward.begin && each.ordinal < backward.end && each.purpose == 0 && each.payload == 0 &&
-           process.code.call(each.stack).function != "_engine_run_backward" &&
-           !process.code.is_inside(each.stack, "/nn/modules/_functions.py") &&
-           process.code.location(each.stack) != process.code.location(backward.stack);
+  const Code& code = process.code;
+  return std::ranges::any_of(process.collectives, [&](const Collective& each) {
+    if (each.ordinal <= backward.begin || each.ordinal >= backward.end) return false;
+    const bool is_untied = each.purpose == 0 && each.payload == 0;
+    const bool is_torchs =
+        code.call(each.stack).is(FrameRole::Engine) || code.is_inside(each.stack, FrameRole::SyncBatchNorm);
+    return is_untied && !is_torchs && code.location(each.stack) != code.location(backward.stack);
   });
 }
 

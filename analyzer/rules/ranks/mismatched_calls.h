@@ -1,17 +1,13 @@
-// Tells the story of one mismatch: which ranks did what, and the line where they parted.
+// Finds the reason for one mismatch: which ranks did what, and the line where they parted.
 #pragma once
 
-#include "analyzer/collectives/device_order.h"
-#include "analyzer/collectives/waits.h"
-#include "analyzer/control/branch.h"
+#include "analyzer/advice/faults/mismatched_calls.h"
 
 namespace gradblame {
 
-Finding explain_deadlock(const std::vector<StuckCall>& stuck);
+// All but the aftermath. Nothing if the ranks cannot be told apart.
+std::optional<MismatchedCalls> explain_mismatch(const Job& job, const Mismatch& mismatch, const Waits& waits);
 
-std::optional<Finding> explain_mismatch(const Job& job, const Mismatch& mismatch, const Waits& waits);
-
-// Gives the finding its message, cause and fixes: `ranks` left out a step at `branch`.
-void blame_skip(Finding& finding, const Branch& branch, const std::vector<int>& ranks);
+divergence::Fork fork_at(const Job& job, const Branch& branch, const std::vector<int>& ranks);
 
 }  // namespace gradblame

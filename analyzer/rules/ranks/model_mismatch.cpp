@@ -1,12 +1,7 @@
 #include "analyzer/rules/ranks/model_mismatch.h"
 
-#include <fmt/core.h>
-
 #include <algorithm>
 #include <set>
-
-#include "analyzer/model/terms.h"
-#include "analyzer/text/wording.h"
 
 namespace gradblame {
 namespace {
@@ -55,61 +50,51 @@ StackId creation_of(const Process& process, ParameterId id, const Process& other
   return stack;
 }
 
-Finding compare(const Job& job, const Process& usual, const Process& odd, size_t index) {
-  const std::vector<Entry> ours = entries_of(usual, usual.wraps[index]), theirs = entries_of(odd, odd.wraps[index]);
+ModelMismatch compare_models(const Process& usual, const Process& outlier, size_t index) {
+  const std::vector<Entry> ours = entries_of(usual, usual.wraps[index]),
+                           theirs = entries_of(outlier, outlier.wraps[index]);
   const auto [our, their] = std::mismatch(ours.begin(), ours.end(), theirs.begin(), theirs.end());
-  Finding finding{.kind = FindingKind::RankDivergence,
-                  .message = say(odd, "the ranks gave {ddp} different models"),
-                  .cause = {CauseKind::ModelMismatch}};
-  for (const auto& [process, own, others] : {std::tuple{&usual, &ours, &theirs}, std::tuple{&odd, &theirs, &ours}}) {
+  ModelMismatch fault{.outlier = &outlier, .wrap = &outlier.wraps[index]};
+  for (const auto& [process, own, others] :
+       {std::tuple{&usual, &ours, &theirs}, std::tuple{&outlier, &theirs, &ours}}) {
     for (const Entry& entry : *own) {
       const Entry* match = entry_named(*others, entry.name);
       if (!process->parameters[entry.id].is_buffer && (match == nullptr || !(*match == entry)))
-        finding.parameters.push_back(process->parameters[entry.id].name);
+        fault.parameters.push_back(process->parameters[entry.id].name);
     }
   }
-  const bool only_usual_has = our != ours.end() && entry_named(theirs, our->name) == nullptr &&
-                              (their == theirs.end() || entry_named(ours, their->name) != nullptr);
-  const Process &owner = only_usual_has ? usual : odd, &other = only_usual_has ? odd : usual;
+  const auto is_in = [](const std::vector<Entry>& entries, auto entry) {
+    return entry_named(entries, entry->name) != nullptr;
+  };
+  const bool outlier_has_extra = their != theirs.end() && !is_in(ours, their);
+  const bool only_usual_has = our != ours.end() && !is_in(theirs, our) && !outlier_has_extra;
+  const Process &owner = only_usual_has ? usual : outlier, &other = only_usual_has ? outlier : usual;
   const Entry& entry = only_usual_has || their == theirs.end() ? *our : *their;
   const Entry* match = entry_named(only_usual_has ? theirs : ours, entry.name);
-  const std::string& name = owner.parameters[entry.id].name;
-  StackId stack = creation_of(owner, entry.id, other);
-  finding.fixes = {
-      "build the model from settings that are the same on every rank, not from a rank's own data; broadcast them first "
-      "if need be"};
+  fault.owner = fault.blamed = &owner;
+  fault.other = &other;
+  fault.id = entry.id;
+  fault.blamed_at = creation_of(owner, entry.id, other);
   if (match == nullptr) {
-    finding.cause.label =
-        fmt::format("Rank {} creates `{}` here, and rank {} has no such thing", owner.rank, name, other.rank);
+    fault.reason = ModelMismatch::Reason::Missing;
   } else if (match->shape != entry.shape) {
-    finding.cause.label = fmt::format("`{}` is created here with shape {} on rank {} and {} on rank {}", name,
-                                      entry.shape, owner.rank, match->shape, other.rank);
+    fault.reason = ModelMismatch::Reason::Shape;
+    fault.others_id = match->id;
   } else if (match->frozen != entry.frozen) {
-    const Process& freezer = entry.frozen ? owner : other;
-    finding.cause.label = fmt::format("Only rank {} freezes `{}`, here", freezer.rank, name);
-    finding.cause.site =
-        freezer.site(freezer.switches_before(freezer.wraps[index].ordinal)[entry.frozen ? entry.id : match->id].stack);
-    finding.fixes = {"freeze the same parameters on every rank"};
-    stack = 0;
+    fault.reason = ModelMismatch::Reason::Frozen;
+    fault.blamed = entry.frozen ? &owner : &other;
+    fault.blamed_at =
+        fault.blamed->switches_before(fault.blamed->wraps[index].ordinal)[entry.frozen ? entry.id : match->id].stack;
   } else {
-    finding.cause.label = fmt::format("Rank {} registers `{}` here, in the place where rank {} has `{}`", owner.rank,
-                                      name, other.rank, our->name);
-    finding.fixes = {
-        "register them in an order that is the same on every rank, such as sorted(...); the order of a set differs "
-        "between processes"};
+    fault.reason = ModelMismatch::Reason::Order;
+    fault.usual_name = our->name;
   }
-  if (stack != 0) finding.cause.site = owner.site(stack);
-  finding.context =
-      odd.wraps[index].reducer != 0
-          ? say(odd, "{Ddp} copies and averages by position and not by name, so it silently mixes them up.")
-          : say(odd, "{Ddp} could not be built, at {0}.", {odd.site(odd.wraps[index].stack).brief()});
-  finding.focus.process = job.index_of(owner);
-  return finding;
+  return fault;
 }
 
 }  // namespace
 
-std::optional<Finding> find_model_mismatch(const Job& job) {
+std::optional<ModelMismatch> find_model_mismatch(const Job& job) {
   for (size_t index = 0; index < job.processes[0]->wraps.size(); ++index) {
     std::vector<std::pair<std::vector<Entry>, std::vector<const Process*>>> variants;
     for (const auto& process : job.processes) {
@@ -128,14 +113,14 @@ std::optional<Finding> find_model_mismatch(const Job& job) {
     if (variants.size() < 2) continue;
     std::stable_sort(variants.begin(), variants.end(),
                      [](const auto& left, const auto& right) { return left.second.size() > right.second.size(); });
-    Finding finding = compare(job, *variants[0].second[0], *variants[1].second[0], index);
+    ModelMismatch fault = compare_models(*variants[0].second[0], *variants[1].second[0], index);
     for (const auto& variant : variants) {
       for (const Process* process : variant.second) {
-        finding.ranks.push_back(process->rank);
-        if (&variant != variants.data()) finding.cause.ranks.push_back(process->rank);
+        fault.ranks.push_back(process->rank);
+        if (&variant != variants.data()) fault.outlying_ranks.push_back(process->rank);
       }
     }
-    return finding;
+    return fault;
   }
   return std::nullopt;
 }

@@ -1,10 +1,10 @@
-// FSDP keeps a gradient that it has not reduced to itself, so a step that follows does not apply it.
+// Finds the first step that FSDP had not reduced the gradients for.
 #pragma once
 
-#include "analyzer/model/process.h"
+#include "analyzer/advice/faults/unsynced_gradients.h"
 
 namespace gradblame {
 
-std::optional<Finding> find_unreduced_shards(const Process& process);
+std::optional<UnreducedShards> find_unreduced_shards(const Process& process);
 
 }  // namespace gradblame
