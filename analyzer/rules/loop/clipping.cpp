@@ -1,9 +1,10 @@
 #include "analyzer/rules/loop/clipping.h"
 
-#include <fmt/core.h>
-
+#include "analyzer/advice/faults/idle_clipping.h"
 #include "analyzer/graph/gradient_ops.h"
+#include "analyzer/lore/api.h"
 #include "analyzer/lore/ops.h"
+#include "analyzer/text/wording.h"
 
 namespace gradblame {
 namespace {
@@ -19,7 +20,7 @@ struct Clip {
   bool has_operands = false;
 };
 
-enum class ClipFault : uint8_t { None, Early, Late, Scaled, PerShard };
+using ClipFault = IdleClipping::Reason;
 
 class Clips {
  public:
@@ -31,7 +32,7 @@ class Clips {
       return entry->second;
     };
     for (const GradientOp& op : gradient_ops(process, process.backwards[0].begin, last, clips)) {
-      if (op.name == ops::kUnscale) unscales_.push_back(op.ordinal);
+      if (ops::has(op.name, ops::Unscales)) unscales_.push_back(op.ordinal);
       if (!clips(op.stack)) continue;
       const bool goes_on = !clips_.empty() &&
                            process.code.location(clips_.back().stack) == process.code.location(op.stack) &&
@@ -40,23 +41,23 @@ class Clips {
       Clip& clip = goes_on ? clips_.back() : clips_.emplace_back(Clip{op.ordinal, op.ordinal, op.stack});
       clip.last = op.ordinal;
       clip.parameters.insert(op.written.begin(), op.written.end());
-      clip.has_operands = clip.has_operands || op.name.ends_with("norm") || !op.written.empty();
+      clip.has_operands = clip.has_operands || ops::has(op.name, ops::Norm) || !op.written.empty();
     }
   }
 
   const std::vector<Clip>& all() const { return clips_; }
 
-  ClipFault fault_of(const Clip& clip) const {
+  std::optional<ClipFault> fault_of(const Clip& clip) const {
     const Ordinal backward = last_backward_before(clip.first, clip.parameters);
-    if (!clip.has_operands) return ClipFault::Early;
+    if (!clip.has_operands) return ClipFault::BeforeBackward;
     if (const Ordinal step = last_step_before(clip.first, clip.parameters); step > backward)
-      return has_forward_between(step, clip.first) ? ClipFault::Early : ClipFault::Late;
+      return has_forward_between(step, clip.first) ? ClipFault::BeforeBackward : ClipFault::AfterStep;
     const auto unscale = std::ranges::upper_bound(unscales_, backward);
     if (unscale != unscales_.end() && *unscale > clip.last &&
         last_backward_before(*unscale, clip.parameters) == backward &&
-        process_.code.code_at(clip.stack).call({"get_scale"}) == nullptr)
-      return ClipFault::Scaled;
-    return is_per_shard(clip, backward) ? ClipFault::PerShard : ClipFault::None;
+        process_.code.code_at(clip.stack).call({api::kGetScale}) == nullptr)
+      return ClipFault::StillScaled;
+    return is_per_shard(clip, backward) ? std::optional(ClipFault::PerShard) : std::nullopt;
   }
 
  private:
@@ -98,11 +99,11 @@ class Clips {
     };
     const auto joins_shards = [&](const Collective& call) {
       return call.ordinal > backward && call.ordinal < clip.last && (call.flags & flag::kInBackward) == 0 &&
-             (call.ordinal > clip.first || process_.code.has_file(call.stack, "/distributed/fsdp/"));
+             (call.ordinal > clip.first || process_.code.has_file(call.stack, FrameRole::Fsdp));
     };
     return !process_.units.empty() && process_.units.begin()->second.kind == "FSDP1" &&
            std::ranges::all_of(clip.parameters, is_sharded) &&
-           std::ranges::count(process_.code.calls(clip.stack), "clip_grad_norm_", &Call::function) > 0 &&
+           process_.code.has_file(clip.stack, FrameRole::ClippingByNorm) &&
            std::ranges::any_of(process_.collectives, gathers) &&
            std::ranges::none_of(process_.collectives, joins_shards);
   }
@@ -113,51 +114,18 @@ class Clips {
 };
 
 bool may_clip(const Process& process) {
-  for (trace::FrameId id = 1; id < process.trace.frame_count(); ++id) {
-    if (process.trace.text(process.trace.frame(id).file).ends_with("/clip_grad.py")) return true;
-  }
-  return process.code.native() != nullptr;
+  return process.code.native() != nullptr || process.code.has_any_frame(FrameRole::Clipping);
 }
 
 // With an infinite limit, the call only returns the norm.
 bool only_measures(const Code& code, StackId stack) {
   const syntax::Expression line = code.code_at(stack);
-  const syntax::Invocation* call = line.call({"clip_grad_norm_"});
+  const syntax::Invocation* call = line.call({api::kClipGradNorm});
   if (call == nullptr || call->arguments.size() < 2) return false;
   const syntax::Expression& limit = call->arguments[1];
-  const syntax::Invocation* cast = limit.call({"float"});
-  return limit.reads_attribute({"inf"}) || limit.reads_variable({"inf", "INFINITY"}) ||
-         (cast != nullptr && !cast->arguments.empty() && cast->arguments[0].literal == "inf");
-}
-
-Finding describe_clip(const Process& process, const Clip& clip, ClipFault fault) {
-  const bool is_lightning =
-      process.code.has_file(clip.stack, "lightning") && process.code.has_file(clip.stack, "/automatic.py");
-  Finding finding{
-      .kind = FindingKind::GradientHandling,
-      .severity = Severity::Warning,
-      .message = "the gradients that the optimizer applies are not clipped",
-      .context = "Nothing is raised.",
-      .cause = {CauseKind::ClippedTooEarly, "This runs before backward, when the step's gradients do not exist yet",
-                process.site(clip.stack)},
-      .fixes = {is_lightning ? "remove this call, and give the Trainer gradient_clip_val"
-                             : "move it between backward() and the optimizer's step()"}};
-  if (fault == ClipFault::Late) {
-    finding.cause.kind = CauseKind::ClippedTooLate;
-    finding.cause.label = "This runs after the step has applied them";
-  } else if (fault == ClipFault::Scaled) {
-    finding.message = "the gradients are clipped while they still carry the scaler's factor";
-    finding.context = "The scaler divides them afterwards, so each step is far too short.";
-    finding.cause.label = "This runs before they are unscaled";
-    finding.fixes = {"call scaler.unscale_(optimizer) before this line"};
-  } else if (fault == ClipFault::PerShard) {
-    finding.message = "each rank clips by the norm of its own shard of the gradient";
-    finding.context = "The shards are scaled by different factors, and the whole is longer than the limit.";
-    finding.cause.kind = CauseKind::ClippedPerShard;
-    finding.cause.label = "This sees only the local shard";
-    finding.fixes = {"call the FSDP wrapper's own clip_grad_norm_, which asks the other ranks"};
-  }
-  return finding;
+  const syntax::Invocation* cast = limit.call({api::kFloat});
+  return limit.reads_attribute(api::kInfinity) || limit.reads_variable(api::kInfinity) ||
+         (cast != nullptr && !cast->arguments.empty() && is_one_of(cast->arguments[0].literal, api::kInfinity));
 }
 
 }  // namespace
@@ -168,27 +136,27 @@ std::vector<Finding> find_idle_clipping(const Process& process) {
     return step.step > kStepsExamined || step.ordinal > process.backwards[0].begin + kMostEventsExamined;
   });
   const Clips clips(process, beyond != process.steps.end() ? beyond->ordinal : process.trace.end());
-  std::map<StackId, std::vector<std::pair<const Clip*, ClipFault>>> by_line;
+  std::map<StackId, std::vector<std::pair<const Clip*, std::optional<ClipFault>>>> by_line;
   std::vector<const Clip*> working;
   for (const Clip& clip : clips.all()) {
-    const ClipFault fault = clips.fault_of(clip);
+    const std::optional<ClipFault> fault = clips.fault_of(clip);
     by_line[process.code.location(clip.stack)].emplace_back(&clip, fault);
-    if (fault == ClipFault::None && !only_measures(process.code, clip.stack)) working.push_back(&clip);
+    if (!fault && !only_measures(process.code, clip.stack)) working.push_back(&clip);
   }
   std::vector<Finding> found;
   for (const auto& [line, calls] : by_line) {
     const auto& [clip, fault] = calls.back();
-    const auto works = [](const auto& call) { return call.second == ClipFault::None; };
+    const auto works = [](const auto& call) { return !call.second; };
     const auto covers = [idle = clip](const Clip* other) {
       return idle->parameters.empty() || other->parameters.empty() ||
              other->parameters.contains(*idle->parameters.begin());
     };
     // Beside a call that does clip, one that comes at another time is there for the norm that it returns.
-    const bool is_spare =
-        (fault == ClipFault::Early || fault == ClipFault::Late) && std::ranges::any_of(working, covers);
-    if (calls.size() >= kFewestCalls && std::ranges::none_of(calls, works) && !is_spare &&
+    const bool is_for_norm =
+        (fault == ClipFault::BeforeBackward || fault == ClipFault::AfterStep) && std::ranges::any_of(working, covers);
+    if (calls.size() >= kFewestCalls && std::ranges::none_of(calls, works) && !is_for_norm &&
         !only_measures(process.code, clip->stack))
-      found.push_back(describe_clip(process, *clip, fault));
+      found.push_back(describe(process, IdleClipping{*fault, clip->stack}));
   }
   return found;
 }

@@ -1,9 +1,7 @@
-// The model reads a copy of a parameter that was made once, so the optimizer's steps never show in it.
-#include <fmt/core.h>
-
+// Finds parameters that the optimizer steps, and that the forward reads only through an old copy.
 #include <set>
 
-#include "analyzer/model/terms.h"
+#include "analyzer/advice/faults/stale_copy.h"
 #include "analyzer/rules/optimizers/parts.h"
 
 namespace gradblame {
@@ -72,19 +70,7 @@ void check_optimizer(const Job& job, uint32_t optimizer, RuleResult& result) {
   const auto earlier = copies_before(graph, first, steps[0]->ordinal, unread);
   for (const auto& [id, copy] : copies_before(graph, process.backwards[index], steps[0]->ordinal, unread)) {
     if (!earlier.contains(id) || earlier.at(id) != copy) continue;
-    const Finding finding{
-        .kind = FindingKind::OptimizerMismatch,
-        .severity = Severity::Warning,
-        .message = "took steps that the model never sees",
-        .context = "Nothing is raised, and the forward goes on with the first values.",
-        .parameters = {process.parameters[id].name},
-        .cause = {CauseKind::ParameterReplaced,
-                  fmt::format("`{}` makes a copy here, once, and every step reads that copy", graph.node(copy).name),
-                  process.site(graph.node(copy).stack)},
-        .fixes = {"compute this anew in each forward",
-                  python_or_cpp(process, "or apply it to the tensor before that becomes an nn.Parameter",
-                                "or apply it to the tensor before that is given to register_parameter")},
-        .focus = {.backward = index, .cause = graph.node(copy).ordinal}};
+    const Finding finding = describe(process, StaleCopy{id, graph.node(copy), index});
     for (const auto& rank : job.processes) result.add_about_parameters(*rank, finding, {.stop_by_step = kAnyStep});
   }
 }

@@ -1,29 +1,25 @@
 #include "analyzer/rules/optimizers/unapplied.h"
 
-#include <fmt/core.h>
-
 #include <algorithm>
 #include <set>
 
-#include "analyzer/advice/remedies.h"
 #include "analyzer/causes/lost_gradients.h"
 #include "analyzer/causes/members.h"
-#include "analyzer/model/terms.h"
+#include "analyzer/lore/api.h"
 #include "analyzer/model/variables.h"
-#include "analyzer/text/wording.h"
 
 namespace gradblame {
 namespace {
 
 constexpr size_t kBackwardsCompared = 8;
 
-bool is_barren(const Process& process, const Optimizer& optimizer) {
+bool gets_no_gradients(const Process& process, const Optimizer& optimizer) {
   const ParameterList& held = process.list(optimizer.held);
   return std::none_of(held.begin(), held.end(), [&](ParameterId id) { return process.parameters[id].gradients > 0; });
 }
 
-// How close the optimizer's parameters come to this one in the tree of modules; 0 if they are in another tree.
-size_t kinship(const Process& process, const Optimizer& optimizer, ParameterId id) {
+// How many of the modules around the parameter also hold one of the optimizer's; 0 if those are in another model.
+size_t shared_modules(const Process& process, const Optimizer& optimizer, ParameterId id) {
   const ParameterList& held = process.list(optimizer.held);
   size_t shared = 0;
   for (ModuleId module = process.parameters[id].module; module != 0; module = process.module(module).parent) {
@@ -52,23 +48,24 @@ std::set<uint32_t> stepping_after(const Process& process, ParameterId id) {
 const Optimizer& optimizer_that_should_hold(const Process& process, ParameterId id) {
   const std::set<uint32_t> stepping = stepping_after(process, id);
   const Optimizer* best = &process.optimizers.at(process.steps.front().optimizer);
-  std::tuple<bool, size_t, bool, bool> best_rank;
+  std::tuple<bool, size_t, bool, bool> best_score;
   std::set<ParameterId> seen;
   for (const auto& [number, optimizer] : process.optimizers) {
     if (optimizer.steps == 0) continue;
     bool repeats = false;
     for (const ParameterId held : process.list(optimizer.held)) repeats = !seen.insert(held).second;
     const bool steps = stepping.contains(number);
-    const std::tuple rank(steps && is_barren(process, optimizer), kinship(process, optimizer, id), steps, repeats);
-    if (rank <= best_rank) continue;
+    const std::tuple score(steps && gets_no_gradients(process, optimizer), shared_modules(process, optimizer, id),
+                           steps, repeats);
+    if (score <= best_score) continue;
     best = &optimizer;
-    best_rank = rank;
+    best_score = score;
   }
   return *best;
 }
 
 // The same place in the model, or a layer that the new parameter's layer took the place of.
-bool succeeds(const Process& process, const Parameter& next, const Parameter& old) {
+bool replaces(const Process& process, const Parameter& next, const Parameter& old) {
   if (!old.replaced || old.tensor > next.tensor) return false;
   const std::string& path = process.module(old.module).path;
   const bool same_line =
@@ -76,32 +73,14 @@ bool succeeds(const Process& process, const Parameter& next, const Parameter& ol
   return old.name == next.name || same_line || (!path.empty() && next.name.starts_with(path + "."));
 }
 
-Finding replaced(const Process& process, ParameterId id, const Parameter& old, const Site& built) {
-  const Parameter& parameter = process.parameters[id];
-  const StackId swapped = old.replaced_at != 0         ? old.replaced_at
-                          : old.name != parameter.name ? parameter.declared_at
-                                                       : 0;
-  if (swapped == 0) {
-    return unapplied_warning(process, id,
-                             {CauseKind::ParameterReplaced,
-                              "This optimizer holds a Parameter that the model has since swapped for another", built},
-                             {"build the optimizer after the model has been moved or converted"});
-  }
-  Finding finding = unapplied_warning(
-      process, id, {CauseKind::ParameterReplaced, "The model gets a new Parameter here", process.site(swapped)}, {});
-  finding.story = {{Role::Optimizer, "but the optimizer was built before, and holds the old one", built}};
-  if (!is_in_forward(process.code, swapped)) finding.fixes = {"build the optimizer after this line"};
-  if (const syntax::Expression line = process.code.code_at(swapped);
-      process.code.call(swapped).function.ends_with("load_from_state_dict") || line.argument("assign") != nullptr) {
-    finding.fixes.emplace_back("or drop assign=True, so that the values are copied into the old parameters");
-  } else if (old.name == parameter.name && old.shape == parameter.shape) {
-    finding.fixes.push_back(say(process, "{0}keep the old Parameter and copy into it: {copy_into_old}",
-                                {finding.fixes.empty() ? "" : "or "}));
-  }
-  if (finding.fixes.empty())
-    finding.fixes = {python_or_cpp(process, "build this layer once, in __init__, before the optimizer",
-                                   "build this layer once, in the constructor")};
-  return finding;
+UnappliedGradients::Reason how_replaced(const Code& code, const Parameter& next, const Parameter& old) {
+  const StackId swapped = old.replaced_at != 0 ? old.replaced_at : old.name != next.name ? next.declared_at : 0;
+  if (swapped == 0) return UnappliedGradients::LeftOut{UnappliedGradients::LeftOut::Reason::SwappedUnseen};
+  return UnappliedGradients::Replaced{.at = swapped,
+                                      .is_in_forward = is_in_forward(code, swapped),
+                                      .is_assigned_by_loading = code.call(swapped).is(FrameRole::StateDictLoading) ||
+                                                                code.code_at(swapped).argument(api::kAssign) != nullptr,
+                                      .fits_old = old.name == next.name && old.shape == next.shape};
 }
 
 ParameterList parameters_under(const Process& process, ModuleId module) {
@@ -113,7 +92,7 @@ ParameterList parameters_under(const Process& process, ModuleId module) {
 }
 
 // A module of the same build that the optimizer holds to no purpose: it gets no gradient, or another optimizer has it.
-ModuleId held_twin(const Process& process, const Optimizer& optimizer, ModuleId own) {
+ModuleId held_lookalike(const Process& process, const Optimizer& optimizer, ModuleId own) {
   const ParameterList& held = process.list(optimizer.held);
   const auto shape_of = [&](ParameterId id) { return process.parameters[id].shape; };
   const auto is_held_in_vain = [&](ParameterId id) {
@@ -149,81 +128,43 @@ ModuleId unheld_module(const Process& process, ParameterId id) {
   return found;
 }
 
-class LeftOut {
+// Why the optimizer that should hold a parameter was not given it.
+class Omission {
  public:
-  LeftOut(const Process& process, ParameterId id)
+  Omission(const Process& process, ParameterId id, const Optimizer& optimizer)
       : process_(process),
         id_(id),
         parameter_(process.parameters[id]),
-        optimizer_(optimizer_that_should_hold(process, id)),
-        held_(process.list(optimizer_.held)),
+        optimizer_(optimizer),
+        held_(process.list(optimizer.held)),
         unheld_(unheld_module(process, id)),
-        made_at_(process.module(unheld_).built_at != 0 ? process.module(unheld_).built_at : parameter_.declared_at),
-        finding_(unapplied_warning(
-            process, id,
-            {CauseKind::NotInOptimizer, fmt::format("This {} is not given them, nor is any other", optimizer_.type),
-             process.site(optimizer_.built_at)},
-            {"add them to the optimizer's parameters"})) {}
+        made_at_(process.module(unheld_).built_at != 0 ? process.module(unheld_).built_at : parameter_.declared_at) {}
 
-  Finding explain(StackId reader, const std::map<ParameterId, Switch>& switches) && {
-    const auto change = switches.find(id_);
-    const bool is_thawed = change != switches.end() && change->second.trainable && change->second.stack != 0 &&
-                           !process_.code.is_inside(change->second.stack, "/nn/parameter.py");
+  UnappliedGradients::Reason reason(StackId reader, const std::map<ParameterId, Switch>& switches) const {
+    using LeftOut = UnappliedGradients::LeftOut;
+    using enum LeftOut::Reason;
+    const Code& code = process_.code;
+    if (is_in_forward(code, parameter_.declared_at)) return LeftOut{MadeInForward, made_at_};
     const bool is_younger = parameter_.declared_after_optimizers >= optimizer_.order;
-    if (is_in_forward(process_.code, parameter_.declared_at)) {
-      blame_creation("They are created here, during a forward, long after the optimizer took the model's parameters",
-                     python_or_cpp(process_,
-                                   "create them in __init__, or run one forward before the optimizer is built if they "
-                                   "are kept on the module",
-                                   "create them once, in the constructor, and register them there"));
-    } else if (const ModuleId twin = unheld_ != 0 && !(is_younger && process_.module(unheld_).parent != 0)
-                                         ? held_twin(process_, optimizer_, unheld_)
-                                         : 0;
-               twin != 0) {
-      tell_twin(twin);
-    } else if (is_barren(process_, optimizer_) &&
-               (process_.code.has_file(optimizer_.built_at, "/torch/serialization.py") ||
-                process_.code.has_file(optimizer_.built_at, "/copy.py"))) {
-      finding_.cause.label = fmt::format(
-          "This {} is loaded or copied apart from the model, and so gets parameters of its own", optimizer_.type);
-      finding_.fixes = {"save or copy the model and the optimizer together, in one call",
-                        "or build a new optimizer for the model, and give it the old one's state_dict()"};
-    } else if (is_barren(process_, optimizer_) && !held_.empty() && kinship(process_, optimizer_, id_) == 0) {
-      tell("It holds another model's parameters, which get no gradient. Those are created here",
-           process_.parameters[held_[0]].declared_at,
-           "build the optimizer from the model that is trained, after that is built or copied");
-    } else if (is_unregistered(reader)) {
-      blame_creation("They are created here and never registered, so the model's parameters() does not list them",
-                     registering());
-    } else {
-      if (is_thawed && !is_younger) {
-        tell("They are made trainable here", change->second.stack,
-             "give the optimizer the frozen parameters too, or call its add_param_group when they are thawed");
-      } else if (is_younger && kinship(process_, optimizer_, id_) > 0) {
-        tell("They are created here", parameter_.declared_at,
-             "give them to the optimizer too: build it after they exist, or call its add_param_group");
-      }
-      finding_.fixes.push_back(say(process_,
-                                   "if they are not meant to learn, freeze them with {freeze}, which also saves their "
-                                   "gradients' time and memory"));
+    const bool is_added_layer = is_younger && process_.module(unheld_).parent != 0;
+    if (const ModuleId held = unheld_ != 0 && !is_added_layer ? held_lookalike(process_, optimizer_, unheld_) : 0)
+      return lookalike(held);
+    const bool is_in_same_model = shared_modules(process_, optimizer_, id_) > 0;
+    if (gets_no_gradients(process_, optimizer_)) {
+      if (code.has_file(optimizer_.built_at, FrameRole::Serialization) ||
+          code.has_file(optimizer_.built_at, FrameRole::Copying))
+        return LeftOut{OptimizerCopied};
+      if (!held_.empty() && !is_in_same_model)
+        return LeftOut{HoldsOtherModel, process_.parameters[held_[0]].declared_at};
     }
-    return std::move(finding_);
+    if (is_unregistered(reader)) return LeftOut{keeps_result() ? ResultKept : Unregistered, made_at_};
+    if (is_younger) return is_in_same_model ? LeftOut{MadeLater, parameter_.declared_at} : LeftOut{NotGiven};
+    const Switch last = switches.contains(id_) ? switches.at(id_) : Switch{};
+    const bool is_thawed = last.trainable && last.stack != 0 && !code.is_inside(last.stack, FrameRole::NewParameter);
+    return is_thawed ? LeftOut{Thawed, last.stack} : LeftOut{NotGiven};
   }
 
  private:
-  void tell(std::string label, StackId stack, std::string fix) {
-    if (stack != 0) finding_.story = {{Role::Made, std::move(label), process_.site(stack)}};
-    finding_.fixes = {std::move(fix)};
-  }
-
-  void blame_creation(std::string label, std::string fix) {
-    finding_.fixes = {std::move(fix)};
-    if (process_.code.location(made_at_) == 0) return;
-    finding_.story = {
-        {Role::Optimizer, fmt::format("so this {} is not given them", optimizer_.type), finding_.cause.site}};
-    finding_.cause = {CauseKind::NotInOptimizer, std::move(label), process_.site(made_at_)};
-  }
-
   // The trained model uses them without owning them. C++ frames know no module, so there the constructor tells.
   bool is_unregistered(StackId reader) const {
     if (process_.code.native() != nullptr) {
@@ -241,41 +182,21 @@ class LeftOut {
     });
   }
 
-  std::string registering() const {
-    const std::string member = assigned_variable(process_.code, made_at_);
-    if (process_.code.native() != nullptr)
-      return fmt::format("register it: {0} = register_module(\"{0}\", ...)", member.empty() ? "layer" : member);
-    if (parameter_.module != 0)
-      return "keep layers in an nn.ModuleList or nn.ModuleDict: parameters() does not look into lists and dicts";
-    return process_.code.code_at(made_at_).calls.size() > 2 &&
-                   process_.code.code_at(made_at_).calls.back().function != "Parameter"
-               ? "put nn.Parameter around the whole expression: what .to() or arithmetic makes of one is a plain tensor"
-               : "assign the nn.Parameter itself to the module, after any .to() or arithmetic, or use an "
-                 "nn.ParameterList";
+  // As in `nn.Parameter(torch.ones(4)).to(device)`.
+  bool keeps_result() const {
+    if (process_.code.native() != nullptr || parameter_.module != 0) return false;
+    const syntax::Expression line = process_.code.code_at(made_at_);
+    return line.calls.size() > 2 && line.calls.back().function != api::kParameter;
   }
 
-  void tell_twin(ModuleId twin) {
-    const Module& other = process_.module(twin);
-    const std::string name = process_.module_label(twin), member = assigned_variable(process_.code, made_at_);
-    const ParameterList theirs = parameters_under(process_, twin);
-    const bool is_fed = process_.parameters[theirs[0]].gradients > 0;
-    if (!is_fed) finding_.accounts_for = process_.names(theirs);
-    if (process_.code.native() != nullptr && other.parent != 0 &&
-        other.path.substr(other.path.rfind('.') + 1) == member) {
-      finding_.cause = {
-          CauseKind::ParameterReplaced,
-          fmt::format("The member `{}` is assigned here, but what was registered under that name stays", member),
-          process_.site(made_at_)};
-      finding_.fixes = {fix_for(process_, {.remedy = Remedy::ReplaceModule, .function = member})};
-      return;
-    }
-    const std::string own = process_.module_label(unheld_);
-    tell(fmt::format("It holds {}`{}`, which {}. That is built here", name == other.type ? "another " : "", name,
-                     is_fed ? "another optimizer holds too" : "gets no gradient"),
-         other.built_at,
-         own == name || own == process_.module(unheld_).type
-             ? "build the optimizer from the model that is trained, after that is built or copied"
-             : fmt::format("give this optimizer the parameters of `{}` in place of those of `{}`", own, name));
+  UnappliedGradients::Lookalike lookalike(ModuleId held) const {
+    const Module& other = process_.module(held);
+    const ParameterList theirs = parameters_under(process_, held);
+    const bool is_same_member =
+        process_.code.native() != nullptr && other.parent != 0 &&
+        other.path.substr(other.path.rfind('.') + 1) == assigned_variable(process_.code, made_at_);
+    return {unheld_, held, process_.parameters[theirs[0]].gradients > 0 ? ParameterList() : theirs,
+            is_same_member ? made_at_ : 0};
   }
 
   const Process& process_;
@@ -285,7 +206,6 @@ class LeftOut {
   const ParameterList& held_;
   ModuleId unheld_;
   StackId made_at_;
-  Finding finding_;
 };
 
 // `layer.weight = Parameter(generator(z))` is a cut, and unused-parameter tells it from the generator's side.
@@ -298,27 +218,30 @@ bool is_generated(const ValueGraph& graph, ParameterId id) {
   const std::vector<bool> upstream = graph.ancestors({graph.inputs(maker)[0].from}, true);
   for (NodeId node = 0; node < maker; ++node) {
     for (const ValueEdge& edge : upstream[node] ? graph.inputs(node) : std::span<const ValueEdge>()) {
-      if (edge.parameter != kNone && graph.carries(node, edge) && process.parameters[edge.parameter].gradients == 0 &&
-          !process.parameters[edge.parameter].replaced)
+      if (edge.parameter == kNone || !graph.carries(node, edge)) continue;
+      if (process.parameters[edge.parameter].gradients == 0 && !process.parameters[edge.parameter].replaced)
         return true;
     }
   }
   return false;
 }
 
-}  // namespace
-
-Finding unapplied_warning(const Process& process, ParameterId id, Cause cause, std::vector<std::string> fixes) {
-  return {.kind = FindingKind::OptimizerMismatch,
-          .severity = Severity::Warning,
-          .message = fmt::format("got gradients in {} that nothing applied",
-                                 counted(process.parameters[id].gradients, "backward")),
-          .context = "Nothing is raised; they keep their first values.",
-          .parameters = {process.parameters[id].name},
-          .cause = std::move(cause),
-          .fixes = std::move(fixes),
-          .focus = {.backward = process.parameters[id].first_gradient}};
+UnappliedGradients why_unapplied(const Process& process, ParameterId id, StackId reader,
+                                 const std::map<ParameterId, Switch>& switches) {
+  using LeftOut = UnappliedGradients::LeftOut;
+  for (const auto& [number, optimizer] : process.optimizers) {
+    if (has_parameter(process.list(optimizer.stand_ins), id))
+      return {id, &optimizer, LeftOut{LeftOut::Reason::HoldsStandIns}};
+    for (const ParameterId old : process.list(optimizer.held)) {
+      if (replaces(process, process.parameters[id], process.parameters[old]))
+        return {id, &optimizer, how_replaced(process.code, process.parameters[id], process.parameters[old])};
+    }
+  }
+  const Optimizer& optimizer = optimizer_that_should_hold(process, id);
+  return {id, &optimizer, Omission(process, id, optimizer).reason(reader, switches)};
 }
+
+}  // namespace
 
 std::vector<Finding> UnappliedExplainer::explain(ParameterId id) {
   if (const uint32_t first = process_.parameters[id].first_gradient; !graph_ || first != backward_) {
@@ -327,22 +250,7 @@ std::vector<Finding> UnappliedExplainer::explain(ParameterId id) {
   }
   const ParameterId original = original_of(*graph_, id);
   if (is_generated(*graph_, id) || (original != kNone && copies_.cut_of(original) != nullptr)) return {};
-  for (const auto& [number, optimizer] : process_.optimizers) {
-    const Site built = process_.site(optimizer.built_at);
-    if (has_parameter(process_.list(optimizer.stand_ins), id)) {
-      return {unapplied_warning(
-          process_, id,
-          {CauseKind::ParameterReplaced, "This optimizer is given tensors that are not the shards which FSDP trains",
-           built},
-          {"build the optimizer after the model is sharded and after any load_state_dict(assign=True), but before any "
-           "forward; after a forward, call reshard() first"})};
-    }
-    for (const ParameterId old : process_.list(optimizer.held)) {
-      if (succeeds(process_, process_.parameters[id], process_.parameters[old]))
-        return {replaced(process_, id, process_.parameters[old], built)};
-    }
-  }
-  return {LeftOut(process_, id).explain(reads_[id], switches_)};
+  return {describe(process_, why_unapplied(process_, id, reads_[id], switches_))};
 }
 
 }  // namespace gradblame

@@ -1,12 +1,11 @@
 // Explains why no optimizer holds a parameter that gets gradients.
 #pragma once
 
+#include "analyzer/advice/faults/unapplied.h"
 #include "analyzer/causes/copies.h"
 #include "analyzer/graph/value_graph.h"
 
 namespace gradblame {
-
-Finding unapplied_warning(const Process& process, ParameterId id, Cause cause, std::vector<std::string> fixes);
 
 class UnappliedExplainer {
  public:
