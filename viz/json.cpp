@@ -30,9 +30,11 @@ Json finding_json(const Finding& finding) {
                {"message", finding.message},      {"context", finding.context},
                {"ranks", finding.ranks},          {"step", finding.step != 0 ? Json(finding.step) : Json()},
                {"parameters", finding.parameters}};
-  json["cause"] =
-      with_site({{"kind", name_of(finding.cause.kind)}, {"label", finding.cause.label}, {"ranks", finding.cause.ranks}},
-                finding.cause.site);
+  json["cause"] = with_site({{"kind", name_of(finding.cause.kind)},
+                             {"label", finding.cause.label},
+                             {"ranks", finding.cause.ranks},
+                             {"inferred", finding.cause.is_inferred}},
+                            finding.cause.site);
   if (finding.victim) json["victim"] = with_site(Json::object(), *finding.victim);
   json["trails"] = Json::array();
   json["story"] = Json::array();

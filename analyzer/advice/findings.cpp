@@ -33,6 +33,14 @@ void quote_lines(const Job& job, Finding& finding) {
   }
 }
 
+// These leave no mark but in the ops, and so are first seen in a sample of steps.
+bool may_have_begun_unseen(const Process& process, const Finding& finding) {
+  constexpr uint64_t kStepsToSeeOne = 2;
+  const bool is_only_in_ops = finding.kind == FindingKind::DeadLossTerm ||
+                              (finding.kind == FindingKind::InplaceModification && finding.only_changes_values);
+  return is_only_in_ops && finding.step > kStepsToSeeOne && !process.has_ops_in(finding.step - kStepsToSeeOne);
+}
+
 }  // namespace
 
 std::string subject_of(const Job& job, const std::vector<std::string>& names) {
@@ -87,6 +95,10 @@ void complete(const Job& job, Finding& finding, bool is_about_parameters) {
   explain_missing_lines(process.code, finding);
   quote_lines(job, finding);
   if (finding.severity != Severity::Note) finding.edit = edit_for(process, finding);
+  if (finding.begins_late && finding.edit && finding.edit->doubt.empty())
+    finding.edit->doubt = "it also changes the earlier steps, which did not have this fault";
+  if (may_have_begun_unseen(process, finding))
+    finding.remarks.emplace_back("It may have begun earlier: --light left out the ops of the steps before.");
   if (is_about_parameters) finding.message = subject_of(job, finding.parameters) + " " + finding.message;
   std::vector<std::string> where;
   if (job.world_size() > 1) where.push_back(rank_phrase(finding.ranks));

@@ -52,6 +52,11 @@ std::vector<NotJudged> without_answered(std::vector<NotJudged> gaps, const std::
   return gaps;
 }
 
+bool may_explain_stall(const JudgedFinding& judged) {
+  const bool is_silent_fault = judged.finding.severity == Severity::Warning && !judged.finding.parameters.empty();
+  return judged.standing == Standing::Fails || is_silent_fault;
+}
+
 class Judge {
  public:
   explicit Judge(const Expectations& expectations)
@@ -72,6 +77,8 @@ class Judge {
       rules_were_skipped_ = rules_were_skipped_ || backwards_in(report) > 0;
     }
     add_gaps(without_answered(report.not_judged, findings));
+    // An allowed error does not stand in for learning that the run did not show.
+    if (std::ranges::none_of(findings, may_explain_stall)) add_gaps(report.undecided);
     std::move(findings.begin(), findings.end(), std::back_inserter(verdict_.findings));
     if (!has_error) add_gaps(unfinished);
     for (std::string& name : job.parameter_names()) names_.push_back(std::move(name));
@@ -108,7 +115,9 @@ class Judge {
       if (judged.standing != Standing::BelowLevel) continue;
       for (const std::string& name : judged.unexpected) reported.erase(name);
     }
-    std::vector<JudgedFinding> violations = weigh(job, rules_.violations(job, reported), expectations_);
+    const Violations found = rules_.violations(job, reported);
+    add_gaps(found.undecided);
+    std::vector<JudgedFinding> violations = weigh(job, found.findings, expectations_);
     allowances_.apply(violations);
     std::move(violations.begin(), violations.end(), std::back_inserter(findings));
   }

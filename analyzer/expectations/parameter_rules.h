@@ -8,12 +8,17 @@
 
 namespace gradblame {
 
+struct Violations {
+  std::vector<Finding> findings;
+  std::vector<NotJudged> undecided;
+};
+
 class ParameterRules {
  public:
   explicit ParameterRules(const Expectations& expectations) : expectations_(expectations) {}
 
   // `reported` are parameters that another finding tells of already; must-train leaves them out.
-  std::vector<Finding> violations(const Job& job, const std::set<std::string>& reported);
+  Violations violations(const Job& job, const std::set<std::string>& reported);
 
   // The patterns that named no parameter of any job so far. After a rename they would guard nothing.
   std::vector<NotJudged> unmatched(const std::vector<std::string>& parameter_names) const;

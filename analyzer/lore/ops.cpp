@@ -75,9 +75,10 @@ std::vector<OpRow> op_rows() {
       {"amax amin abs std var quantile", {Statistic}},
       {"norm linalg_vector_norm", {Statistic, Norm}},
       {"linalg_norm _foreach_norm", {Norm}},
-      {"binary_cross_entropy binary_cross_entropy_with_logits cosine_embedding_loss cross_entropy_loss ctc_loss "
+      {"cross_entropy_loss nll_loss nll_loss_nd", {Loss, IgnoresTargets}},
+      {"binary_cross_entropy binary_cross_entropy_with_logits cosine_embedding_loss ctc_loss "
        "_ctc_loss hinge_embedding_loss huber_loss kl_div l1_loss margin_ranking_loss mse_loss multi_margin_loss "
-       "multilabel_margin_loss nll_loss poisson_nll_loss smooth_l1_loss soft_margin_loss triplet_margin_loss",
+       "multilabel_margin_loss poisson_nll_loss smooth_l1_loss soft_margin_loss triplet_margin_loss",
        {Loss}},
       {"log", {Logarithm, NaturalLogarithm}},
       {"log2 log10", {Logarithm}},

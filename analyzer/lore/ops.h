@@ -42,6 +42,7 @@ enum Property : uint8_t {
   Statistic,
   Norm,
   Loss,
+  IgnoresTargets,  // Those of one index count for nothing.
   Logarithm,
   NaturalLogarithm,
   SquareRoot,

@@ -11,8 +11,7 @@ void ProcessBuilder::note_creation(const Event& event) {
   if (event.inputs.empty() || !event.inputs[0].has(Operand::kRequiresGrad)) return;
   if (created_at_.size() < kMostRemembered) created_at_.try_emplace(event.inputs[0].id, event.stack);
   const Code& code = process_.code;
-  if (code.call(event.stack).file.ends_with("/nn/parameter.py") &&
-      code.location(event.stack) == code.caller(event.stack)) {
+  if (code.call(event.stack).is(FrameRole::NewParameter) && code.location(event.stack) == code.caller(event.stack)) {
     declare(event.inputs[0].id);
   }
 }
@@ -21,7 +20,7 @@ void ProcessBuilder::note_creation(const Event& event) {
 void ProcessBuilder::note_flat_switch(const Event& event) {
   const Meaning* meaning = event.inputs.empty() ? nullptr : process_.meaning(event.inputs[0].id);
   if (meaning == nullptr || meaning->role != Meaning::Role::Shard || !event.inputs[0].has(Operand::kRequiresGrad) ||
-      process_.code.is_inside(event.stack, "/distributed/fsdp/"))
+      process_.code.is_inside(event.stack, FrameRole::Fsdp))
     return;
   for (const ParameterId id : meaning->parameters) progress_[id].frozen_in_flat_parameter = false;
 }

@@ -35,6 +35,7 @@ void ProcessBuilder::begin_backward(const Event& event) {
     if (meaning == nullptr) continue;
     for (const ParameterId id : meaning->parameters) {
       open.reached.push_back(id);
+      progress_[id].arrived_in = open.index;
       if (!progress_[id].accumulated_since_step) progress_[id].unreduced_in = open.index;
     }
   }
@@ -43,8 +44,10 @@ void ProcessBuilder::begin_backward(const Event& event) {
 void ProcessBuilder::add_gradient(const Event& event) {
   OpenBackward* open = open_backward(event.other);
   const Meaning* meaning = open != nullptr && !event.inputs.empty() ? process_.meaning(event.inputs[0].id) : nullptr;
-  if (meaning == nullptr && open != nullptr && !event.inputs.empty() && !event.has(flag::kUndefined))
+  if (meaning == nullptr && open != nullptr && !event.inputs.empty() && !event.has(flag::kUndefined)) {
+    open->reaches_input = true;
     add_loose_gradient(event.inputs[0].id, open->index);
+  }
   if (meaning == nullptr || meaning->parameters.size() != 1) return;
   const ParameterId id = meaning->parameters[0];
   Parameter& parameter = process_.parameters[id];
@@ -57,7 +60,7 @@ void ProcessBuilder::add_gradient(const Event& event) {
     if (open->undefined.size() <= 2 * process_.parameters.size()) open->undefined.push_back(id);
     return;
   }
-  const uint32_t backward = progress.unreduced_in = open->index;
+  const uint32_t backward = progress.arrived_in = progress.unreduced_in = open->index;
   progress.accumulated_since_step = true;
   if (std::exchange(progress.reached_in, backward) == backward) return;
   open->reached.push_back(id);
@@ -101,6 +104,7 @@ void ProcessBuilder::close_backward(const OpenBackward& open) {
   process_.backwards[open.index].reached = intern(open.reached);
   process_.backwards[open.index].continued = intern(open.continued);
   process_.backwards[open.index].undefined = intern(open.undefined);
+  note_reached(open);
   open_backwards_.erase(open_backwards_.begin() + (&open - open_backwards_.data()));
 }
 
@@ -110,7 +114,7 @@ void ProcessBuilder::add_stale_read(const Event& event) {
   const TensorId written =
       !event.outputs.empty() && process_.meaning(event.outputs[0].id) != nullptr ? event.outputs[0].id : 0;
   // FSDP frees the gathered weights after forward and fills them again for backward.
-  if (!is_noticed && process_.code.is_inside(event.stack, "/distributed/fsdp/")) return;
+  if (!is_noticed && process_.code.is_inside(event.stack, FrameRole::Fsdp)) return;
   if (stale_lines_.insert({event.stack, event.name, written, is_noticed}).second) {
     process_.stale_reads.push_back({ordinal_, current_backward(), event});
   }
@@ -141,8 +145,7 @@ void ProcessBuilder::add_optimizer_event(const Event& event) {
       const uint32_t unreduced_in = std::exchange(progress_[id].unreduced_in, kNone);
       if (event.has(flag::kByEngine) ? !was_reached : !operand.has(Operand::kGradient)) continue;
       with_gradient.push_back(id);
-      ++process_.parameters[id].values.steps;
-      process_.parameters[id].values.steps_at_zero_rate += operand.has(Operand::kZeroRate) ? 1 : 0;
+      note_applied(id, event, operand);
       step.has_rate = step.has_rate || !operand.has(Operand::kZeroRate);
       if (unreduced_in == kNone || process_.reducers.empty()) continue;
       unreduced.push_back(id);
@@ -157,6 +160,7 @@ void ProcessBuilder::add_optimizer_event(const Event& event) {
   step.with_gradient = intern(with_gradient);
   step.unreduced = intern(unreduced);
   process_.steps.push_back(step);
+  note_step(step);
 }
 
 // A second optimizer, as in a GAN, finishes the step that the first began, and the work in between belongs to it.
@@ -175,8 +179,7 @@ void ProcessBuilder::add_update(const Event& event) {
   const Meaning* meaning = event.inputs.empty() ? nullptr : process_.meaning(event.inputs[0].id);
   if (!event.inputs.empty() && process_.loose_leaves.contains(event.inputs[0].id))
     process_.loose_leaves[event.inputs[0].id].updated = true;
-  if (meaning != nullptr && meaning->role == Meaning::Role::Itself)
-    process_.parameters[meaning->parameters[0]].updated = true;
+  if (meaning != nullptr && meaning->role == Meaning::Role::Itself) note_update(meaning->parameters[0]);
 }
 
 }  // namespace gradblame

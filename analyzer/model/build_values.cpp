@@ -18,14 +18,16 @@ void ProcessBuilder::add_gradient_values(const Event& event) {
   if (meaning->role == Meaning::Role::Shard && process_.parameters[id].tensor != gradient.id) return;
   ParameterValues& values = process_.parameters[id].values;
   const Turned turned{back(event.other), gradient.flags, event.has(flag::kUnreadInputs)};
+  History& history = process_.parameters[id].history;
+  const bool follows_zeros = history.non_zero.final_no.observations > 0;
+  history.non_zero.add(!gradient.has(Operand::kZero), index);
   if (gradient.has(Operand::kZero)) {
-    if (values.last_zero != kNone && !process_.backwards[index].has_all_values()) return;
-    values.last_zero = index;
+    if (follows_zeros && !process_.backwards[index].has_all_values()) return;
+    values.zeroed_in = index;
     values.zeroed = turned;
     return;
   }
-  values.first_non_zero = std::min(values.first_non_zero, index);
-  values.had_usable_gradient = values.had_usable_gradient || event.subject != 0;
+  history.gradient.add(event.subject);
   if (!gradient.has(Operand::kNonFinite)) return;
   if (index != non_finite_in_) {
     close_non_finite();
@@ -53,8 +55,11 @@ void ProcessBuilder::add_weight_values(const Event& event) {
   const Operand& weight = event.inputs[0];
   for (const ParameterId id : meaning->parameters) {
     ParameterValues& values = process_.parameters[id].values;
-    values.has_moved = values.has_moved || event.has(flag::kMoved);
-    if (event.has(flag::kMoved)) values.moved_digest = static_cast<uint32_t>(event.other);
+    if (event.has(flag::kMoved)) {
+      values.moved_digest = static_cast<uint32_t>(event.other);
+      const uint32_t backward = process_.backward_before(back(event.value));
+      process_.parameters[id].history.moved.add(true, backward != kNone ? backward : 0);
+    }
     if (event.has(flag::kUnreadResult)) {
       if (values.spoiled_by == 0)
         std::tie(values.lost_after, values.unread_steps) = std::pair(back(event.value), event.subject);

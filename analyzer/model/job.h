@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "analyzer/model/command_end.h"
-#include "analyzer/model/process.h"
+#include "analyzer/model/learning.h"
 #include "analyzer/text/wording.h"
 
 namespace gradblame {
@@ -37,6 +37,8 @@ struct Job {
   bool is_whole() const { return std::ssize(processes) >= world_size(); }
   bool hides_training() const { return processes[0]->hides_training; }
   bool observed(trace::Observation observation) const { return processes[0]->trace.observed(observation); }
+  bool reads_values() const { return observed(trace::Observation::Values) && processes[0]->unread_device.empty(); }
+  const Learning& learning() const { return histories ? *histories : histories.emplace(*this); }
   std::vector<int> missing_ranks() const;
   size_t index_of(const Process& process) const;
   std::vector<std::string> parameter_names() const;
@@ -45,6 +47,7 @@ struct Job {
   std::vector<std::string> spoken(const std::vector<std::string>& names) const;
 
   mutable std::optional<NameFolder> folder{};
+  mutable std::optional<Learning> histories{};
 };
 
 }  // namespace gradblame

@@ -158,7 +158,7 @@ std::map<ParameterId, Switch> Process::switches_before(Ordinal end) const {
   const auto note = [&](Ordinal ordinal, const Event& event) {
     if (ordinal >= end || event.inputs.empty()) return;
     const Meaning* switched = meaning(event.inputs[0].id);
-    if (switched == nullptr || code.is_inside(event.stack, "/distributed/fsdp/")) return;
+    if (switched == nullptr || code.is_inside(event.stack, FrameRole::Fsdp)) return;
     for (const ParameterId id : switched->parameters)
       switches[id] = {ordinal, event.stack, event.inputs[0].has(Operand::kRequiresGrad)};
   };

@@ -9,7 +9,8 @@
 #include <unordered_map>
 #include <vector>
 
-#include "analyzer/model/values.h"
+#include "analyzer/lore/api.h"
+#include "analyzer/model/history.h"
 #include "analyzer/stacks/code.h"
 
 namespace gradblame {
@@ -32,6 +33,7 @@ struct Parameter {
   ModuleId module = 0;
   StackId declared_at = 0;
   size_t declared_after_optimizers = 0;  // How many had been built by then.
+  uint64_t declared_after_steps = 0;
   bool is_buffer = false;
   bool is_sharded = false, is_under_fsdp2 = false;
   bool is_zero_filled = false;  // Its .grad was once zeros that stood for no gradient.
@@ -43,6 +45,10 @@ struct Parameter {
   uint64_t clearings = 0;  // How often a gradient arrived after the earlier ones were set to None.
   uint32_t first_gradient = kNone, last_gradient = kNone;  // Indices into backwards.
   ParameterValues values{};
+  History history{};
+
+  bool is_matrix() const { return shape.find(',') != std::string_view::npos; }  // Or has more dimensions still.
+  bool is_narrow() const { return (values.first_classes & (Operand::kHalf | Operand::kBFloat)) != 0; }
 };
 
 // A tensor that gets gradients, and that no module, optimizer or reducer holds.
@@ -105,6 +111,7 @@ struct Optimizer {
   StackId scheduled_at = 0;  // Where its last schedule of rates was built.
   size_t order = 0;          // From 1.
   uint64_t steps = 0;
+  Trend rate{};  // Of its highest, while that was not zero.
   ListId held = 0;
   ListId stand_ins = 0;  // Parameters that it holds through an object which FSDP does not train.
 };
@@ -186,7 +193,7 @@ struct Failure {
   std::string_view message;
   bool uncaught = false, ended_thread = false;
 
-  bool is_interrupt() const { return message.starts_with("KeyboardInterrupt"); }
+  bool is_interrupt() const { return message.starts_with(api::kKeyboardInterrupt); }
 };
 
 // `run --steps` ends a program after enough steps, or after waiting in vain for one.
@@ -261,7 +268,8 @@ struct Process {
   bool owns(ModuleId module, ParameterId parameter) const;
 
   bool has_ops_in(uint64_t step) const;
-  size_t with_ops_like(size_t backward) const;      // It, or one soon after that has ops and reaches the same.
+  size_t with_ops_like(size_t backward) const;  // It, or one soon after that has ops and reaches the same.
+  size_t backwards_with_values() const { return backwards.size() - std::min<size_t>(values_lag, backwards.size()); }
   Ordinal values_end() const;                       // From here on, readings may be missing.
   uint32_t backward_before(Ordinal ordinal) const;  // The last that began by then; kNone if none did.
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "analyzer/lore/ops.h"
+
 namespace gradblame {
 
 void ProcessBuilder::build(Process& process) {
@@ -45,6 +47,12 @@ void ProcessBuilder::add(Ordinal ordinal, const Event& event) {
       return add_gradient_values(event);
     case Kind::WeightValues:
       return add_weight_values(event);
+    case Kind::Moves:
+      return add_moves(event);
+    case Kind::Changed:
+      return add_change(event);
+    case Kind::Rate:
+      return process_.optimizers[event.subject].rate.add(static_cast<uint32_t>(event.value));
     case Kind::ValuesLag:
       process_.values_lag = event.value;
       return;
@@ -100,8 +108,9 @@ void ProcessBuilder::finish() {
   if (is_unwinding_ && !process_.exited) process_.failures.back().uncaught = true;
   while (in_backward()) close_backward(open_backwards_.back());
   for (const auto& [reducer, open] : open_reductions_) process_.reductions[open.index].marked = intern(open.marked);
-  if (process_.step_count > 0) return;
-  for (size_t index = 0; index < process_.backwards.size(); ++index) process_.backwards[index].step = index + 1;
+  for (size_t index = 0; process_.step_count == 0 && index < process_.backwards.size(); ++index)
+    process_.backwards[index].step = index + 1;
+  finish_histories();
 }
 
 ListId ProcessBuilder::intern(const ParameterList& list) {
@@ -119,7 +128,8 @@ const Meaning& ProcessBuilder::declare(TensorId tensor) {
   const auto created = created_at_.find(tensor);
   process_.parameters.push_back({.tensor = tensor,
                                  .declared_at = created != created_at_.end() ? created->second : 0,
-                                 .declared_after_optimizers = process_.optimizers.size()});
+                                 .declared_after_optimizers = process_.optimizers.size(),
+                                 .declared_after_steps = process_.step_count});
   progress_.emplace_back();
   return entry->second;
 }
@@ -157,7 +167,7 @@ void ProcessBuilder::add_remark(const Event& event) {
   if (event.kind == Kind::Synchronized) process_.last_synchronized = ordinal_;
   if (event.kind == Kind::Label) process_.labels.push_back(ordinal_);
   if (event.kind == Kind::Op && event.has(flag::kFailed)) process_.last_failed_op = ordinal_;
-  if (event.kind == Kind::Op && text(event.name) == "aten::_amp_update_scale_") ++process_.scaler_updates;
+  if (event.kind == Kind::Op && ops::has(text(event.name), ops::UpdatesScale)) ++process_.scaler_updates;
 }
 
 }  // namespace gradblame

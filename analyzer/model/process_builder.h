@@ -22,6 +22,7 @@ class ProcessBuilder {
     uint64_t lane = 0;
     uint32_t index = 0;
     ParameterList reached{}, continued{}, undefined{};
+    bool reaches_input = false;
   };
   struct OpenReduction {
     size_t index = 0;
@@ -30,6 +31,7 @@ class ProcessBuilder {
   // Of one parameter's gradient.
   struct Progress {
     uint32_t reached_in = kNone, unreduced_in = kNone;  // Indices into Process::backwards.
+    uint32_t arrived_in = kNone;                        // Also through autograd.grad.
     bool accumulated_since_step = false;
     bool frozen_in_flat_parameter = false;
     TensorId shard = 0;  // The newest, under FSDP2, which has one at a time.
@@ -41,6 +43,8 @@ class ProcessBuilder {
   Ordinal back(uint64_t distance) const { return distance != 0 && distance < ordinal_ ? ordinal_ - distance : 0; }
   bool in_backward() const { return !open_backwards_.empty(); }
   uint32_t current_backward() const { return in_backward() ? open_backwards_.back().index : kNone; }
+
+  uint32_t last_backward() const { return static_cast<uint32_t>(process_.backwards.size() - 1); }  // Or kNone.
 
   void add(Ordinal ordinal, const Event& event);
   void resume_after_gap(const trace::Tallies& tallies);
@@ -78,6 +82,15 @@ class ProcessBuilder {
   void close_non_finite();
   void note_told_values();
 
+  // build_history.cpp
+  void note_reached(const OpenBackward& open);
+  void note_step(const Step& step);
+  void note_applied(ParameterId id, const Event& step, const Operand& weight);
+  void note_update(ParameterId id);
+  void add_moves(const Event& event);
+  void add_change(const Event& event);
+  void finish_histories();
+
   // build_ranks.cpp
   void join_world(const Event& event);
   void add_group(const Event& event);
@@ -100,6 +113,10 @@ class ProcessBuilder {
   std::vector<Progress> progress_;
   std::map<uint32_t, uint64_t> steps_before_;  // By optimizer, the steps that were done when it was built.
   std::set<std::tuple<StackId, trace::StringId, TensorId, bool>> stale_lines_;
+  // A kind of backward is its line, and whether it asks about an input, as attribution does.
+  std::set<std::pair<StackId, bool>> training_backwards_, unapplied_backwards_;
+  std::map<uint32_t, uint32_t> backwards_at_last_step_;  // By optimizer.
+  bool has_light_backwards_ = false;
   uint32_t non_finite_in_ = kNone;  // The backward whose list is still growing.
   ParameterList non_finite_;
   uint64_t readings_and_waits_ = 0;

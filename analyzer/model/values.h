@@ -17,19 +17,15 @@ struct Turned {
 };
 
 struct ParameterValues {
-  // Indices into Process::backwards. A gradient that could not be read counts as not zero.
-  uint32_t first_non_zero = kNone, last_zero = kNone;
-  Turned zeroed{};  // In `last_zero`.
-  bool had_usable_gradient = false;
+  uint32_t zeroed_in = kNone;  // The last backward that gave it zeros, of those that can best show why.
+  Turned zeroed{};
 
   uint32_t digest = 0, moved_digest = 0;  // Before the first step, and after the first that moved it; 0 if not read.
   uint16_t first_classes = 0;
-  bool has_moved = false;
   trace::Ordinal spoiled_by = 0;  // The step after which it was first seen not to be finite.
   uint16_t spoiled_classes = 0;
   trace::Ordinal lost_after = 0;  // Its last step, if it was freed before a doubt from a device could be settled.
   uint32_t unread_steps = 0;      // Before either of those steps: its steps after which it was not read.
-  uint64_t steps = 0, steps_at_zero_rate = 0;  // Those in which it had a gradient.
 };
 
 }  // namespace gradblame

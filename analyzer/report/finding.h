@@ -116,6 +116,7 @@ struct Finding {
   std::optional<NotJudged> open_question{};  // Of a note that is a fault if the values are what they may be.
   CutIntent cut_intent = CutIntent::Unknown;
   bool cuts_way_to_loss = false;     // Values did flow from its parameters to the loss, through the cause.
+  bool begins_late = false;          // The same lines ran without it before.
   bool needs_search = false;         // find_unused_parameters mends it, and hides no bug.
   bool blocks_ranks = false;         // Some rank waits for a partner that will not come.
   bool only_changes_values = false;  // Nothing is raised or left out, so it explains no other finding.
@@ -147,6 +148,7 @@ struct Report {
   std::vector<Finding> findings{};  // Root cause first.
   std::vector<NotJudged> not_judged{};
   std::vector<NotJudged> unfinished{};  // Also in `not_judged`, unless an error explains how the run ended.
+  std::vector<NotJudged> undecided{};   // Also in `not_judged`, unless a finding or another gap may explain it.
   bool has_trained = false;
   std::vector<std::string> checked{}, not_checked{};
 

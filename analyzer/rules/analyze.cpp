@@ -6,6 +6,7 @@
 
 #include "analyzer/model/ending.h"
 #include "analyzer/rules/gaps.h"
+#include "analyzer/rules/learning_verdict.h"
 #include "analyzer/rules/root_causes.h"
 
 namespace gradblame {
@@ -60,7 +61,8 @@ void describe_run(const Process& process, Report& report) {
   if (started > 0 && gmtime_r(&started, &time) != nullptr) report.started_at = fmt::format("{:%FT%TZ}", time);
 }
 
-void add_gaps(const Job& job, Report& report) {
+// What the rules left undecided matters only if nothing else has been found, as it may follow from that.
+void add_gaps(const Job& job, std::vector<NotJudged> undecided, Report& report) {
   report.not_judged = gaps_in_evidence(job);
   report.unfinished = unfinished_work(job);
   if (std::ranges::none_of(report.findings, &Finding::is_failure)) {
@@ -70,6 +72,8 @@ void add_gaps(const Job& job, Report& report) {
   for (const Finding& finding : report.findings) {
     if (finding.open_question) report.not_judged.push_back(*finding.open_question);
   }
+  report.undecided = std::move(undecided);
+  if (report.is_clean()) report.not_judged = report.undecided;
 }
 
 }  // namespace
@@ -78,7 +82,9 @@ Report analyze(const Job& job) {
   Report report{.job = job.name, .torch_version = std::string(job.processes.at(0)->trace.property("torch"))};
   describe_run(*job.processes[0], report);
   for (const auto& process : job.processes) report.ranks.push_back(summary_of(*process));
-  RuleResult result = apply_rules(job);
+  RuleResult rules = apply_rules(job), result = judge_learning(job, rules.good_end);
+  if (!rules.undecided.empty()) result.undecided.clear();  // A rule's own question says more.
+  result.add_all(std::move(rules));
   report.findings = root_causes(job, std::move(result.faults));
   report.has_trained = std::ranges::any_of(job.processes, [](const auto& each) {
     return each->step_count > 0 || std::ranges::any_of(each->parameters, &Parameter::updated);
@@ -87,7 +93,7 @@ Report analyze(const Job& job) {
     result.skip("the ops of " + counted(static_cast<uint64_t>(light), "backward") + ", which --light left out");
   report.checked = std::move(result.covered);
   report.not_checked = std::move(result.skipped);
-  add_gaps(job, report);
+  add_gaps(job, std::move(result.undecided), report);
   return report;
 }
 

@@ -1,271 +1,56 @@
 // A term of the loss is computed from trainable parameters and gives none of them a gradient, while other terms do.
-#include <fmt/core.h>
-
 #include <set>
 
-#include "analyzer/advice/lost_gradients.h"
-#include "analyzer/graph/loss_terms.h"
-#include "analyzer/graph/paths.h"
-#include "analyzer/lore/ops.h"
+#include "analyzer/rules/loop/term_search.h"
 #include "analyzer/rules/rule.h"
 
 namespace gradblame {
 namespace {
 
-constexpr size_t kMostForwards = 8, kRecentBackwardsSearched = 256, kMostTermsTraced = 8;
+// What is dead only in an early stage is a warm-up, so the search stays near the end of the run.
+constexpr size_t kRecentBackwardsSearched = 256, kMostForwards = 8, kMostRanksSearched = 8;
+
+bool has_whole_forward(const Process& process, size_t index) {
+  const Backward& backward = process.backwards[index];
+  const bool has_ops = backward.has_ops() && (index == 0 || process.backwards[index - 1].has_ops());
+  return has_ops && backward.completed() && backward.accumulates() && backward.reached != 0;
+}
 
 // The latest backward of each kind of forward, latest first.
-std::vector<size_t> sampled_backwards(const Process& process) {
+std::vector<size_t> sampled_backwards(const Process& process, RuleResult& result) {
   std::vector<size_t> chosen;
   std::set<std::pair<StackId, Ordinal>> kinds;
-  size_t searched = 0;
-  for (size_t index = process.backwards.size();
-       index-- > 0 && chosen.size() < kMostForwards && searched < kRecentBackwardsSearched;) {
-    const Backward& backward = process.backwards[index];
-    if (!backward.has_ops() || (index > 0 && !process.backwards[index - 1].has_ops())) continue;
+  for (size_t index = process.backwards.size(), searched = 0; index-- > 0 && searched < kRecentBackwardsSearched;) {
+    if (!has_whole_forward(process, index)) continue;
     ++searched;
+    const Backward& backward = process.backwards[index];
     const Ordinal length =
         backward.begin - (index > 0 ? std::min(process.backwards[index - 1].end, backward.begin) : 0);
-    if (backward.completed() && backward.accumulates() && backward.reached != 0 && length <= kLongestForwardSearched &&
-        kinds.emplace(backward.stack, length).second)
+    if (length > kLongestForwardSearched) {
+      if (searched == 1) result.skip("loss terms, in so long a forward");
+    } else if (kinds.emplace(backward.stack, length).second) {
+      if (!result.is_within(kinds.size(), kMostForwards, "loss terms, in kinds of forward")) break;
       chosen.push_back(index);
+    }
   }
   return chosen;
 }
 
-Ordinal start_of_forward(const Process& process, size_t index) {
-  while (index > 0 && !process.backwards[index - 1].accumulates()) --index;
-  // A GAN's fakes are made one backward before the generator's.
-  const Ordinal start = index > 1 ? process.backwards[index - 2].end : 1;
-  return std::max(
-      start, process.backwards[index].begin - std::min(process.backwards[index].begin - 1, kLongestForwardSearched));
+// The step from which it is dead in every backward at that line; 0 if that is the first, or it comes and goes.
+uint64_t first_dead_step(const Process& process, const DeadTerm& term) {
+  std::vector<size_t> alike;
+  for (size_t index = 0; index <= term.backward; ++index) {
+    if (process.backwards[index].stack == process.backwards[term.backward].stack && has_whole_forward(process, index))
+      alike.push_back(index);
+  }
+  const auto is_alive = [&](size_t index) {
+    std::set<StackId> alive;
+    const auto is_it = [&](const DeadTerm& each) { return each.cut.cause.site.is_on_line_of(term.cut.cause.site); };
+    return std::ranges::none_of(search_terms(process, index, alive).found, is_it);
+  };
+  if (alike.size() < 3 || !is_alive(alike[0]) || !is_alive(alike[1]) || is_alive(alike.end()[-2])) return 0;
+  return process.backwards[*std::ranges::partition_point(alike, is_alive)].step;
 }
-
-class TermSearch {
- public:
-  TermSearch(const Process& process, size_t backward)
-      : process_(process),
-        backward_(backward),
-        graph_(process, start_of_forward(process, backward), process.backwards[backward].begin),
-        loss_(graph_.node_at(process.backwards[backward].begin)),
-        live_(graph_.ancestors(graph_.losses(process.backwards[backward]), true)),
-        computed_(computed_from_parameters(graph_)) {
-    const Backward& own = process.backwards[backward];
-    auto step = std::ranges::partition_point(process.steps, [&](const Step& each) { return each.ordinal < own.end; });
-    const auto next = step == process.steps.end()
-                          ? process.backwards.end()
-                          : std::ranges::partition_point(
-                                process.backwards, [&](const Backward& each) { return each.begin < step->ordinal; });
-    const std::set<ParameterId> reached(process.list(own.reached).begin(), process.list(own.reached).end());
-    for (; step != process.steps.end() && (next == process.backwards.end() || step->ordinal < next->begin); ++step)
-      std::ranges::copy_if(process.list(step->with_gradient), std::inserter(learning_, learning_.end()),
-                           [&](ParameterId id) { return reached.contains(id); });
-    const size_t previous = backward - std::min<size_t>(backward, 1);
-    const auto earlier = std::ranges::partition_point(
-        process.steps, [&](const Step& each) { return each.ordinal < process.backwards[previous].begin; });
-    for (auto each = earlier; backward > 0 && each != process.steps.end() && each->ordinal < own.begin; ++each) {
-      if (std::ranges::any_of(process.list(each->with_gradient),
-                              [&](ParameterId id) { return learning_.contains(id); }))
-        first_ = graph_.first_node_from(each->ordinal);
-    }
-  }
-
-  // `alive` holds the additions that had only live terms in later steps, as after a warm-up.
-  std::vector<Finding> search(std::set<StackId>& alive) {
-    if (loss_ == kNone || learning_.empty()) return {};
-    std::set<StackId> whole;
-    for (const Addition& addition : additions_of(graph_, loss_)) {
-      const ValueNode& node = graph_.node(addition.node);
-      const auto read = graph_.inputs(addition.node);
-      if (read.size() > 1 && std::ranges::all_of(read, &ValueEdge::requires_grad)) whole.insert(node.stack);
-      if (alive.contains(node.stack)) continue;
-      for (const ValueEdge& edge : read) {
-        if (!edge.requires_grad() && edge.from != kNone && edge.floating()) trace_term(addition, edge.from);
-      }
-      const auto is_number = [](const ValueEdge& edge) { return edge.from == kNone && !edge.requires_grad(); };
-      if (read.size() == 1 || std::ranges::any_of(read, is_number)) trace_number(addition);
-    }
-    alive.merge(whole);
-    find_dropped_carriers();
-    find_cuts_under_derivatives();
-    return std::move(found_);
-  }
-
- private:
-  bool reads_learner(NodeId id) const {
-    return std::ranges::any_of(graph_.inputs(id), [&](const ValueEdge& edge) {
-      return learning_.contains(edge.parameter) && !edge.is_gradient();
-    });
-  }
-
-  bool has_exit_before(NodeId end) const {
-    return std::any_of(graph_.nodes().begin() + std::min(first_, end), graph_.nodes().begin() + end,
-                       [](const ValueNode& each) { return each.barrier == Barrier::Exit; });
-  }
-
-  void trace_term(const Addition& addition, NodeId term) {
-    if (term < first_ || (!computed_[term] && !has_exit_before(term)) || ++traced_ > kMostTermsTraced) return;
-    const Paths paths(graph_, {term});
-    Hop best;
-    for (NodeId id = first_; id <= term; ++id) {
-      for (const ValueEdge& edge : graph_.inputs(id)) {
-        const Hop hop{id, &edge};
-        if (!learning_.contains(edge.parameter) || edge.is_gradient() || edge.written() ||
-            paths.cost(hop) == Paths::kUnreachable)
-          continue;
-        if (best.node == kNone || paths.cost(hop) <= paths.cost(best)) best = hop;
-      }
-    }
-    const std::vector<Hop> path = paths.from(best);
-    const std::vector<NodeId> barriers = paths.barriers_on(path);
-    if (barriers.empty() || is_cancelled(barriers[0], addition)) return;
-    const NodeId cut = barriers[0];
-    const bool applies_network = std::ranges::any_of(path, [&](const Hop& hop) {
-      return hop.node > cut && std::ranges::any_of(graph_.inputs(hop.node),
-                                                   [](const ValueEdge& edge) { return edge.parameter != kNone; });
-    });
-    // What a live term takes as its target also gives a divergence its constant.
-    if (!applies_network && feeds_live_term(path, cut, addition.node)) return;
-    const bool is_weighted = ops::scales(graph_.node(term).name);
-    const bool may_be_baseline = addition.is_elementwise || graph_.node(cut).barrier == Barrier::NoDerivative;
-    add(describe_cut(graph_, cut), cut, addition.node,
-        may_be_baseline && !applies_network && !is_weighted ? Severity::Note : Severity::Warning);
-  }
-
-  // `x - x.detach()` and `x + (y - x).detach()` keep a gradient and change a value.
-  bool is_cancelled(NodeId cut, const Addition& addition) const {
-    const auto is_term = [&](NodeId id) {
-      return id != kNone && live_[id] && std::ranges::any_of(additions_of(graph_, loss_), [&](const Addition& each) {
-               return std::ranges::count(graph_.inputs(each.node), id, &ValueEdge::from) > 0 ||
-                      (each.node == id && id != addition.node);
-             });
-    };
-    return std::ranges::any_of(graph_.inputs(cut), [&](const ValueEdge& edge) {
-      return is_term(edge.from) || (edge.from != kNone && ops::adds(graph_.node(edge.from).name) &&
-                                    std::ranges::any_of(graph_.inputs(edge.from), is_term, &ValueEdge::from));
-    });
-  }
-
-  bool feeds_live_term(const std::vector<Hop>& path, NodeId cut, NodeId addition) const {
-    std::vector<bool> derived(addition);
-    for (const Hop& hop : path) derived[hop.node] = hop.node >= cut;
-    for (NodeId id = cut + 1; id < addition; ++id) {
-      if (std::ranges::none_of(graph_.inputs(id),
-                               [&](const ValueEdge& edge) { return edge.from < id && derived[edge.from]; }))
-        continue;
-      if (live_[id]) return true;
-      derived[id] = true;
-    }
-    return false;
-  }
-
-  // `loss + penalty.item()`
-  void trace_number(const Addition& addition) {
-    if (!has_exit_before(addition.node) || ++traced_ > kMostTermsTraced) return;
-    const Paths paths(graph_, {addition.node});
-    for (NodeId id = first_; id < addition.node; ++id) {
-      const auto read = graph_.inputs(id);
-      if (graph_.node(id).barrier != Barrier::Exit || read.empty() || read[0].from == kNone ||
-          !read[0].requires_grad() || live_[read[0].from] || paths.cost(id) != 0 ||
-          !process_.code.line_key(graph_.node(paths.from({id, read.data()}, 2).back().node).stack)
-               .starts_with(process_.code.line_key(graph_.node(addition.node).stack)))
-        continue;
-      const std::vector<bool> sources = graph_.ancestors({read[0].from}, true);
-      for (NodeId source = first_; source < id; ++source) {
-        if (sources[source] && reads_learner(source))
-          return add(describe_cut(graph_, id), id, addition.node, Severity::Warning);
-      }
-    }
-  }
-
-  // A Function that hands its first argument on, and gives the second a gradient, does so only if its result is used.
-  void find_dropped_carriers() {
-    std::set<NodeId> used;
-    for (NodeId id = first_; id <= loss_; ++id) {
-      for (const ValueEdge& edge : graph_.inputs(id)) {
-        if (edge.from != kNone && graph_.node(id).function != edge.from) used.insert(edge.from);
-      }
-    }
-    for (NodeId id = first_; id < loss_; ++id) {
-      const auto read = graph_.inputs(id);
-      if (graph_.node(id).kind != Kind::Function || graph_.node(id).barrier != Barrier::None || used.contains(id) ||
-          read.size() < 2)
-        continue;
-      const auto is_tracked = [](const ValueEdge& edge) { return edge.from != kNone && edge.requires_grad(); };
-      if (!is_tracked(read[0]) || !is_tracked(read[1]) || !live_[read[0].from] || live_[read[1].from]) continue;
-      const std::string_view maker = graph_.node(read[1].from).name;
-      if (!ops::scales(maker) && !ops::is_loss(maker) && maker != "mean" && maker != "sum") continue;
-      add({{CauseKind::OutputDropped, "This ties a term to its result, and nothing uses that result",
-            process_.site(graph_.node(id).stack)},
-           Remedy::UseResult},
-          id, kNone, Severity::Warning);
-    }
-  }
-
-  // A network that sees an input only across a cut shapes the output, and adds nothing to its derivative.
-  void find_cuts_under_derivatives() {
-    for (NodeId call = first_; call < loss_; ++call) {
-      const Event asked = graph_.node(call).kind == Kind::BackwardBegin
-                              ? process_.trace.event_at(graph_.node(call).ordinal).value_or(Event{})
-                              : Event{};
-      if (!asked.has(flag::kReturnsGrads) || asked.has(flag::kInBackward) || !asked.has(flag::kKeepsGraph) ||
-          asked.outputs.size() != 1 || process_.meaning(asked.outputs[0].id) != nullptr || ++traced_ > kMostTermsTraced)
-        continue;
-      const std::vector<bool> shapes_output = graph_.ancestors({call}, true);
-      std::vector<bool> follows(call);
-      std::vector<NodeId> cut(call, kNone);
-      for (NodeId id = first_; id < call; ++id) {
-        const Barrier barrier = graph_.node(id).barrier;
-        for (const ValueEdge& edge : graph_.inputs(id)) {
-          const bool is_input = edge.tensor == asked.outputs[0].id || (edge.from != kNone && follows[edge.from]);
-          if (is_input && graph_.carries(id, edge)) follows[id] = true;
-          if (is_input && (barrier == Barrier::GradOff || barrier == Barrier::Detach)) cut[id] = id;
-          if (edge.from != kNone && edge.floating() && cut[edge.from] != kNone && barrier != Barrier::NoDerivative)
-            cut[id] = cut[edge.from];
-        }
-        if (follows[id]) cut[id] = kNone;
-        if (cut[id] == kNone || !shapes_output[id] || !reads_learner(id)) continue;
-        add(describe_cut(graph_, cut[id]), cut[id], kNone, Severity::Warning);
-        found_.back().message = fmt::format("a part of the model adds nothing to the derivative that is taken at {}",
-                                            process_.site(graph_.node(call).stack).brief());
-        found_.back().context = "Nothing is raised, but a loss on that derivative does not train this part.";
-        found_.back().fixes.pop_back();
-        found_.back().story.push_back(
-            {Role::Read, "This layer sees the input only across that cut", process_.site(graph_.node(id).stack)});
-        break;
-      }
-    }
-  }
-
-  void add(Cut cut, NodeId blamed, NodeId addition, Severity severity) {
-    const LostGradient lost{.cut = std::move(cut), .reaches_loss = true};
-    Finding finding{
-        .kind = FindingKind::DeadLossTerm,
-        .severity = severity,
-        .message = fmt::format("a term of the loss at {} trains nothing",
-                               process_.site(process_.backwards[backward_].stack).brief()),
-        .context =
-            "Nothing is raised, as other terms reach the same parameters. It is only a constant to the optimizer.",
-        .cause = lost.cut.cause,
-        .story = lost.cut.story,
-        .fixes = mends(process_, lost),
-        .focus = {.backward = backward_, .cause = graph_.node(blamed).ordinal}};
-    if (addition != kNone) finding.cut_intent = CutIntent::Accident;
-    if (addition != kNone)
-      finding.story.push_back({Role::Loss, "The term is added here", process_.site(graph_.node(addition).stack)});
-    finding.fixes.emplace_back("if the term is only for the log, leave it out of the loss");
-    found_.push_back(std::move(finding));
-  }
-
-  const Process& process_;
-  size_t backward_;
-  ValueGraph graph_;
-  NodeId loss_, first_ = 0;  // What comes before `first_` was computed from weights that have since moved.
-  std::vector<bool> live_, computed_;
-  std::set<ParameterId> learning_;  // This backward reaches them, and the next step applies that.
-  size_t traced_ = 0;
-  std::vector<Finding> found_;
-};
 
 }  // namespace
 
@@ -273,13 +58,20 @@ template <>
 RuleResult check<FindingKind::DeadLossTerm>(const Job& job) {
   if (job.hides_training()) return {};
   RuleResult result;
-  const Process& process = *job.processes[0];
-  if (process.steps.empty()) return result;
-  result.cover("loss terms");
-  std::set<StackId> alive;
-  for (const size_t backward : sampled_backwards(process)) {
-    for (const Finding& finding : TermSearch(process, backward).search(alive)) {
-      for (const auto& rank : job.processes) result.add(*rank, finding, {.stop_by_step = kAnyStep, .same_line = true});
+  for (size_t groups = 0; const std::vector<const Process*>& ranks : alike_ranks(job)) {
+    const Process& process = *ranks[0];
+    if (process.steps.empty()) continue;
+    if (!result.is_within(++groups, kMostRanksSearched, "loss terms, on ranks that differ from each other,")) break;
+    std::set<StackId> alive;
+    std::set<std::string> told;
+    for (const size_t backward : sampled_backwards(process, result)) {
+      DeadTerms terms = search_terms(process, backward, alive);
+      if (result.is_within(terms.suspects, kMostTermsTraced, "constant terms of a loss")) result.cover("loss terms");
+      for (DeadTerm& term : terms.found) {
+        if (told.insert(term.cut.cause.site.brief()).second) term.from_step = first_dead_step(process, term);
+        const MayFollow may_follow{.stop_by_step = process.backwards[backward].step + 1, .same_line = true};
+        for (const Process* rank : ranks) result.add(*rank, describe(process, term), may_follow);
+      }
     }
   }
   return result;

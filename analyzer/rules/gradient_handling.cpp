@@ -1,5 +1,5 @@
 // The loop applies other gradients than it means to: never cleared, left over from another loss, or clipped in vain.
-#include <fmt/core.h>
+#include "analyzer/advice/faults/gradient_handling.h"
 
 #include <set>
 
@@ -7,17 +7,19 @@
 #include "analyzer/lore/ops.h"
 #include "analyzer/rules/loop/clipping.h"
 #include "analyzer/rules/rule.h"
-#include "analyzer/text/wording.h"
 
 namespace gradblame {
 namespace {
 
-constexpr size_t kStepsAtEachEnd = 32, kFewestTimes = 2, kMostOptimizersChecked = 16;
+constexpr size_t kStepsAtEachEnd = 32, kFewestTimes = 2, kFewestLateTimes = 4;
+constexpr size_t kMostOptimizersChecked = 16, kMostRanksChecked = 8;
 
 // From one step of an optimizer to its next.
 struct StepInterval {
   const Step *previous, *step;
   std::span<const Backward> backwards;
+
+  bool has_ops() const { return std::ranges::all_of(backwards, &Backward::has_ops); }
 };
 
 std::vector<StepInterval> windows_of(const Process& process, uint32_t optimizer) {
@@ -30,9 +32,13 @@ std::vector<StepInterval> windows_of(const Process& process, uint32_t optimizer)
     if (step.optimizer != optimizer) continue;
     const bool follows = previous != nullptr && (!process.has_gaps || step.step <= previous->step + 1);
     if (follows) windows.push_back({previous, &step, {first_after(previous->ordinal), first_after(step.ordinal)}});
-    if (follows && !std::ranges::all_of(windows.back().backwards, &Backward::has_ops)) windows.pop_back();
     previous = &step;
   }
+  return windows;
+}
+
+std::vector<StepInterval> at_both_ends(std::vector<StepInterval> windows) {
+  std::erase_if(windows, [](const StepInterval& each) { return !each.has_ops(); });
   if (windows.size() > 2 * kStepsAtEachEnd)
     windows.erase(windows.begin() + kStepsAtEachEnd, windows.end() - kStepsAtEachEnd);
   return windows;
@@ -44,6 +50,7 @@ std::set<ParameterId> set_of(const Process& process, ListId list) {
 
 // Those whose gradient the previous step applied, and was then only added to.
 ParameterList carried_over(const Process& process, const StepInterval& window) {
+  if (std::ranges::none_of(window.backwards, &Backward::continued)) return {};
   std::set<ParameterId> open = set_of(process, window.previous->with_gradient), carried;
   for (const Backward& backward : window.backwards) {
     const std::set<ParameterId> continued = set_of(process, backward.continued);
@@ -55,48 +62,62 @@ ParameterList carried_over(const Process& process, const StepInterval& window) {
   return {carried.begin(), carried.end()};
 }
 
-void check_clearing(const Process& process, const std::vector<StepInterval>& windows, RuleResult& result) {
-  std::vector<std::pair<const StepInterval*, ParameterList>> suspects;
+// Those of `parameters` whose gradient no op made zero either.
+ParameterList uncleared_in(const Process& process, const StepInterval& window, ParameterList parameters) {
+  if (parameters.empty()) return {};
+  // An optimizer may clear them at the end of its own step.
+  const auto index = static_cast<size_t>(window.backwards.data() - process.backwards.data());
+  for (const GradientOp& op :
+       gradient_ops(process, index > 0 ? process.backwards[index - 1].end : 1, window.previous->ordinal)) {
+    if (ops::has(op.name, ops::Zeroes) || op.zeroes_other)
+      std::erase_if(parameters, [&](ParameterId id) { return op.zeroes_other || op.written.contains(id); });
+  }
+  return never_reset(process, window.previous->ordinal, window.backwards.back().begin, std::move(parameters));
+}
+
+NeverCleared first_applied_twice(const Process& process, const StepInterval& window, ParameterList parameters,
+                                 bool is_late) {
+  return {std::move(parameters), window.previous, window.step,
+          static_cast<size_t>(window.backwards.data() - process.backwards.data()), is_late};
+}
+
+// Once in a while, as after a step that was skipped, it is no habit of the loop.
+std::optional<NeverCleared> never_cleared(const Process& process, const std::vector<StepInterval>& windows) {
+  std::vector<const StepInterval*> suspects;
   for (const StepInterval& window : windows) {
-    if (window.backwards.empty() ||
-        std::ranges::all_of(window.backwards, [](const Backward& each) { return each.continued == 0; }))
-      continue;
-    if (ParameterList carried = carried_over(process, window); !carried.empty())
-      suspects.emplace_back(&window, std::move(carried));
+    if (!carried_over(process, window).empty()) suspects.push_back(&window);
   }
-  // Once in a while, as after a step that was skipped, it is no habit of the loop.
-  if (suspects.size() < kFewestTimes || 2 * suspects.size() <= windows.size()) return;
-  ParameterList uncleared = suspects.back().second;
-  for (const StepInterval* window : {suspects.front().first, suspects.back().first}) {
-    // An optimizer may clear them at the end of its own step.
-    const size_t index = static_cast<size_t>(window->backwards.data() - process.backwards.data());
-    const Ordinal from = index > 0 ? process.backwards[index - 1].end : 1;
-    const auto ops = gradient_ops(process, from, window->previous->ordinal);
-    for (const GradientOp& op : ops) {
-      if (ops::zeroes(op.name) || op.zeroes_other)
-        std::erase_if(uncleared, [&](ParameterId id) { return op.zeroes_other || op.written.contains(id); });
-    }
-    uncleared = never_reset(process, window->previous->ordinal, window->backwards.back().begin, std::move(uncleared));
-  }
-  if (uncleared.empty()) return;
-  const StepInterval& first = *suspects.front().first;
-  const Site backward = process.site(first.backwards[0].stack);
-  const bool others_are_cleared = uncleared.size() < process.list(first.step->with_gradient).size();
-  result.add_about_parameters(
-      process,
-      {.kind = FindingKind::GradientHandling,
-       .severity = Severity::Warning,
-       .message = "kept the gradients of earlier steps, which were then applied again",
-       .context = "Nothing is raised, but each step applies the sum of all gradients since they were last cleared.",
-       .parameters = process.names(uncleared),
-       .step = first.step->step,
-       .cause = {CauseKind::NeverCleared, "Nothing clears them after this step", process.site(first.previous->stack)},
-       .story = {{Role::Backward, "so this adds to them", backward}},
-       .fixes = {others_are_cleared
-                     ? "the loop's zero_grad() misses these: call that of the optimizer which steps them"
-                     : fmt::format("call the optimizer's zero_grad() after each step, or before the backward at {}",
-                                   backward.brief())},
-       .focus = {.backward = static_cast<size_t>(first.backwards.data() - process.backwards.data())}});
+  if (suspects.size() < kFewestTimes || 2 * suspects.size() <= windows.size()) return std::nullopt;
+  ParameterList uncleared = carried_over(process, *suspects.back());
+  for (const StepInterval* window : {suspects.front(), suspects.back()})
+    uncleared = uncleared_in(process, *window, std::move(uncleared));
+  if (uncleared.empty()) return std::nullopt;
+  return first_applied_twice(process, *suspects.front(), std::move(uncleared), false);
+}
+
+// The last steps are not cleared, and the first ones were.
+std::optional<NeverCleared> no_longer_cleared(const Process& process, const std::vector<StepInterval>& all) {
+  const auto is_carried = [&](const StepInterval& each) { return !carried_over(process, each).empty(); };
+  if (all.size() <= kFewestLateTimes || !std::ranges::all_of(std::span(all).last(kFewestLateTimes), is_carried))
+    return std::nullopt;
+  const auto last = std::find_if(all.rbegin(), all.rend(), std::mem_fn(&StepInterval::has_ops));
+  if (last == all.rend()) return std::nullopt;
+  const ParameterList uncleared = uncleared_in(process, *last, carried_over(process, *last));
+  if (uncleared.empty()) return std::nullopt;
+  // A step without ops may have been cleared in place, unless the first ones were set to None.
+  const bool is_cleared_in_place = is_carried(all.front());
+  const auto is_cleared = [&](const StepInterval& each) {
+    if (!has_parameter(carried_over(process, each), uncleared[0])) return true;
+    return each.has_ops() ? uncleared_in(process, each, {uncleared[0]}).empty() : is_cleared_in_place;
+  };
+  std::vector<StepInterval> known(all.begin(), last.base());
+  if (is_cleared_in_place) std::erase_if(known, [](const StepInterval& each) { return !each.has_ops(); });
+  if (known.size() <= kFewestLateTimes || !is_cleared(known.front()) ||
+      std::ranges::any_of(
+          std::span(known).last(is_cleared_in_place && known.size() < all.size() ? kFewestTimes : kFewestLateTimes),
+          is_cleared))
+    return std::nullopt;
+  return first_applied_twice(process, *std::ranges::partition_point(known, is_cleared), uncleared, true);
 }
 
 // A critic lies between another network and that one's loss, so its gradients arrive first in that backward. A trunk
@@ -144,24 +165,24 @@ void check_leaks(const Process& process, const std::vector<StepInterval>& window
     std::erase_if(leaked, [&](ParameterId id) { return process.parameters[id].is_sharded; });
     if (leaked.empty() || ++times < kFewestTimes) continue;
     std::ranges::sort(leaked);
-    const Site own = process.site(window.backwards.back().stack);
-    return result.add_about_parameters(
-        process,
-        {.kind = FindingKind::GradientHandling,
-         .severity = Severity::Warning,
-         .message = "also learned from a loss that is meant for another optimizer",
-         .context = "Nothing is raised.",
-         .parameters = process.names(leaked),
-         .cause = {CauseKind::LeakedGradient, "This backward passes through them, and leaves gradients behind",
-                   process.site(foreign->stack)},
-         .story = {{Role::Optimizer, "Nothing clears those before this step", process.site(window.step->stack)}},
-         .fixes = {fmt::format("call their optimizer's zero_grad() just before their own backward, at {}", own.brief()),
-                   process.code.has_file(foreign->stack, "lightning")
-                       ? "or put toggle_optimizer and untoggle_optimizer around the other network's turn"
-                       : "or freeze them during the other network's turn"},
-         .focus = {.backward = static_cast<size_t>(foreign - process.backwards.data())}},
-        {.same_parameters = true});
+    const LeakedGradient fault{std::move(leaked), foreign, &window.backwards.back(), window.step};
+    return result.add_about_parameters(process, describe(process, fault), {.same_parameters = true});
   }
+}
+
+RuleResult check_loop(const Process& process) {
+  RuleResult result;
+  for (size_t checked = 0; const auto& [number, optimizer] : process.optimizers) {
+    if (optimizer.steps <= kFewestTimes) continue;
+    if (!result.is_within(++checked, kMostOptimizersChecked, "clearing, for optimizers")) break;
+    const std::vector<StepInterval> all = windows_of(process, number), windows = at_both_ends(all);
+    std::optional<NeverCleared> uncleared = no_longer_cleared(process, all);
+    if (!uncleared) uncleared = never_cleared(process, windows);
+    uncleared ? result.add_about_parameters(process, describe(process, *uncleared))
+              : check_leaks(process, windows, result);
+  }
+  for (Finding& finding : find_idle_clipping(process)) result.add(process, std::move(finding));
+  return result;
 }
 
 }  // namespace
@@ -172,17 +193,18 @@ RuleResult check<FindingKind::GradientHandling>(const Job& job) {
   if (job.processes[0]->step_count == 0) return {};
   if (!job.observed(trace::Observation::GradientHistory))
     return {.skipped = {"clearing, clipping and kept graphs, which an older version did not record"}};
-  RuleResult result{.covered = {"clearing and clipping"}};
-  constexpr size_t kMostRanks = 4;
-  for (const auto& process : std::span(job.processes).first(std::min(job.processes.size(), kMostRanks))) {
-    size_t checked = 0;
-    for (const auto& [number, optimizer] : process->optimizers) {
-      if (optimizer.steps <= kFewestTimes || ++checked > kMostOptimizersChecked) continue;
-      const std::vector<StepInterval> windows = windows_of(*process, number);
-      check_clearing(*process, windows, result);
-      check_leaks(*process, windows, result);
+  RuleResult result;
+  if (job.processes[0]->step_count <= kFewestTimes) result.skip("clearing, after so few steps");
+  result.cover(job.processes[0]->step_count <= kFewestTimes ? "clipping" : "clearing and clipping");
+  for (size_t groups = 0; const std::vector<const Process*>& ranks : alike_ranks(job)) {
+    if (!result.is_within(++groups, kMostRanksChecked, "clearing and clipping, on ranks that differ from each other,"))
+      break;
+    RuleResult own = check_loop(*ranks[0]);
+    for (Fault& fault : own.faults) {
+      for (const Process* rank : ranks) fault.finding.ranks.push_back(rank->rank);
+      fault.finding.cause.ranks = fault.finding.ranks;
     }
-    for (Finding& finding : find_idle_clipping(*process)) result.add(*process, std::move(finding));
+    result.add_all(std::move(own));
   }
   return result;
 }

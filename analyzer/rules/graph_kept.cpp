@@ -1,85 +1,88 @@
 // A tensor outlives its step with its graph, so that memory grows in every step, or a copy or a pickle fails.
-#include <fmt/core.h>
+#include "analyzer/advice/faults/graph_kept.h"
 
 #include "analyzer/causes/keepers.h"
 #include "analyzer/graph/origins.h"
 #include "analyzer/lore/errors.h"
 #include "analyzer/rules/rule.h"
-#include "analyzer/text/wording.h"
 
 namespace gradblame {
 namespace {
 
-// Graphs that are kept for a while, as for one episode or in a bounded queue, level off.
-bool grows_steadily(const Process& process) {
-  constexpr size_t kSamples = 4;
-  constexpr uint64_t kFewestSteps = 12;
-  constexpr double kLeastPerStep = 0.9, kLeastShareOfMean = 0.7;
-  if (process.old_graphs.size() < kSamples || process.step_count < kFewestSteps) return false;
-  const auto samples = std::span(process.old_graphs).last(kSamples);
-  const auto rate = [](const OldGraphs& from, const OldGraphs& to) {
-    return to.step > from.step ? (static_cast<double>(to.edges) - static_cast<double>(from.edges)) /
-                                     static_cast<double>(to.step - from.step)
-                               : 0;
-  };
-  const double mean = rate(process.old_graphs.front(), samples.back());
-  for (size_t index = 1; index < kSamples; ++index) {
-    if (rate(samples[index - 1], samples[index]) < std::max(kLeastPerStep, kLeastShareOfMean * mean)) return false;
-  }
-  return true;
+constexpr double kLeastEdgesPerStep = 0.9, kLeastShareOfMean = 0.7;
+constexpr uint64_t kFewestStepsOfGrowth = 12;
+constexpr size_t kLastSamples = 4;
+
+double growth(const OldGraphs& from, const OldGraphs& to) {
+  return (static_cast<double>(to.edges) - static_cast<double>(from.edges)) / static_cast<double>(to.step - from.step);
 }
 
-Finding explain_growth(const Process& process) {
+// Graphs may rightly be kept while gradients accumulate, so of each step only the first sample counts.
+std::vector<OldGraphs> samples_by_step(const Process& process) {
+  std::vector<OldGraphs> samples;
+  for (const OldGraphs& sample : process.old_graphs) {
+    if (samples.empty() || sample.step > samples.back().step) samples.push_back(sample);
+  }
+  return samples;
+}
+
+// Graphs that are kept in a bounded queue level off.
+bool still_grows(std::span<const OldGraphs> rise) {
+  if (rise.size() < kLastSamples) return false;
+  const double least = kLeastShareOfMean * growth(rise.front(), rise.back());
+  const auto last = rise.last(kLastSamples);
+  return std::ranges::adjacent_find(last, [&](const auto& from, const auto& to) { return growth(from, to) < least; }) ==
+         last.end();
+}
+
+// It began between two samples, and has gone on at the pace of the next ones.
+uint64_t start_of(std::span<const OldGraphs> rise) {
+  const auto steps =
+      static_cast<uint64_t>(static_cast<double>(rise[1].edges - rise[0].edges) / growth(rise[1], rise.back()));
+  return rise[1].step - std::min(steps, rise[1].step - rise[0].step);
+}
+
+// A rise that lasts to the end, or else a long one that is dropped and begins again.
+std::optional<GrowingGraphs> find_growth(const Process& process) {
+  const std::vector<OldGraphs> samples = samples_by_step(process);
+  std::optional<GrowingGraphs> dropped;
+  for (size_t first = 0, last = 0; first < samples.size(); first = ++last) {
+    while (last + 1 < samples.size() && growth(samples[last], samples[last + 1]) >= kLeastEdgesPerStep) ++last;
+    const auto rise = std::span(samples).subspan(first, last - first + 1);
+    if (dropped && rise.size() > 1) return dropped;
+    GrowingGraphs fault{rise.front().step, rise.back().step, last + 1 < samples.size(), false};
+    if (!fault.are_dropped) {
+      if (!still_grows(rise) || process.step_count < kFewestStepsOfGrowth) break;
+      fault.begins_late = rise.front().step > kFewestStepsOfGrowth;
+      if (fault.begins_late) fault.first_step = start_of(rise);
+      return fault;
+    }
+    const bool falls = 2 * samples[last + 1].edges < rise.back().edges;
+    if (falls && fault.last_step - fault.first_step >= kFewestStepsOfGrowth) dropped = fault;
+  }
+  return std::nullopt;
+}
+
+void find_keeper(const Process& process, GrowingGraphs& fault) {
   constexpr size_t kStepsCompared = 3;
-  Finding finding{.kind = FindingKind::GraphKept,
-                  .severity = Severity::Warning,
-                  .message = fmt::format("after {}, the graph of each was still in memory",
-                                         counted(process.old_graphs.back().step, "step")),
-                  .context = "Nothing is raised, but memory grows in every step.",
-                  .cause = {.label = "The line that keeps them was not seen"},
-                  .fixes = {"keep only .item() or .detach() of a tensor that outlives its step"}};
   std::span<const Step> steps = process.steps;
+  if (fault.are_dropped) steps = {steps.begin(), std::ranges::lower_bound(steps, fault.last_step, {}, &Step::step)};
   const auto has_ops = [&](const Step& each) { return process.has_ops_in(each.step); };
   while (steps.size() > kStepsCompared && !std::ranges::all_of(steps.last(kStepsCompared + 1), has_ops))
     steps = steps.first(steps.size() - 1);
-  if (steps.size() <= kStepsCompared) return finding;
+  if (steps.size() <= kStepsCompared || steps.back().step < fault.first_step) return;
   steps = steps.last(kStepsCompared + 1);
   const ValueGraph graph(process, steps.front().ordinal, steps.back().ordinal);
-  const Ordinal start = steps[kStepsCompared - 1].ordinal;
-  if (const std::optional<Site> chain = find_chain(graph, start)) {
-    finding.cause = {CauseKind::KeptTensor, "This joins each step's graph to those of all before", *chain};
-    finding.fixes = {"take .detach() of this step's value before it goes in here"};
-    return finding;
-  }
-  for (const Site& append : find_appends(graph, steps.front().ordinal, process.backwards.back().stack)) {
-    if (finding.cause.kind == CauseKind::Unknown) {
-      finding.cause = {CauseKind::KeptTensor, "This stores a tensor together with its graph", append};
-      finding.fixes = {"store its .item() or .detach()"};
-    } else {
-      finding.story.push_back({Role::Carried, "So may this", append});
-    }
-  }
-  return finding;
+  fault.chain = find_chain(graph, steps[kStepsCompared - 1].ordinal);
+  if (!fault.chain) fault.stores = find_appends(graph, steps.front().ordinal, process.backwards.back().stack);
 }
 
-Finding explain_failed_copy(const Process& process, const Failure& failure) {
-  const Site copied = process.site(failure.stack);
+CopiedGraph explain_failed_copy(const Process& process, const Failure& failure) {
   const Event event = process.trace.event_at(failure.ordinal).value_or(Event{});
   const Making making = event.inputs.empty() ? Making{} : making_of(process, event.inputs[0].id, failure.ordinal);
-  Finding finding{.kind = FindingKind::GraphKept,
-                  .message = fmt::format("what is copied at {} holds a tensor with a graph", copied.brief()),
-                  .context = "PyTorch stopped there, because it copies and pickles only leaves.",
-                  .step = process.step_count,
-                  .cause = {.label = "The op that made the tensor was not seen"},
-                  .story = {{Role::Failed, "and the copy meets it here", copied}},
-                  .fixes = {"store its .detach()", "or copy the model's state_dict() in place of the model"}};
-  if (making.ordinal == 0) return finding;
-  finding.cause = {CauseKind::KeptTensor, "The tensor is kept here", find_store(process, making.op.stack)};
-  if (process.code.is_inside(making.op.stack, "/nn/utils/")) {
-    finding.cause.label = "This call computes a weight anew, which the module then keeps";
-    finding.fixes[0] = "use the form in torch.nn.utils.parametrizations, which keeps no computed weight";
-  }
-  return finding;
+  if (making.ordinal == 0) return {failure.stack};
+  return {failure.stack, find_store(process, making.op.stack),
+          process.code.is_inside(making.op.stack, FrameRole::ModuleUtility)};
 }
 
 }  // namespace
@@ -89,13 +92,19 @@ RuleResult check<FindingKind::GraphKept>(const Job& job) {
   RuleResult result;
   OncePerLikeness explanations;
   for (const auto& process : job.processes) {
-    if (const Failure* failure = process->fatal_failure();
-        failure != nullptr && tells_of(failure->message, TorchError::CopiedGraph)) {
-      result.add(*process, explain_failed_copy(*process, *failure));
-    } else if (grows_steadily(*process)) {
-      result.add(*process, explanations.get("", [&] { return std::vector{explain_growth(*process)}; })[0]);
+    const Failure* failure = process->fatal_failure();
+    if (failure != nullptr && tells_of(failure->message, TorchError::CopiedGraph)) {
+      result.add(*process, describe(*process, explain_failed_copy(*process, *failure)));
+    } else if (std::optional<GrowingGraphs> fault = find_growth(*process)) {
+      const auto explain = [&] {
+        find_keeper(*process, *fault);
+        return std::vector{describe(*fault)};
+      };
+      result.add(*process, explanations.get("", explain)[0]);
     }
   }
+  if (job.processes[0]->old_graphs.size() >= kLastSamples && job.processes[0]->step_count >= kFewestStepsOfGrowth)
+    result.cover("kept graphs");
   return result;
 }
 

@@ -22,6 +22,8 @@ std::string consequence(const Job& job, const Onset& onset) {
                          counted(process.backwards.size() - onset.backward, "backward"));
     case Onset::Harm::Stopped:
       return fmt::format("The program then {}.", ending_phrase(process));
+    case Onset::Harm::Guarded:
+      return "The program keeps it from the weights, and takes no step after it.";
     case Onset::Harm::LossOnly:
       break;
   }
@@ -39,7 +41,7 @@ auto remoteness(const Finding& finding) {
 template <>
 RuleResult check<FindingKind::NonFinite>(const Job& job) {
   RuleResult result;
-  if (job.observed(trace::Observation::Values) && job.processes[0]->unread_device.empty()) {
+  if (job.reads_values()) {
     result.cover("NaN and Inf");
   } else {
     result.skip("values (NaN, Inf, zero)");
@@ -73,8 +75,9 @@ RuleResult check<FindingKind::NonFinite>(const Job& job) {
   if (finding.cause.ranks.size() < finding.ranks.size())
     finding.context = fmt::format("It begins on {}. {}", rank_phrase(finding.cause.ranks), finding.context);
   if (onsets[best].harm == Onset::Harm::LossOnly) finding.severity = Severity::Warning;
-  finding.only_changes_values = std::ranges::none_of(
-      onsets, [](const Onset& each) { return each.harm == Onset::Harm::Stopped || each.tested != 0; });
+  finding.only_changes_values = std::ranges::none_of(onsets, [](const Onset& each) {
+    return each.harm == Onset::Harm::Stopped || each.harm == Onset::Harm::Guarded || each.tested != 0;
+  });
   result.add(*onsets[best].process, std::move(finding), {.stop_by_step = onsets[0].step});
   return result;
 }

@@ -1,70 +1,14 @@
-// A parameter gets gradients, but no optimizer holds that object and nothing else updates it.
+// A parameter gets gradients, and nothing applies them. Here, because no optimizer holds that object.
 #include <algorithm>
 #include <set>
 
+#include "analyzer/advice/faults/not_stepped.h"
 #include "analyzer/graph/gradient_ops.h"
-#include "analyzer/model/terms.h"
 #include "analyzer/rules/optimizers/parts.h"
 #include "analyzer/rules/optimizers/unapplied.h"
 
 namespace gradblame {
 namespace {
-
-// Setting a .grad to None runs no op, so the call is looked for between a backward and the step.
-std::optional<Site> clearing_before(const Process& process, StackId step) {
-  for (const Call& call : process.code.calls(step)) {
-    if (call.origin != Origin::User) continue;
-    const syntax::Outline& outline = process.code.outline(call.file_id);
-    const syntax::Statement* own = outline.at(call.line);
-    bool follows_backward = false;
-    uint32_t line = 0;
-    for (const syntax::Statement& each : outline.statements()) {
-      if (own == nullptr || each.function != own->function || each.first >= own->first) continue;
-      if (each.value.call({"backward", "manual_backward"}) != nullptr) {
-        follows_backward = true;
-        line = 0;
-      } else if (follows_backward && each.value.call({"zero_grad"}) != nullptr) {
-        line = each.first;
-      }
-    }
-    if (line != 0) return process.site_at_line(call.stack, line);
-  }
-  return std::nullopt;
-}
-
-// Parameters whose every gradient was gone again when their optimizer stepped.
-void check_cleared(const Process& process, RuleResult& result) {
-  std::set<ListId> fed_lists;
-  std::map<uint32_t, const Step*> last_steps;
-  for (const Step& step : process.steps) {
-    fed_lists.insert(step.with_gradient);
-    last_steps[step.optimizer] = &step;
-  }
-  std::set<ParameterId> fed;
-  for (const ListId list : fed_lists) fed.insert(process.list(list).begin(), process.list(list).end());
-  for (const auto& [optimizer, step] : last_steps) {
-    ParameterList cleared = process.list(step->trainable);
-    std::erase_if(cleared, [&, before = step->ordinal](ParameterId id) {
-      const Parameter& parameter = process.parameters[id];
-      // FSDP1 gives no .grad to a parameter that lies wholly in another rank's shard.
-      const bool may_lack_grad = parameter.is_sharded && !parameter.is_under_fsdp2;
-      return fed.contains(id) || parameter.updated || may_lack_grad || parameter.gradients < 2 ||
-             process.backwards[parameter.first_gradient].begin > before;
-    });
-    // Dropping some gradients is a way to freeze a layer for a while. Dropping all is a slip.
-    if (cleared.empty() || step->with_gradient != 0 || step->step < 2) continue;
-    Finding finding = unapplied_warning(
-        process, cleared[0],
-        {CauseKind::GradientCleared, "Their .grad is None again at this step", process.site(step->stack)},
-        {"keep the order zero_grad(), backward(), step(): nothing may clear them between the last two"});
-    finding.parameters = process.names(cleared);
-    if (std::optional<Site> clearing = clearing_before(process, step->stack)) {
-      finding.story.insert(finding.story.begin(), {Role::Optimizer, "so this step finds none", finding.cause.site});
-      finding.cause = {CauseKind::GradientCleared, "They are cleared here, after the backward", std::move(*clearing)};
-    }
-    result.add_about_parameters(process, std::move(finding), {.stop_by_step = step->step});
-  }
-}
 
 std::vector<bool> held_parameters(const Process& process) {
   std::set<ListId> lists;
@@ -123,7 +67,6 @@ void account_for_wrong_model(const Process& process, Finding& finding) {
   }
 }
 
-// A target network is rightly moved by other means. Gradients that nobody reads only cost time and memory.
 void note_piled_up(const Process& process, RuleResult& result) {
   constexpr uint64_t kFewestPiledUp = 3;
   const std::vector<bool> held = held_parameters(process);
@@ -144,14 +87,7 @@ void note_piled_up(const Process& process, RuleResult& result) {
   if (read == 0) return;
   const ModuleId network = process.root_of(process.parameters[piled[0]].module);
   while (network != 0 && process.code.has_module(read, network)) read = process.code.caller(read);
-  result.add_about_parameters(
-      process, {.kind = FindingKind::OptimizerMismatch,
-                .severity = Severity::Note,
-                .message = "got gradients that pile up, and that nothing reads",
-                .context = "Other code moves them, as it would a target network, so this only costs time and memory.",
-                .parameters = process.names(piled),
-                .cause = {CauseKind::NotInOptimizer, "They are used with grad mode on here", process.site(read)},
-                .fixes = {say(process, "run this under {no_grad}, or freeze them with {freeze}")}});
+  result.add_about_parameters(process, describe(process, PiledUpGradients{piled, read}));
 }
 
 }  // namespace
@@ -159,10 +95,9 @@ void note_piled_up(const Process& process, RuleResult& result) {
 template <>
 RuleResult check<FindingKind::OptimizerMismatch>(const Job& job) {
   if (job.hides_training()) return {};
-  RuleResult result = find_never_stepped(job);
+  RuleResult result = find_not_stepped(job);
   OncePerLikeness explanations;
   for (const auto& process : job.processes) {
-    check_cleared(*process, result);
     const auto groups = unapplied_by_origin(*process);
     std::optional<UnappliedExplainer> explainer;
     const auto explain = [&](ParameterId id) {

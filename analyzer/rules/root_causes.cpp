@@ -18,9 +18,11 @@ void add_missing(std::vector<int>& to, const std::vector<int>& from) {
 // These are known from events that are always recorded.
 bool needs_no_ops(const Process& process, const Finding& finding) {
   using enum CauseKind;
+  if (finding.kind == FindingKind::MustStayFrozen) return true;
   if (finding.kind == FindingKind::RankDivergence && process.trace.observed(trace::Observation::Branches)) return true;
   return std::ranges::count(std::array{Exception, Killed, OutOfMemory, SizeMismatch, RootMismatch, ModelMismatch,
-                                       Setting, RequiresGradOff, UnfrozenAfterWrap, ZeroLearningRate, RoundedAway},
+                                       Setting, RequiresGradOff, UnfrozenAfterWrap, ZeroLearningRate, RoundedAway,
+                                       StepSkipped, GradientCleared},
                             finding.cause.kind) > 0;
 }
 

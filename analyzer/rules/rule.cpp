@@ -24,6 +24,7 @@ void RuleResult::add_about_parameters(const Process& process, Finding finding, M
 void RuleResult::add_all(RuleResult other) {
   std::ranges::move(other.faults, std::back_inserter(faults));
   std::ranges::move(other.undecided, std::back_inserter(undecided));
+  if (good_end.empty()) good_end = std::move(other.good_end);
   for (std::string& what : other.covered) cover(std::move(what));
   for (std::string& what : other.skipped) skip(std::move(what));
 }

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "analyzer/causes/lost_gradients.h"
 #include "analyzer/model/job.h"
 #include "analyzer/report/finding.h"
 
@@ -35,6 +36,7 @@ struct RuleResult {
   std::vector<std::string> covered{};  // What its silence speaks for, as the summary lists it.
   std::vector<std::string> skipped{};  // What it did not look at, and why. That fails no check.
   std::vector<NotJudged> undecided{};  // What this run needed and lacks. That does.
+  std::string good_end{};              // Why nothing need learn in the last steps: "it converged at step 90".
 
   void add(const Process& process, Finding finding, MayFollow may_follow = {});
   void add_about_parameters(const Process& process, Finding finding, MayFollow may_follow = {});

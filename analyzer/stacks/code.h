@@ -52,6 +52,7 @@ class Code {
   std::vector<Call> own_calls(StackId stack) const;  // Outermost first, without torch's frames.
   StackId location(StackId stack) const;             // Less its innermost frames in torch; 0 if nothing is left.
 
+  bool is_users(StackId stack) const { return call(location(stack)).origin == Origin::User; }
   bool has_module(StackId stack, ModuleId module) const;
   bool has_file(StackId stack, FrameRole role) const;
   bool has_any_frame(FrameRole role) const;  // In any stack of a Python program.

@@ -5,7 +5,7 @@
 
 namespace gradblame {
 
-RuleResult find_never_stepped(const Job& job);
+RuleResult find_not_stepped(const Job& job);
 RuleResult find_loose_leaves(const Job& job);
 RuleResult find_stale_copies(const Job& job);
 

@@ -1,6 +1,7 @@
 #include "analyzer/rules/values/onset.h"
 
 #include "analyzer/causes/non_finite_origins.h"
+#include "analyzer/control/guards_between.h"
 #include "analyzer/lore/errors.h"
 #include "analyzer/model/ending.h"
 
@@ -96,10 +97,6 @@ std::optional<Onset> applied_bad_loss(const Process& process) {
   return std::nullopt;
 }
 
-size_t backwards_with_values(const Process& process) {
-  return process.backwards.size() - std::min<size_t>(process.values_lag, process.backwards.size());
-}
-
 // The first of the bad backwards that end the run, as far as its readings go.
 uint32_t start_of_last_bad(const Process& process, size_t end) {
   auto first = static_cast<uint32_t>(end);
@@ -108,7 +105,7 @@ uint32_t start_of_last_bad(const Process& process, size_t end) {
 }
 
 std::optional<Onset> stuck(const Process& process) {
-  const size_t end = backwards_with_values(process);
+  const size_t end = process.backwards_with_values();
   const uint32_t first = start_of_last_bad(process, end);
   const size_t count = end - first;
   if (count == 0) return std::nullopt;
@@ -127,7 +124,7 @@ std::optional<Onset> stuck(const Process& process) {
 
 bool gave_up_on(const Process& process, const ValueNode& test) {
   const Failure* failure = process.fatal_failure();
-  if (failure == nullptr) return test.name != "resolve_neg";
+  if (failure == nullptr) return !test.has(ops::GivesArray);
   const Code& code = process.code;
   const auto is_raise = [](const syntax::Statement& each) { return each.type == syntax::Statement::Type::Raise; };
   const Call tested = code.call(code.location(test.stack)), raised = code.call(code.location(failure->stack));
@@ -171,10 +168,10 @@ std::optional<Onset> stopped(const Process& process) {
   const NonFiniteOrigins origins(ValueGraph(process, last != kNone ? process.backwards[last].begin : 1, end));
   const ValueGraph& graph = origins.graph();
   auto test = static_cast<NodeId>(graph.nodes().size() - 1);
-  while (test != kNone && process.code.is_inside(graph.node(test).stack, "/_tensor_str.py")) --test;
+  while (test != kNone && process.code.is_inside(graph.node(test).stack, FrameRole::Printing)) --test;
   if (test == kNone || !gave_up_on(process, graph.node(test))) return std::nullopt;
   const ValueNode& node = graph.node(test);
-  const bool is_test = node.barrier == Barrier::Exit || node.name == "is_nonzero" || (node.flags & flag::kFailed) != 0;
+  const bool is_test = node.barrier == Barrier::Exit || node.has(ops::TestsTruth) || (node.flags & flag::kFailed) != 0;
   const NodeId value = is_test ? tested_value(origins, test) : kNone;
   if (value == kNone) return is_test ? bad_loss_of_last_step(process) : std::nullopt;
   Onset onset{&process, Harm::Stopped, process.step_count + 1};
@@ -184,6 +181,61 @@ std::optional<Onset> stopped(const Process& process) {
   if (is_of_backward && last != kNone && process.backwards[last].is_non_finite()) onset.backward = last;
   onset.tested = graph.node(value).ordinal;
   return onset;
+}
+
+// One bad loss at the very end may be a batch that is dropped as usual, unless no way past it stays in the loop.
+bool can_only_give_up(const Process& process, StackId loss, StackId skipped) {
+  const std::vector<GuardOnWay> guards = guards_between(process.code, loss, skipped);
+  return !guards.empty() && std::ranges::all_of(guards, &GuardOnWay::ends_training);
+}
+
+// The losses after the last backward, which the same op made as that backward's; none unless all were NaN or Inf.
+std::vector<Ordinal> bad_losses_without_backward(const Process& process) {
+  constexpr Ordinal kMostEventsSearched = 1'000'000;
+  const size_t last = process.backwards.size() - 1;
+  const Ordinal first = process.backwards[last].end, end = std::min(process.trace.end(), first + kMostEventsSearched);
+  std::set<Ordinal> bad;
+  process.trace.visit(first, end, [&](Ordinal ordinal, const Event& event) {
+    const auto is_bad = [](const Operand& each) { return each.has(Operand::kNonFinite); };
+    if (event.kind == Kind::OpValues && std::ranges::any_of(event.outputs, is_bad)) bad.insert(ordinal - event.value);
+  });
+  if (bad.empty()) return {};
+  const ValueGraph graph = ValueGraph::leading_to(process, last);
+  const NodeId call = graph.node_at(process.backwards[last].begin);
+  // The guard may stand before the last few ops, as before a division by the number of micro-batches.
+  std::set<StackId> makers;
+  const auto first_input = [&](NodeId node) {
+    return node != kNone && !graph.inputs(node).empty() ? graph.inputs(node)[0].from : kNone;
+  };
+  for (NodeId node = first_input(call); node != kNone;
+       node = graph.node(node).has(ops::Scales) ? first_input(node) : kNone)
+    makers.insert(graph.node(node).stack);
+  std::vector<Ordinal> losses;
+  bool is_one_finite = false;
+  StackId maker = 0;
+  process.trace.visit(first, *bad.rbegin() + 1, [&](Ordinal ordinal, const Event& event) {
+    if (event.kind != Kind::Op || !makers.contains(event.stack) || (maker != 0 && event.stack != maker)) return;
+    maker = event.stack;
+    bad.contains(ordinal) ? losses.push_back(ordinal) : void(is_one_finite = true);
+  });
+  return is_one_finite ? std::vector<Ordinal>() : losses;
+}
+
+std::optional<Onset> guarded(const Process& process) {
+  if (process.backwards.empty() || !process.backwards.back().completed()) return std::nullopt;
+  const Backward& last = process.backwards.back();
+  const bool was_stepped = !process.steps.empty() && process.steps.back().ordinal > last.end;
+  if (last.is_non_finite() && !was_stepped && !process.steps.empty() && process.scaler_updates == 0 &&
+      can_only_give_up(process, last.stack, process.steps.back().stack))
+    return Onset{&process, Harm::Guarded, last.step, static_cast<uint32_t>(process.backwards.size() - 1)};
+  const std::vector<Ordinal> losses = bad_losses_without_backward(process);
+  if (losses.empty()) return std::nullopt;
+  const StackId loss = process.trace.event_at(losses[0]).value_or(Event{}).stack;
+  if (losses.size() < kStuckFromStart && !can_only_give_up(process, loss, last.stack)) return std::nullopt;
+  return Onset{.process = &process,
+               .harm = Harm::Guarded,
+               .step = last.step + (was_stepped || process.steps.empty() ? 1 : 0),
+               .tested = losses[0]};
 }
 
 }  // namespace
@@ -203,6 +255,7 @@ std::optional<Onset> onset_of(const Process& process) {
     if (!onset) return stop;
     onset->tested = stop->tested;
   }
+  if (!onset) onset = guarded(process);
   return onset ? onset : applied_bad_loss(process);
 }
 

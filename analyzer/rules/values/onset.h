@@ -10,6 +10,7 @@ struct Onset {
     Weights,   // A step left them not finite.
     Stuck,     // Every backward from here to the end was not finite.
     Stopped,   // The program tested a value and gave up.
+    Guarded,   // It kept every later loss from its backward or its step, or left the loop.
     LossOnly,  // The gradients were finite, and were applied.
   };
 

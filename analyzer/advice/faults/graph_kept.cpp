@@ -1,0 +1,51 @@
+#include "analyzer/advice/faults/graph_kept.h"
+
+#include <fmt/core.h>
+
+#include "analyzer/text/wording.h"
+
+namespace gradblame {
+
+Finding describe(const GrowingGraphs& fault) {
+  Finding finding{
+      .kind = FindingKind::GraphKept,
+      .severity = Severity::Warning,
+      .message = fault.are_dropped || fault.begins_late
+                     ? fmt::format("the graphs of at least {} were in memory at once",
+                                   counted(fault.last_step - fault.first_step, "step"))
+                     : fmt::format("after {}, the graph of each was still in memory", counted(fault.last_step, "step")),
+      .context = fault.are_dropped ? "Nothing is raised, but memory grows in every step until they are all dropped."
+                                   : "Nothing is raised, but memory grows in every step.",
+      .step = fault.begins_late ? fault.first_step : 0,
+      .cause = {.label = "The line that keeps them was not seen"},
+      .fixes = {"keep only .item() or .detach() of a tensor that outlives its step"}};
+  if (fault.chain) {
+    finding.cause = {CauseKind::KeptTensor, "This joins each step's graph to those of all before", *fault.chain};
+    finding.fixes = {"take .detach() of this step's value before it goes in here"};
+  } else if (!fault.stores.empty()) {
+    finding.cause = {CauseKind::KeptTensor, "This stores a tensor together with its graph", fault.stores[0], {}, true};
+    finding.fixes = {"store its .item() or .detach()"};
+    for (const Site& other : std::span(fault.stores).subspan(1))
+      finding.story.push_back({Role::Carried, "So may this", other});
+  }
+  return finding;
+}
+
+Finding describe(const Process& process, const CopiedGraph& fault) {
+  const Site copied = process.site(fault.copied_at);
+  const char* label = fault.is_computed_weight ? "This call computes a weight anew, which the module then keeps"
+                                               : "The tensor is kept here";
+  return {.kind = FindingKind::GraphKept,
+          .message = fmt::format("what is copied at {} holds a tensor with a graph", copied.brief()),
+          .context = "PyTorch stopped there, because it copies and pickles only leaves.",
+          .step = process.step_count,
+          .cause = fault.kept_at ? Cause{CauseKind::KeptTensor, label, *fault.kept_at}
+                                 : Cause{.label = "The op that made the tensor was not seen"},
+          .story = {{Role::Failed, "and the copy meets it here", copied}},
+          .fixes = {fault.is_computed_weight
+                        ? "use the form in torch.nn.utils.parametrizations, which keeps no computed weight"
+                        : "store its .detach()",
+                    "or copy the model's state_dict() in place of the model"}};
+}
+
+}  // namespace gradblame
