@@ -34,7 +34,7 @@ struct ValueEdge {
 
 struct ValueNode {
   Ordinal ordinal = 0;
-  std::string_view name;
+  std::string_view name{};
   Kind kind = Kind::Op;  // Op, Function, Collective, or BackwardBegin, whose inputs are the losses.
   Barrier barrier = Barrier::None;
   uint32_t flags = 0;

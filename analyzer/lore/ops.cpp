@@ -162,6 +162,7 @@ bool ignores_values(std::string_view op, bool of_first_operand) {
 }
 
 bool is_in_place(std::string_view op) { return op.ends_with('_'); }
+bool is_torch_collective(std::string_view full_name) { return full_name.starts_with("c10d::"); }
 bool is_nccl_call(std::string_view full_name) { return full_name.starts_with("nccl::"); }
 
 std::string_view collective_name(std::string_view op) {

@@ -103,6 +103,7 @@ inline constexpr std::string_view kSetData = ".data =";  // The graph's name for
 
 bool ignores_values(std::string_view op, bool of_first_operand);
 bool is_in_place(std::string_view op);
+bool is_torch_collective(std::string_view full_name);
 bool is_nccl_call(std::string_view full_name);            // The program made it without torch.
 std::string_view collective_name(std::string_view op);    // As torch.distributed has it.
 bool keeps_running_statistics(std::string_view grad_fn);  // By the name of a node of autograd's graph.

@@ -1,9 +1,9 @@
 // A checkpoint's recomputation differs from its forward, whether or not PyTorch noticed.
-#include <fmt/core.h>
+#include "analyzer/advice/faults/checkpoint_mismatch.h"
 
 #include <set>
+#include <utility>
 
-#include "analyzer/advice/findings.h"
 #include "analyzer/graph/value_graph.h"
 #include "analyzer/lore/errors.h"
 #include "analyzer/rules/rule.h"
@@ -15,16 +15,9 @@ namespace {
 StackId checkpoint_in(const Code& code, StackId stack) {
   StackId found = 0;
   for (const Call& call : code.calls(stack)) {
-    if (call.file.ends_with("/torch/utils/checkpoint.py")) found = call.stack;
+    if (call.is(FrameRole::Checkpoint)) found = call.stack;
   }
   return found;
-}
-
-bool has_checkpoints(const Process& process) {
-  for (trace::FrameId id = 1; id < process.trace.frame_count(); ++id) {
-    if (process.trace.text(process.trace.frame(id).file).ends_with("/torch/utils/checkpoint.py")) return true;
-  }
-  return false;
 }
 
 // The parameters that each call of checkpoint() read.
@@ -53,6 +46,12 @@ class Regions {
   const std::set<ParameterId>* reads_around(Ordinal op) const {
     const NodeId id = graph_.node_at(op);
     return id == kNone || region_of_[id] == kNone ? nullptr : &reads_[region_of_[id]];
+  }
+
+  ParameterList all_reads() const {
+    ParameterList all;
+    for (const auto& region : reads_) std::ranges::remove_copy(region, std::back_inserter(all), kNone);
+    return all;
   }
 
  private:
@@ -96,56 +95,46 @@ std::vector<Recomputation> recomputations_in(const Process& process, const Backw
   ParameterList read;
   process.trace.visit(backward.begin + 1, backward.end, [&](Ordinal ordinal, const Event& event) {
     if (event.kind == Kind::Recomputed || event.kind == Kind::Gradient || event.kind == Kind::BackwardEnd) read.clear();
+    const bool is_tracked_op = event.kind == Kind::Op && !event.has(flag::kGradOff);
     for (const Operand& input : event.inputs) {
-      const bool is_read = event.kind == Kind::Recomputed || (event.kind == Kind::Op && !event.has(flag::kGradOff));
-      const Meaning* meaning = is_read && input.has(Operand::kRequiresGrad) && !input.has(Operand::kGradient)
-                                   ? process.meaning(input.id)
-                                   : nullptr;
-      if (meaning != nullptr && meaning->role == Meaning::Role::Itself &&
-          (event.kind != Kind::Op || checkpoint_in(process.code, event.stack) != 0))
+      const bool is_trainable = input.has(Operand::kRequiresGrad) && !input.has(Operand::kGradient);
+      const Meaning* meaning = is_trainable ? process.meaning(input.id) : nullptr;
+      if (meaning == nullptr || meaning->role != Meaning::Role::Itself) continue;
+      if (event.kind == Kind::Recomputed ||
+          (is_tracked_op && process.code.has_file(event.stack, FrameRole::Checkpoint)))
         read.push_back(meaning->parameters[0]);
     }
-    if ((event.kind == Kind::Recomputed || event.kind == Kind::BackwardBegin) && event.value != 0 &&
-        event.value < ordinal)
+    const bool ends_recomputation = event.kind == Kind::Recomputed || event.kind == Kind::BackwardBegin;
+    if (ends_recomputation && event.value != 0 && event.value < ordinal)
       found.push_back({ordinal - event.value, std::exchange(read, {})});
   });
   return found;
 }
 
-Finding about_checkpoint(const Process& process, size_t backward, Ordinal forward_op) {
-  const StackId op = process.trace.event_at(forward_op).value_or(Event{}).stack;
-  const Site call = process.site(checkpoint_in(process.code, op));
-  return {.kind = FindingKind::CheckpointMismatch,
-          .message = "a checkpoint's recomputation differs from its forward",
-          .step = process.backwards[backward].step,
-          .cause = {call.location() != nullptr ? CauseKind::StateChanged : CauseKind::Unknown,
-                    "Backward runs this code again, and it then reads state that has changed since", call},
-          .fixes = {"pass what the code depends on as an argument of the checkpoint, or leave that state as it is "
-                    "until after backward"},
-          .focus = {.backward = backward, .cause = forward_op}};
+StackId checkpoint_around(const Process& process, Ordinal op) {
+  return checkpoint_in(process.code, process.trace.event_at(op).value_or(Event{}).stack);
 }
 
-Finding explain_refusal(const Process& process, size_t index) {
+CheckpointFault examine_checkpoint_error(const Process& process, size_t index) {
   const Backward& backward = process.backwards[index];
-  Finding finding = about_checkpoint(process, index, backward.failed_op);
-  finding.context = "PyTorch stopped with a CheckpointError.";
+  CheckpointFault fault{.backward = index,
+                        .forward_op = backward.failed_op,
+                        .checkpoint = checkpoint_around(process, backward.failed_op)};
   const ValueGraph graph(process, backward.failed_op, backward.begin);
   const auto evaluation = std::ranges::find_if(graph.nodes(), [&](const ValueNode& node) {
     return node.barrier == Barrier::GradOff && is_in_forward(process.code, node.stack) &&
            checkpoint_in(process.code, node.grad_off_at) == 0;
   });
   if (evaluation != graph.nodes().end()) {
-    finding.story = {
-        {Role::Taken, "Between the two, the model runs without gradients here", process.site(evaluation->grad_off_at)}};
-    finding.fixes.insert(finding.fixes.begin(), "if that pass calls eval(), call train() again before backward");
+    fault.reason = CheckpointFault::Reason::EvaluatedBetween;
+    fault.grad_off_at = evaluation->grad_off_at;
   } else if (tells_of(backward.error, TorchError::RecomputedShapes)) {
-    finding.fixes.insert(finding.fixes.begin(),
-                         "if the code appends to a cache, switch that off while training, as with use_cache=False");
+    fault.reason = CheckpointFault::Reason::OtherShapes;
   }
-  return finding;
+  return fault;
 }
 
-std::optional<Finding> find_other_reads(const Job& job, const Process& process, size_t index) {
+std::optional<CheckpointFault> find_other_reads(const Process& process, size_t index) {
   const Backward& backward = process.backwards[index];
   const std::vector<Recomputation> recomputations = recomputations_in(process, backward);
   if (recomputations.empty()) return std::nullopt;
@@ -156,27 +145,18 @@ std::optional<Finding> find_other_reads(const Job& job, const Process& process, 
   std::set<Ordinal> recomputed;
   for (const Recomputation& each : recomputations) recomputed.insert(each.forward_op);
   const Regions regions(graph, recomputed);
-  std::set<const void*> seen;
   for (auto [forward_op, read] : recomputations) {
     const std::set<ParameterId>* original = regions.reads_around(forward_op);
     std::erase_if(read, [&](ParameterId id) { return original == nullptr || original->contains(id); });
     if (read.empty()) continue;
-    Finding finding = about_checkpoint(process, index, forward_op);
     std::ranges::sort(read);
     read.erase(std::unique(read.begin(), read.end()), read.end());
-    finding.parameters = process.names(read);
-    finding.context = fmt::format(
-        "It reads {}, which the forward did not. The shapes agree, so nothing is raised, and the gradients are wrong.",
-        subject_of(job, finding.parameters));
-    finding.only_changes_values = true;
-    for (const ValueNode& node : graph.nodes()) {
-      const std::set<ParameterId>* in_region = regions.reads_around(node.ordinal);
-      if (in_region == nullptr || !seen.insert(in_region).second) continue;
-      for (const ParameterId id : *in_region) {
-        if (id != kNone) finding.accounts_for.push_back(process.parameters[id].name);
-      }
-    }
-    return finding;
+    return CheckpointFault{.reason = CheckpointFault::Reason::OtherParameters,
+                           .backward = index,
+                           .forward_op = forward_op,
+                           .checkpoint = checkpoint_around(process, forward_op),
+                           .extra_reads = read,
+                           .forward_reads = regions.all_reads()};
   }
   return std::nullopt;
 }
@@ -189,19 +169,23 @@ RuleResult check<FindingKind::CheckpointMismatch>(const Job& job) {
   constexpr size_t kMostCompared = 4;
   for (const auto& process : job.processes) {
     if (!process->backwards.empty() && tells_of(process->backwards.back().error, TorchError::RecomputedOtherwise))
-      result.add(*process, explain_refusal(*process, process->backwards.size() - 1));
+      result.add(*process, describe(job, *process, examine_checkpoint_error(*process, process->backwards.size() - 1)));
   }
   const Process& process = *job.processes[0];
-  if (!has_checkpoints(process)) return result;
+  if (!process.code.has_any_frame(FrameRole::Checkpoint)) return result;
   std::set<std::pair<StackId, Ordinal>> kinds;
   for (size_t index = 0; index < process.backwards.size(); ++index) {
     const Backward& backward = process.backwards[index];
-    if (!backward.completed() || !backward.has_ops() || backward.end - backward.begin > kLongestForwardSearched ||
-        !kinds.emplace(backward.stack, backward.end - backward.begin).second)
+    if (!backward.completed() || !backward.has_ops()) continue;
+    const Ordinal length = backward.end - backward.begin;
+    if (length > kLongestForwardSearched) {
+      result.skip("what checkpoints read again, in very long backwards");
       continue;
+    }
+    if (!kinds.emplace(backward.stack, length).second) continue;
     if (!result.is_within(kinds.size(), kMostCompared, "what checkpoints read again, in kinds of backward")) break;
-    if (std::optional<Finding> finding = find_other_reads(job, process, index)) {
-      result.add(process, std::move(*finding));
+    if (const std::optional<CheckpointFault> fault = find_other_reads(process, index)) {
+      result.add(process, describe(job, process, *fault));
       return result;
     }
   }

@@ -1,9 +1,7 @@
 // A tensor that was made under inference mode reached an op that autograd tracks.
-#include <fmt/core.h>
+#include "analyzer/advice/faults/inference_tensor.h"
 
-#include "analyzer/graph/origins.h"
 #include "analyzer/lore/errors.h"
-#include "analyzer/model/terms.h"
 #include "analyzer/rules/rule.h"
 
 namespace gradblame {
@@ -21,14 +19,6 @@ Making making_without_grad(const Process& process, TensorId tensor, Ordinal befo
   return found.op.has(flag::kGradOff) ? found : Making{};
 }
 
-std::string without_inference_mode(const Process& process, const Making& making) {
-  const Site entered = process.site(static_cast<StackId>(making.op.value));
-  if (entered.location() != nullptr && entered.location()->file.find("lightning") != std::string::npos)
-    return "pass inference_mode=False to the Trainer, which then validates under no_grad";
-  return say(process, "use {no_grad} in place of inference mode{0}",
-             {entered.location() != nullptr ? ", at " + entered.brief() : ""});
-}
-
 }  // namespace
 
 template <>
@@ -43,19 +33,8 @@ RuleResult check<FindingKind::InferenceTensor>(const Job& job) {
     const Making making = operand != refused.inputs.end()
                               ? making_without_grad(*process, operand->id, process->last_failed_op)
                               : Making{};
-    const Site used = process->site(failure->stack);
-    result.add(
-        *process,
-        {.kind = FindingKind::InferenceTensor,
-         .message = fmt::format("a tensor that was made under inference mode is used for training at {}", used.brief()),
-         .context = "PyTorch stopped there, because autograd can neither save nor write such a tensor.",
-         .step = process->step_count + 1,
-         .cause = making.ordinal != 0 ? Cause{CauseKind::InferenceMode, "It is made here, under inference mode",
-                                              process->site(making.op.stack)}
-                                      : Cause{.label = "The op that made it was not seen"},
-         .story = {{Role::Failed, "and training uses it here", used}},
-         .fixes = {without_inference_mode(*process, making), "or use a .clone() of it that is made outside that mode"},
-         .focus = {.cause = making.ordinal}});
+    const InferenceTensorFault fault{failure->stack, making, static_cast<StackId>(making.op.value)};
+    result.add(*process, describe(*process, fault));
   }
   return result;
 }

@@ -1,11 +1,8 @@
 // Backward was called on a tensor whose graph reaches no parameter.
-#include <fmt/core.h>
+#include "analyzer/advice/faults/loss_without_grad.h"
 
-#include <algorithm>
 #include <set>
 
-#include "analyzer/advice/findings.h"
-#include "analyzer/advice/lost_gradients.h"
 #include "analyzer/causes/dropped.h"
 #include "analyzer/lore/errors.h"
 #include "analyzer/rules/rule.h"
@@ -20,9 +17,8 @@ bool was_refused(const Backward& backward) {
 // Gradients with respect to an input (saliency, an attack) also reach no parameter, so a backward that goes through
 // is suspect only if an optimizer then stepped on parameters that no backward ever reached.
 bool went_nowhere(const Process& process, const Backward& backward) {
-  if (!backward.completed() || !backward.accumulates() || backward.reached != 0 || backward.undefined != 0 ||
-      process.steps.empty())
-    return false;
+  const bool reached_nothing = backward.completed() && backward.reached == 0 && backward.undefined == 0;
+  if (!reached_nothing || !backward.accumulates() || process.steps.empty()) return false;
   return std::all_of(process.parameters.begin(), process.parameters.end(),
                      [](const Parameter& each) { return each.gradients == 0; }) &&
          process.steps.back().with_gradient == 0;
@@ -39,23 +35,17 @@ Groups those(const Groups& groups, Wanted wanted) {
   return found;
 }
 
-// One loss is one finding: the group that ranks highest is the cause, and the others are told beside it.
+// The group that ranks highest is the cause.
 template <class Rank>
-LostGradient merged(const Groups& groups, Rank rank, const char* label_of_others) {
-  constexpr size_t kMostTold = 4;
-  const auto first = std::max_element(groups.begin(), groups.end(),
-                                      [&](const auto& left, const auto& right) { return rank(left) < rank(right); });
-  LostGradient whole = *first;
-  for (const LostGradient& other : groups) {
-    if (&other == &*first) continue;
-    whole.parameters.insert(whole.parameters.end(), other.parameters.begin(), other.parameters.end());
-    if (whole.cut.story.size() < kMostTold && other.cut.cause.site.location() != nullptr)
-      whole.cut.story.push_back({Role::ParallelCut, label_of_others, other.cut.cause.site});
-  }
-  return whole;
+LossWithoutGradFault blame_highest(size_t backward, LossWithoutGradFault::Reason reason, Groups groups, Rank rank) {
+  const auto highest = std::ranges::max_element(groups, {}, rank);
+  LostGradient blamed = std::move(*highest);
+  groups.erase(highest);
+  return {backward, reason, std::move(blamed), std::move(groups)};
 }
 
-std::optional<LostGradient> root_cause(const Job& job, const Process& process, size_t index) {
+std::optional<LossWithoutGradFault> examine_loss(const Job& job, const Process& process, size_t index) {
+  using Reason = LossWithoutGradFault::Reason;
   ParameterList all;
   for (ParameterId id = 0; id < process.parameters.size(); ++id) {
     if (!process.parameters[id].is_buffer && !process.parameters[id].replaced) all.push_back(id);
@@ -75,48 +65,24 @@ std::optional<LostGradient> root_cause(const Job& job, const Process& process, s
   // Layers that are frozen beside a real cut are frozen on purpose.
   const Groups cut = those(groups, [](const LostGradient& lost) { return lost.reaches_loss && !is_frozen(lost); });
   const Groups frozen = those(groups, [](const LostGradient& lost) { return lost.reaches_loss && is_frozen(lost); });
-  if (std::any_of(cut.begin(), cut.end(), is_held) ||
-      (!cut.empty() && std::none_of(frozen.begin(), frozen.end(), is_held)))
-    return merged(cut, by_suspicion, "Other parameters are cut off here");
-  if (!process.backwards[index].failed() && std::none_of(frozen.begin(), frozen.end(), is_held)) return std::nullopt;
+  const bool is_frozen_held = std::ranges::any_of(frozen, is_held);
+  if (std::ranges::any_of(cut, is_held) || (!cut.empty() && !is_frozen_held))
+    return blame_highest(index, Reason::CutOff, cut, by_suspicion);
+  if (!process.backwards[index].failed() && !is_frozen_held) return std::nullopt;
   const Groups left_out = those(groups, [&](const LostGradient& lost) {
-    return (lost.cut.cause.kind == CauseKind::NeverCalled || lost.cut.cause.kind == CauseKind::OutputDropped) &&
-           !held.empty() && is_held(lost) && process.parameters[lost.parameters[0]].gradients == 0;
+    const bool is_unused =
+        lost.cut.cause.kind == CauseKind::NeverCalled || lost.cut.cause.kind == CauseKind::OutputDropped;
+    const bool has_optimizer = !held.empty() && is_held(lost);
+    return is_unused && has_optimizer && process.parameters[lost.parameters[0]].gradients == 0;
   });
-  const bool has_trained = std::any_of(process.backwards.begin(), process.backwards.end(),
-                                       [](const Backward& each) { return each.reached != 0; });
-  const auto by_time = [](const LostGradient& lost) { return lost.blamed_op; };
-  if (!frozen.empty() && (left_out.empty() || has_trained)) {
-    LostGradient whole = merged(frozen, by_time, "The others were frozen here");
-    const ParameterList& last = std::ranges::max_element(frozen, {}, by_time)->parameters;
-    whole.cut.cause.label =
-        fmt::format("{} {} {} here", subject_of(job, process.names(last)), last.size() == 1 ? "is" : "are",
-                    whole.blamed_op != 0 ? "frozen" : "created frozen");
-    return whole;
-  }
-  if (std::optional<LostGradient> constant = explain_constant_loss(job, process, index, groups)) return constant;
-  if (!left_out.empty()) return merged(left_out, by_time, "Other trainable parameters stay out of the loss here");
-  return LostGradient{
-      .cut = {{.label = "No parameter's value was seen to flow into this loss"},
-              Remedy::ComputeLossFromModel,
-              {{Role::Backward, "Backward is called here", process.site(process.backwards[index].stack)}}}};
-}
-
-std::vector<Finding> explain(const Job& job, const Process& process, size_t index) {
-  const std::optional<LostGradient> lost = root_cause(job, process, index);
-  if (!lost) return {};
-  const Backward& backward = process.backwards[index];
-  Finding finding = finding_from(job, process, index, FindingKind::LossWithoutGrad, *lost);
-  finding.severity = backward.failed() ? Severity::Error : Severity::Warning;
-  finding.message = fmt::format("the loss of the backward at {} has no gradient path to any parameter",
-                                process.site(backward.stack).brief());
-  finding.context = backward.failed()
-                        ? "PyTorch stopped there with \"does not require grad and does not have a grad_fn\"."
-                        : "Nothing is raised, because the loss itself requires grad, and nothing learns.";
-  if (backward.failed()) finding.remarks.emplace_back("Setting requires_grad on the loss would only hide this.");
-  finding.fixes = mends(process, *lost);
-  if (finding.fixes.empty()) finding.fixes = {"compute the loss from a part of the model that is trainable"};
-  return {finding};
+  const bool has_trained =
+      std::ranges::any_of(process.backwards, [](const Backward& each) { return each.reached != 0; });
+  if (!frozen.empty() && (left_out.empty() || has_trained))
+    return blame_highest(index, Reason::Frozen, frozen, &LostGradient::blamed_op);
+  if (const std::optional<LostGradient> constant = explain_constant_loss(job, process, index, groups))
+    return LossWithoutGradFault{index, Reason::ConstantLoss, *constant};
+  if (!left_out.empty()) return blame_highest(index, Reason::LeftOut, left_out, &LostGradient::blamed_op);
+  return LossWithoutGradFault{index, Reason::NoParameterSeen};
 }
 
 }  // namespace
@@ -133,10 +99,12 @@ RuleResult check<FindingKind::LossWithoutGrad>(const Job& job) {
       found = backwards.begin();
     if (found == backwards.end()) continue;
     const auto index = static_cast<size_t>(found - backwards.begin());
-    for (Finding& finding :
-         explanations.get(likeness_of(*process, *found, {}), [&] { return explain(job, *process, index); })) {
+    const auto explain = [&] {
+      const std::optional<LossWithoutGradFault> fault = examine_loss(job, *process, index);
+      return fault ? std::vector{describe(job, *process, *fault)} : std::vector<Finding>();
+    };
+    for (Finding& finding : explanations.get(likeness_of(*process, *found, {}), explain))
       result.add(*process, std::move(finding));
-    }
   }
   return result;
 }

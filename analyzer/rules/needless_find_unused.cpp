@@ -1,9 +1,8 @@
 // DDP searches for unused parameters in every step, and never finds any.
-#include <algorithm>
+#include "analyzer/advice/faults/needless_find_unused.h"
+
 #include <set>
 
-#include "analyzer/advice/settings.h"
-#include "analyzer/model/terms.h"
 #include "analyzer/rules/rule.h"
 
 namespace gradblame {
@@ -35,19 +34,8 @@ RuleResult check<FindingKind::NeedlessFindUnused>(const Job& job) {
       return process->reducers.contains(id) && always_reaches_all(*process, id);
     };
     if (!std::all_of(job.processes.begin(), job.processes.end(), needless)) continue;
-    for (const auto& process : job.processes) {
-      result.add(
-          *process,
-          {.kind = FindingKind::NeedlessFindUnused,
-           .severity = Severity::Note,
-           .message = say(first, "find_unused_parameters{on} found nothing in {0}",
-                          {counted(first.backward_count, "backward")}),
-           .context = "It only costs time here: a walk of the graph and one more all-reduce in each step.",
-           .cause = {CauseKind::Setting, say(first, "The {wrapper} is built here"), first.site(reducer.built_at)},
-           .fixes = {"unless a later step can leave a parameter out, set " +
-                     find_unused_setting(first, reducer.built_at, false)}},
-          {.stop_by_step = kAnyStep});
-    }
+    const Finding finding = describe(first, NeedlessFindUnusedFault{reducer});
+    for (const auto& process : job.processes) result.add(*process, finding, {.stop_by_step = kAnyStep});
   }
   return result;
 }
