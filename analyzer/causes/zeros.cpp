@@ -44,8 +44,6 @@ ZeroCause Zeros::explain_op(NodeId node, ParameterId id) const {
   if (numerics::flatness(op.name)) {
     cause.reason = numerics::is_flat_everywhere(op.name) ? FlatEverywhere : FlatHere;
     cause.stock_layer = stock_layer_at(op.stack);
-  } else if (ops::has(op.name, ops::IgnoresTargets) && is_zero(node) && !is_saturated(id)) {
-    cause.reason = IgnoredTargets;
   } else if ((process_.parameters[id].values.zeroed.classes & Operand::kHalf) != 0) {
     cause.reason = Underflow;
   } else if (op.kind == Kind::Function) {
@@ -53,8 +51,18 @@ ZeroCause Zeros::explain_op(NodeId node, ParameterId id) const {
   } else if (std::ranges::any_of(graph_.inputs(node), is_it)) {
     cause.reason = Cancels;
   }
-  cause.follows_weights = cause.reason == FlatHere || cause.reason == UnusedPart;
+  cause.follows_weights =
+      (cause.reason == FlatHere || cause.reason == UnusedPart) && (is_saturated(id) || !is_masked_by_data(node));
   return cause;
+}
+
+// A mask, an index or a label that owes nothing to the weights decides what counts in it.
+bool Zeros::is_masked_by_data(NodeId node) const {
+  if (graph_.node(node).has(ops::Loss) && !graph_.node(node).has(ops::IgnoresTargets)) return false;
+  const std::vector<bool> computed = computed_from_parameters(graph_);
+  return std::ranges::any_of(graph_.inputs(node), [&](const ValueEdge& edge) {
+    return !edge.floating() && (edge.from == kNone || !computed[edge.from]);
+  });
 }
 
 // A softmax that has become sure of every answer gives zeros too, but only after its gradients have dwindled.

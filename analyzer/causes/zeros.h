@@ -17,7 +17,6 @@ struct ZeroCause {
     ZeroParameter,   // `factor` is zero and stays so.
     ZeroNumber,
     ZeroTensor,  // `made_at` made it.
-    IgnoredTargets,
     Underflow,
     CustomBackward,
     UnusedPart,  // The loss does not depend on the part of the op's result that comes from the parameter.
@@ -60,6 +59,7 @@ class Zeros {
   bool is_zero(NodeId node) const;
   bool zeroes_its_term(NodeId node) const;
   bool adds_two_terms(NodeId node) const;
+  bool is_masked_by_data(NodeId node) const;
   bool is_saturated(ParameterId id) const;
   bool blocks_gradient(NodeId node) const;
   const ValueEdge* zero_factor(NodeId node) const;

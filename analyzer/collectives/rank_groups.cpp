@@ -50,9 +50,9 @@ uint64_t first_of_different_lines(const Lane& one, const Lane& other, uint64_t n
   return number;
 }
 
-bool made_call_before(const RankGroup& skipper, const RankGroup& taker) {
-  if (taker.call == nullptr) return false;
-  const std::string key = taker.process().code.line_key(taker.call->stack);
+bool made_call_before(const RankGroup& skipper, const RankGroup& runner) {
+  if (runner.call == nullptr) return false;
+  const std::string key = runner.process().code.line_key(runner.call->stack);
   std::set<StackId> seen;
   return std::any_of(skipper.lane->calls.begin(), skipper.lane->calls.end(), [&](const Collective* call) {
     return (skipper.call == nullptr || call->ordinal < skipper.call->ordinal) && seen.insert(call->stack).second &&
@@ -60,20 +60,20 @@ bool made_call_before(const RankGroup& skipper, const RankGroup& taker) {
   });
 }
 
-std::vector<std::string> parameters_in_dispute(const RankGroup& taker, const RankGroup& skipper, bool same_line) {
-  if (skipper.call == nullptr || taker.call->payload == 0 || skipper.call->payload == 0) return {};
+std::vector<std::string> parameters_in_dispute(const RankGroup& runner, const RankGroup& skipper, bool same_line) {
+  if (skipper.call == nullptr || runner.call->payload == 0 || skipper.call->payload == 0) return {};
   const auto carried = [](const RankGroup& group) {
     return group.process().names(group.process().list(group.call->payload));
   };
-  if (!same_line) return carried(taker);
+  if (!same_line) return carried(runner);
   const auto difference = [](const std::set<std::string>& left, const std::set<std::string>& right) {
     std::vector<std::string> disputed;
     std::set_symmetric_difference(left.begin(), left.end(), right.begin(), right.end(), std::back_inserter(disputed));
     return disputed;
   };
-  const std::vector<std::string> ours = carried(taker), theirs = carried(skipper);
+  const std::vector<std::string> ours = carried(runner), theirs = carried(skipper);
   const std::vector<std::string> in_this_call = difference({ours.begin(), ours.end()}, {theirs.begin(), theirs.end()});
-  const std::vector<std::string> in_all = difference(carried_in_a_row(taker), carried_in_a_row(skipper));
+  const std::vector<std::string> in_all = difference(carried_in_a_row(runner), carried_in_a_row(skipper));
   return in_this_call.empty() || in_all.empty() ? in_this_call : in_all;
 }
 

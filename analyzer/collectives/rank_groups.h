@@ -20,7 +20,7 @@ std::vector<RankGroup> rank_groups_at(const Channel& channel, uint64_t number,
 // Calls of equal size pair up even if they are different calls, so the ranks may have parted earlier.
 uint64_t first_of_different_lines(const Lane& one, const Lane& other, uint64_t number);
 
-bool made_call_before(const RankGroup& skipper, const RankGroup& taker);
-std::vector<std::string> parameters_in_dispute(const RankGroup& taker, const RankGroup& skipper, bool same_line);
+bool made_call_before(const RankGroup& skipper, const RankGroup& runner);
+std::vector<std::string> parameters_in_dispute(const RankGroup& runner, const RankGroup& skipper, bool same_line);
 
 }  // namespace gradblame

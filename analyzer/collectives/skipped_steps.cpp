@@ -28,16 +28,16 @@ Stretch stretch_to(const Lane& lane, uint64_t number, const Collective* call) {
           call != nullptr ? call->ordinal : lane.process->trace.end(), call != nullptr ? call->stack : 0};
 }
 
-// The skipper ran more than the taker between two calls back then.
-std::optional<Skip> find_earlier_skip(const Lane& taker, const Lane& skipper, uint64_t end) {
+// The skipper ran more than the runner between two calls back then.
+std::optional<Skip> find_earlier_skip(const Lane& runner, const Lane& skipper, uint64_t end) {
   std::vector<std::pair<int64_t, uint64_t>> surpluses;
-  for (uint64_t number = 1; number < std::min({end, taker.count(), skipper.count()}); ++number) {
-    const Collective *ours = taker.call_number(number), *theirs = skipper.call_number(number);
-    if (ours == nullptr || theirs == nullptr || taker.call_number(number - 1) == nullptr ||
+  for (uint64_t number = 1; number < std::min({end, runner.count(), skipper.count()}); ++number) {
+    const Collective *ours = runner.call_number(number), *theirs = skipper.call_number(number);
+    if (ours == nullptr || theirs == nullptr || runner.call_number(number - 1) == nullptr ||
         skipper.call_number(number - 1) == nullptr)
       continue;
     const auto surplus = static_cast<int64_t>(theirs->work_before - skipper.call_number(number - 1)->work_before) -
-                         static_cast<int64_t>(ours->work_before - taker.call_number(number - 1)->work_before);
+                         static_cast<int64_t>(ours->work_before - runner.call_number(number - 1)->work_before);
     if (surplus > 0) surpluses.emplace_back(-surplus, number);
   }
   std::sort(surpluses.begin(), surpluses.end());
@@ -45,23 +45,23 @@ std::optional<Skip> find_earlier_skip(const Lane& taker, const Lane& skipper, ui
   std::sort(surpluses.begin(), surpluses.end(),
             [](const auto& left, const auto& right) { return left.second < right.second; });
   for (const auto& [surplus, number] : surpluses) {
-    const auto branch = find_skipped_round(stretch_to(taker, number, taker.call_number(number)),
+    const auto branch = find_skipped_round(stretch_to(runner, number, runner.call_number(number)),
                                            stretch_to(skipper, number, skipper.call_number(number)));
     if (branch) return Skip{*branch, number};
   }
   return std::nullopt;
 }
 
-std::optional<Skip> find_empty_backward(const Lane& taker, const Lane& skipper) {
+std::optional<Skip> find_empty_backward(const Lane& runner, const Lane& skipper) {
   const Process& process = *skipper.process;
-  for (size_t index = 0; index < process.backwards.size() && index < taker.process->backwards.size(); ++index) {
-    const Backward &empty = process.backwards[index], &full = taker.process->backwards[index];
+  for (size_t index = 0; index < process.backwards.size() && index < runner.process->backwards.size(); ++index) {
+    const Backward &empty = process.backwards[index], &full = runner.process->backwards[index];
     if (!empty.completed() || empty.reached != 0 || full.reached == 0) continue;
     const ValueGraph graph = ValueGraph::leading_to(process, index);
     const std::vector<NodeId> losses = graph.losses(empty);
     const NodeId made = losses.empty() ? kNone : origin_of_loss(graph, losses[0]);
     if (made == kNone) return std::nullopt;
-    const Coverage usual(*taker.process, index > 0 ? taker.process->backwards[index - 1].end : 1, full.begin);
+    const Coverage usual(*runner.process, index > 0 ? runner.process->backwards[index - 1].end : 1, full.begin);
     const auto next = std::find_if(skipper.calls.begin(), skipper.calls.end(),
                                    [&](const Collective* call) { return call->ordinal > empty.end; });
     return Skip{find_branch(process, graph.node(made).stack, usual),

@@ -18,9 +18,9 @@ struct Skip {
 Stretch stretch_to(const Lane& lane, uint64_t number, const Collective* call);
 
 // Looks before call number `end`.
-std::optional<Skip> find_earlier_skip(const Lane& taker, const Lane& skipper, uint64_t end);
+std::optional<Skip> find_earlier_skip(const Lane& runner, const Lane& skipper, uint64_t end);
 
 // An armed backward that reached no parameter: a rank put a constant in the place of its loss.
-std::optional<Skip> find_empty_backward(const Lane& taker, const Lane& skipper);
+std::optional<Skip> find_empty_backward(const Lane& runner, const Lane& skipper);
 
 }  // namespace gradblame

@@ -35,11 +35,11 @@ const std::set<uint32_t>* Coverage::lines(const std::string& key) const {
   return found == lines_.end() ? nullptr : &found->second;
 }
 
-Branch branch_from(const Process& taker, const Call& call, const std::vector<Guard>& guards) {
-  if (guards.empty()) return {.site = taker.site(call.stack)};
-  Branch branch{taker.site_at_line(call.stack, guards[0].line), guards[0]};
+Branch branch_from(const Process& runner, const Call& call, const std::vector<Guard>& guards) {
+  if (guards.empty()) return {.site = runner.site(call.stack)};
+  Branch branch{runner.site_at_line(call.stack, guards[0].line), guards[0]};
   for (size_t index = 1; index < guards.size(); ++index)
-    branch.other_guards.push_back(taker.site_at_line(call.stack, guards[index].line));
+    branch.other_guards.push_back(runner.site_at_line(call.stack, guards[index].line));
   return branch;
 }
 
@@ -52,30 +52,30 @@ std::optional<Branch> find_handler(const Process& process, StackId stack) {
   return std::nullopt;
 }
 
-Branch find_branch(const Process& taker, StackId taken, const Coverage& skipper) {
-  const std::vector<Call> calls = taker.code.own_calls(taken);
+Branch find_branch(const Process& runner, StackId taken, const Coverage& skipper) {
+  const std::vector<Call> calls = runner.code.own_calls(taken);
   if (calls.empty()) return {};
   size_t shared = calls.size() - 1;
-  while (shared > 0 && skipper.lines(Coverage::key_of(taker, calls[shared])) == nullptr) --shared;
+  while (shared > 0 && skipper.lines(Coverage::key_of(runner, calls[shared])) == nullptr) --shared;
   // A function that returns before its first op looks as if it was never called, so the inner ones are tried too.
   for (size_t depth = shared; depth < calls.size(); ++depth) {
-    const ControlFlow flow(taker.code, calls[depth]);
+    const ControlFlow flow(runner.code, calls[depth]);
     std::set<uint32_t> ran;
-    if (const auto* lines = skipper.lines(Coverage::key_of(taker, calls[depth]))) {
+    if (const auto* lines = skipper.lines(Coverage::key_of(runner, calls[depth]))) {
       for (const uint32_t line : *lines) ran.insert(flow.statement_line(line));
     }
     const bool call_ran = ran.contains(flow.statement_line(calls[depth].line));
     std::vector<Guard> guards = flow.guards(calls[depth].line, ran);
     // Where branches are observed, a condition that left no sign was never asked.
-    if (!guards.empty() && ran.contains(guards[0].line) && taker.trace.observed(trace::Observation::Branches))
+    if (!guards.empty() && ran.contains(guards[0].line) && runner.trace.observed(trace::Observation::Branches))
       std::erase_if(guards, [&](const Guard& guard) { return !ran.contains(guard.line); });
-    if (!guards.empty()) return branch_from(taker, calls[depth], guards);
+    if (!guards.empty()) return branch_from(runner, calls[depth], guards);
     if (call_ran && depth + 1 < calls.size() && calls[depth + 1].module != 0 &&
         calls[depth + 1].module != calls[depth].module)
       break;
   }
-  const auto handler = ControlFlow(taker.code, calls[shared]).handler_around(calls[shared].line);
-  return branch_from(taker, calls[shared], handler ? std::vector{*handler} : std::vector<Guard>());
+  const auto handler = ControlFlow(runner.code, calls[shared]).handler_around(calls[shared].line);
+  return branch_from(runner, calls[shared], handler ? std::vector{*handler} : std::vector<Guard>());
 }
 
 }  // namespace gradblame

@@ -27,16 +27,16 @@ class Coverage {
 struct Branch {
   Site site{};  // The guard, or the guarded call if none is found.
   std::optional<Guard> guard{};
-  std::vector<Site> other_guards{};      // Conditions that the trace cannot rule out.
-  std::optional<bool> held_for_taker{};  // If the condition's outcome was observed.
+  std::vector<Site> other_guards{};       // Conditions that the trace cannot rule out.
+  std::optional<bool> held_for_runner{};  // If the condition's outcome was observed.
 };
 
-Branch branch_from(const Process& taker, const Call& call, const std::vector<Guard>& guards);
+Branch branch_from(const Process& runner, const Call& call, const std::vector<Guard>& guards);
 
 // The handler in the user's code that would swallow an exception raised at `stack`.
 std::optional<Branch> find_handler(const Process& process, StackId stack);
 
-// `taken` is a stack of `taker` that the execution covered by `skipper` did not reach.
-Branch find_branch(const Process& taker, StackId taken, const Coverage& skipper);
+// `taken` is a stack of `runner` that the execution covered by `skipper` did not reach.
+Branch find_branch(const Process& runner, StackId taken, const Coverage& skipper);
 
 }  // namespace gradblame

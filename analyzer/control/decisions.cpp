@@ -60,7 +60,8 @@ Decisions decisions_in(const Stretch& stretch, const Matters& matters) {
 // The conditions and loops that decide whether a call is made.
 class WayTo {
  public:
-  explicit WayTo(const Stretch& taker) : process_(*taker.process), goal_(process_.code.own_calls(taker.destination)) {
+  explicit WayTo(const Stretch& runner)
+      : process_(*runner.process), goal_(process_.code.own_calls(runner.destination)) {
     for (const Call& call : goal_) {
       guards_.push_back(call.origin == Origin::User ? ControlFlow(process_.code, call).deciding(call.line)
                                                     : std::vector<Guard>());
@@ -80,7 +81,7 @@ class WayTo {
                         ControlFlow(process_.code, guard.scope.call).leaves_loop(guard);
     Branch branch = branch_from(process_, guard.scope.call, {guard});
     if (ours.outcome <= Decision::kEntered && ours.statement->is_condition())
-      branch.held_for_taker = ours.outcome == Decision::kEntered;
+      branch.held_for_runner = ours.outcome == Decision::kEntered;
     return {.branch = std::move(branch), .type = leaves ? Parting::Type::LeftLoop : unless_leaving};
   }
 
@@ -163,16 +164,16 @@ std::optional<Branch> differing_callback(const Stretch& one, const Stretch& othe
 
 }  // namespace
 
-std::optional<Parting> observed_parting(const Stretch& taker, const Stretch& skipper) {
-  if (!are_observed(taker, skipper) || taker.destination == 0) return std::nullopt;
-  const WayTo way(taker);
-  const Decisions ours = way.decisions(taker);
+std::optional<Parting> observed_parting(const Stretch& runner, const Stretch& skipper) {
+  if (!are_observed(runner, skipper) || runner.destination == 0) return std::nullopt;
+  const WayTo way(runner);
+  const Decisions ours = way.decisions(runner);
   const Decision* differing = first_difference(ours, way.decisions(skipper), false);
   if (differing == nullptr) return std::nullopt;
   const Parting parting = way.parting_at(*differing, Parting::Type::Branch);
-  if (!is_loop(*differing) || taker.process->has_gaps || skipper.process->has_gaps) return parting;
+  if (!is_loop(*differing) || runner.process->has_gaps || skipper.process->has_gaps) return parting;
   // A rank that is a round ahead goes on pairing up, and runs out only later, perhaps of another loop.
-  const Decisions all = way.decisions(from_the_start(taker));
+  const Decisions all = way.decisions(from_the_start(runner));
   const Decision* earliest = first_difference(all, way.decisions(from_the_start(skipper)), true);
   return earliest != nullptr ? way.parting_at(*earliest, Parting::Type::DroppedRound) : parting;
 }

@@ -7,9 +7,9 @@
 
 namespace gradblame {
 
-// The first condition or loop on the way to the taker's call that the skipper decided otherwise. Ranks differ in many
+// The first condition or loop on the way to the runner's call that the skipper decided otherwise. Ranks differ in many
 // others, harmlessly.
-std::optional<Parting> observed_parting(const Stretch& taker, const Stretch& skipper);
+std::optional<Parting> observed_parting(const Stretch& runner, const Stretch& skipper);
 
 // A condition in a function that a library calls back, on which the ranks gave that library different answers.
 std::optional<Branch> observed_callback(const Stretch& one, const Stretch& other);

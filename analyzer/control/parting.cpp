@@ -71,14 +71,14 @@ struct Suspect {
   Parting::Type type;
 };
 
-void add_suspects(const Route& taker, size_t depth, const Guard& loop, std::vector<Suspect>& suspects) {
-  const Call& call = taker.goal()[depth];
-  const ControlFlow flow = taker.flow(call);
-  const auto work = taker.work(taker.goal(), depth);
+void add_suspects(const Route& runner, size_t depth, const Guard& loop, std::vector<Suspect>& suspects) {
+  const Call& call = runner.goal()[depth];
+  const ControlFlow flow = runner.flow(call);
+  const auto work = runner.work(runner.goal(), depth);
   const auto first_op = work.lower_bound(loop.line);
   const int discount = call.origin == Origin::User ? 0 : kLibraryDiscount;
   suspects.push_back(
-      {unevenness(loop, is_innermost(taker, depth, loop)) - discount, depth, loop, Parting::Type::LeftLoop});
+      {unevenness(loop, is_innermost(runner, depth, loop)) - discount, depth, loop, Parting::Type::LeftLoop});
   std::vector<Guard> guards = flow.jumps_in(loop);
   std::erase_if(guards, [&](const Guard& jump) {
     return jump.is_handler() || (jump.line > call.line && !flow.leaves_loop(jump));
@@ -99,15 +99,15 @@ void add_suspects(const Route& taker, size_t depth, const Guard& loop, std::vect
 
 // The conditions at which a rank that made no further call may have ended its program: those that follow the last
 // line it ran with no op in between.
-std::vector<Guard> exits_taken(const Route& taker, const Route& skipper, size_t depth) {
-  const Call& call = taker.goal()[depth];
-  const ControlFlow flow = taker.flow(call);
+std::vector<Guard> exits_taken(const Route& runner, const Route& skipper, size_t depth) {
+  const Call& call = runner.goal()[depth];
+  const ControlFlow flow = runner.flow(call);
   const std::vector<Guard> loops = flow.loops_around(call.line);
   if (!skipper.goal().empty() || call.origin != Origin::User || loops.empty()) return {};
-  const Route::Rounds rounds = skipper.rounds(taker.goal(), depth);
+  const Route::Rounds rounds = skipper.rounds(runner.goal(), depth);
   if (rounds.empty() || rounds.back().empty()) return {};
   const uint32_t last = *rounds.back().rbegin();
-  const auto work = taker.work(taker.goal(), depth);
+  const auto work = runner.work(runner.goal(), depth);
   const auto next_op = work.upper_bound(last);
   std::vector<Guard> exits = flow.exits_in(loops[0]);
   std::erase_if(exits, [&](const Guard& exit) {
@@ -117,16 +117,16 @@ std::vector<Guard> exits_taken(const Route& taker, const Route& skipper, size_t 
 }
 
 // The trace cannot tell these apart, so the likeliest is blamed and its close rivals are shown with it.
-Parting likeliest(const Route& taker, std::vector<Suspect> suspects) {
+Parting likeliest(const Route& runner, std::vector<Suspect> suspects) {
   constexpr size_t kMostShown = 3;
   std::stable_sort(suspects.begin(), suspects.end(),
                    [](const Suspect& left, const Suspect& right) { return left.likelihood > right.likelihood; });
-  Parting parting{.branch = branch_from(taker.process(), taker.goal()[suspects[0].depth], {suspects[0].guard}),
+  Parting parting{.branch = branch_from(runner.process(), runner.goal()[suspects[0].depth], {suspects[0].guard}),
                   .type = suspects[0].type};
   for (size_t index = 1; index < std::min(suspects.size(), kMostShown) && suspects[index].likelihood > kOuterCount;
        ++index) {
     parting.branch.other_guards.push_back(
-        taker.process().site_at_line(taker.goal()[suspects[index].depth].stack, suspects[index].guard.line));
+        runner.process().site_at_line(runner.goal()[suspects[index].depth].stack, suspects[index].guard.line));
   }
   return parting;
 }
@@ -147,77 +147,77 @@ std::vector<Guard> guards_of_callee(const ControlFlow& flow, uint32_t line) {
 }
 
 // The guard, in the deepest function that both were in, of the call that the skipper passed over.
-Parting passed_over(const Route& taker, const Route& skipper, size_t shared) {
-  const Path& goal = taker.goal();
+Parting passed_over(const Route& runner, const Route& skipper, size_t shared) {
+  const Path& goal = runner.goal();
   if (goal.empty()) return {};
   const auto at = [&](size_t depth, const std::vector<Guard>& guards) {
-    const bool left = !guards.empty() && taker.flow(goal[depth]).leaves_loop(guards[0]);
-    return Parting{.branch = branch_from(taker.process(), goal[depth], guards),
+    const bool left = !guards.empty() && runner.flow(goal[depth]).leaves_loop(guards[0]);
+    return Parting{.branch = branch_from(runner.process(), goal[depth], guards),
                    .type = left ? Parting::Type::LeftLoop : Parting::Type::Branch};
   };
   for (size_t depth = goal.size(); depth-- > std::min(shared, goal.size() - 1);) {
-    const Route::Rounds ours = taker.rounds(goal, depth), theirs = skipper.rounds(goal, depth);
+    const Route::Rounds ours = runner.rounds(goal, depth), theirs = skipper.rounds(goal, depth);
     if (theirs.empty() && depth > shared) continue;
     const std::set<uint32_t> ran =
         theirs.empty() ? std::set<uint32_t>() : theirs[std::min(std::max<size_t>(ours.size(), 1), theirs.size()) - 1];
-    const std::vector<Guard> guards = differing_first(taker.flow(goal[depth]).guards(goal[depth].line, ran));
+    const std::vector<Guard> guards = differing_first(runner.flow(goal[depth]).guards(goal[depth].line, ran));
     // A condition that singles out ranks further in says more than one here that both may have met.
     const bool is_weak = !guards.empty() && !singles_out_ranks(guards[0]);
     for (size_t inner = depth + 1; (guards.empty() || is_weak) && inner < goal.size(); ++inner) {
       if (!skipper.rounds(goal, inner).empty()) continue;
-      const std::vector<Guard> within = guards_of_callee(taker.flow(goal[inner]), goal[inner].line);
+      const std::vector<Guard> within = guards_of_callee(runner.flow(goal[inner]), goal[inner].line);
       if (within.empty() || goal[inner].origin != Origin::User) continue;
       if (singles_out_ranks(within[0]) || (is_weak && !may_differ_by_rank(guards[0]) && may_differ_by_rank(within[0])))
         return at(inner, within);
     }
     if (!guards.empty()) return at(depth, guards);
-    if (const auto exits = exits_taken(taker, skipper, depth); !exits.empty() && exits[0].line < goal[depth].line)
-      return {.branch = branch_from(taker.process(), goal[depth], exits), .type = Parting::Type::LeftLoop};
+    if (const auto exits = exits_taken(runner, skipper, depth); !exits.empty() && exits[0].line < goal[depth].line)
+      return {.branch = branch_from(runner.process(), goal[depth], exits), .type = Parting::Type::LeftLoop};
   }
   return at(goal.size() - 1, {});
 }
 
-// The taker has been inside some loops all along, and the skipper has left them.
-std::optional<Parting> left_loop(const Route& taker, const Route& skipper, const Parting& guarded) {
+// The runner has been inside some loops all along, and the skipper has left them.
+std::optional<Parting> left_loop(const Route& runner, const Route& skipper, const Parting& guarded) {
   std::vector<Suspect> suspects;
   bool went_round = false, skipper_is_inside = false;
-  for (size_t depth = taker.goal().size(); depth-- > 0 && !skipper_is_inside;) {
-    const Call& call = taker.goal()[depth];
-    for (const Guard& loop : taker.flow(call).loops_around(call.line)) {
-      skipper_is_inside = skipper.ends_in(taker.goal(), depth, loop);
+  for (size_t depth = runner.goal().size(); depth-- > 0 && !skipper_is_inside;) {
+    const Call& call = runner.goal()[depth];
+    for (const Guard& loop : runner.flow(call).loops_around(call.line)) {
+      skipper_is_inside = skipper.ends_in(runner.goal(), depth, loop);
       if (skipper_is_inside) break;
-      if (!taker.stayed_in(taker.goal(), depth, loop)) continue;
-      const size_t theirs = skipper.rounds(taker.goal(), depth).size();
-      went_round = went_round || (theirs > 0 && taker.rounds(taker.goal(), depth).size() > theirs);
-      add_suspects(taker, depth, loop, suspects);
-      for (const Guard& exit : exits_taken(taker, skipper, depth))
+      if (!runner.stayed_in(runner.goal(), depth, loop)) continue;
+      const size_t theirs = skipper.rounds(runner.goal(), depth).size();
+      went_round = went_round || (theirs > 0 && runner.rounds(runner.goal(), depth).size() > theirs);
+      add_suspects(runner, depth, loop, suspects);
+      for (const Guard& exit : exits_taken(runner, skipper, depth))
         suspects.push_back({likelihood(exit, true, true), depth, exit, Parting::Type::LeftLoop});
     }
   }
   if (suspects.empty() || (!went_round && guarded.branch.guard)) return std::nullopt;
-  return likeliest(taker, std::move(suspects));
+  return likeliest(runner, std::move(suspects));
 }
 
 // The skipper's loop had no round at all, as over an empty loader.
-std::optional<Parting> empty_loop(const Route& taker, const Route& skipper, size_t shared) {
-  for (size_t depth = shared; depth < taker.goal().size(); ++depth) {
-    const Call& call = taker.goal()[depth];
-    for (const Guard& loop : taker.flow(call).loops_around(call.line)) {
-      if (call.origin == Origin::User && unevenness(loop, is_innermost(taker, depth, loop)) > kOuterCount &&
-          !skipper.ends_in(taker.goal(), depth, loop))
-        return Parting{.branch = branch_from(taker.process(), call, {loop}), .type = Parting::Type::LeftLoop};
+std::optional<Parting> empty_loop(const Route& runner, const Route& skipper, size_t shared) {
+  for (size_t depth = shared; depth < runner.goal().size(); ++depth) {
+    const Call& call = runner.goal()[depth];
+    for (const Guard& loop : runner.flow(call).loops_around(call.line)) {
+      if (call.origin == Origin::User && unevenness(loop, is_innermost(runner, depth, loop)) > kOuterCount &&
+          !skipper.ends_in(runner.goal(), depth, loop))
+        return Parting{.branch = branch_from(runner.process(), call, {loop}), .type = Parting::Type::LeftLoop};
     }
   }
   return std::nullopt;
 }
 
 // No condition stands between the two, so the skipper must have turned back in a function where it ran no op.
-std::optional<Parting> guarded_further_in(const Route& taker, size_t shared) {
-  for (size_t depth = shared + 1; depth < taker.goal().size(); ++depth) {
-    const Call& call = taker.goal()[depth];
-    const std::vector<Guard> guards = guards_of_callee(taker.flow(call), call.line);
+std::optional<Parting> guarded_further_in(const Route& runner, size_t shared) {
+  for (size_t depth = shared + 1; depth < runner.goal().size(); ++depth) {
+    const Call& call = runner.goal()[depth];
+    const std::vector<Guard> guards = guards_of_callee(runner.flow(call), call.line);
     if (!guards.empty() && call.origin == Origin::User)
-      return Parting{.branch = branch_from(taker.process(), call, guards)};
+      return Parting{.branch = branch_from(runner.process(), call, guards)};
   }
   return std::nullopt;
 }
@@ -249,13 +249,13 @@ bool passed_by(const Parting& left, const Side& other, const Parting& guarded) {
 }
 
 Parting taken_by(bool first, Parting parting) {
-  parting.first_is_taker = first;
+  parting.first_is_runner = first;
   return parting;
 }
 
-// The statements of a round that `skipper` ran beyond the taker's, where no line runs backwards to show it.
-std::set<uint32_t> doubled_statements(const Route& taker, const Route& skipper, size_t depth, const Guard& loop) {
-  const auto ours = taker.work(taker.goal(), depth), theirs = skipper.work(taker.goal(), depth);
+// The statements of a round that `skipper` ran beyond the runner's, where no line runs backwards to show it.
+std::set<uint32_t> doubled_statements(const Route& runner, const Route& skipper, size_t depth, const Guard& loop) {
+  const auto ours = runner.work(runner.goal(), depth), theirs = skipper.work(runner.goal(), depth);
   const auto opening = ours.lower_bound(loop.line);
   std::set<uint32_t> doubled;
   for (const auto& [line, ops] : theirs) {
@@ -290,10 +290,11 @@ Parting inferred_parting(const Side& first, const Side& second) {
 
 Parting find_parting(const Side& first, const Side& second) {
   Parting parting = inferred_parting(first, second);
-  // Where each side of a condition makes a call, either rank may count as the taker.
-  for (const bool first_takes : {parting.first_is_taker, !parting.first_is_taker}) {
-    const Side &taker = first_takes ? first : second, &skipper = first_takes ? second : first;
-    if (const auto observed = observed_parting(taker.stretch, skipper.stretch)) return taken_by(first_takes, *observed);
+  // Where each side of a condition makes a call, either rank may count as the runner.
+  for (const bool first_takes : {parting.first_is_runner, !parting.first_is_runner}) {
+    const Side &runner = first_takes ? first : second, &skipper = first_takes ? second : first;
+    if (const auto observed = observed_parting(runner.stretch, skipper.stretch))
+      return taken_by(first_takes, *observed);
   }
   const Frame* blamed = parting.branch.site.location();
   if (parting.branch.guard && blamed != nullptr && blamed->origin == Origin::User) return parting;
@@ -302,20 +303,20 @@ Parting find_parting(const Side& first, const Side& second) {
   return parting;
 }
 
-std::optional<Branch> find_skipped_round(const Stretch& taker_stretch, const Stretch& skipper_stretch) {
-  if (const auto observed = observed_parting(taker_stretch, skipper_stretch))
+std::optional<Branch> find_skipped_round(const Stretch& runner_stretch, const Stretch& skipper_stretch) {
+  if (const auto observed = observed_parting(runner_stretch, skipper_stretch))
     return observed->type == Parting::Type::Branch ? std::optional(observed->branch) : std::nullopt;
-  const Route taker(taker_stretch), skipper(skipper_stretch);
-  for (size_t depth = taker.goal().size(); depth-- > 0;) {
-    const Call& call = taker.goal()[depth];
-    const ControlFlow flow = taker.flow(call);
+  const Route runner(runner_stretch), skipper(skipper_stretch);
+  for (size_t depth = runner.goal().size(); depth-- > 0;) {
+    const Call& call = runner.goal()[depth];
+    const ControlFlow flow = runner.flow(call);
     const std::vector<Guard> loops = flow.loops_around(call.line);
-    const Route::Rounds ours = taker.rounds(taker.goal(), depth), theirs = skipper.rounds(taker.goal(), depth);
+    const Route::Rounds ours = runner.rounds(runner.goal(), depth), theirs = skipper.rounds(runner.goal(), depth);
     const std::optional<Guard> round = loops.empty() ? flow.function_around(call.line) : loops[0];
     if (ours.empty() || (theirs.size() <= ours.size() && !round)) continue;
     const std::set<uint32_t> skipped = theirs.size() > ours.size()
                                            ? theirs[theirs.size() - 2]
-                                           : doubled_statements(taker, skipper, depth, round.value_or(Guard{}));
+                                           : doubled_statements(runner, skipper, depth, round.value_or(Guard{}));
     if (skipped.empty()) continue;
     std::vector<Guard> guards;
     if (!skipped.contains(flow.statement_line(call.line))) guards = flow.guards(call.line, skipped);
@@ -324,11 +325,11 @@ std::optional<Branch> find_skipped_round(const Stretch& taker_stretch, const Str
       const std::vector<Guard> handlers = flow.handlers_in(*round, call.line);
       if (guards.empty() || guards[0].is_handler()) guards = handlers;
     }
-    if (!guards.empty()) return branch_from(taker.process(), call, guards);
+    if (!guards.empty()) return branch_from(runner.process(), call, guards);
     // The round was left out further in, where a condition that runs no op leaves no sign.
-    for (const Call& inner : std::span(taker.goal()).subspan(depth + 1)) {
-      guards = inner.origin == Origin::User ? taker.flow(inner).guards(inner.line, {}) : std::vector<Guard>();
-      if (!guards.empty()) return branch_from(taker.process(), inner, guards);
+    for (const Call& inner : std::span(runner.goal()).subspan(depth + 1)) {
+      guards = inner.origin == Origin::User ? runner.flow(inner).guards(inner.line, {}) : std::vector<Guard>();
+      if (!guards.empty()) return branch_from(runner.process(), inner, guards);
     }
   }
   return std::nullopt;

@@ -32,27 +32,27 @@ Coverage recent_lines(const Process& process, Ordinal until) {
 
 }  // namespace
 
-std::optional<Branch> find_uneven_entries(const Process& taker, const Collective& call, const Guard& loop,
+std::optional<Branch> find_uneven_entries(const Process& runner, const Collective& call, const Guard& loop,
                                           const Process& skipper, Ordinal skipper_until) {
   const std::string name = dictionary_in(loop.header->value);
   // A dictionary of loaders has a loop over batches inside.
   if (name.empty() ||
-      std::ranges::any_of(ControlFlow(taker.code, loop.scope.call).statements_in(loop), &Statement::is_loop))
+      std::ranges::any_of(ControlFlow(runner.code, loop.scope.call).statements_in(loop), &Statement::is_loop))
     return std::nullopt;
-  const Coverage ours = recent_lines(taker, call.ordinal), theirs = recent_lines(skipper, skipper_until);
-  for (const Call& caller : taker.code.own_calls(call.stack)) {
-    const std::set<uint32_t>* ran = ours.lines(Coverage::key_of(taker, caller));
-    const std::set<uint32_t>* ran_there = theirs.lines(Coverage::key_of(taker, caller));
+  const Coverage ours = recent_lines(runner, call.ordinal), theirs = recent_lines(skipper, skipper_until);
+  for (const Call& caller : runner.code.own_calls(call.stack)) {
+    const std::set<uint32_t>* ran = ours.lines(Coverage::key_of(runner, caller));
+    const std::set<uint32_t>* ran_there = theirs.lines(Coverage::key_of(runner, caller));
     if (ran == nullptr || ran_there == nullptr) continue;
     for (const uint32_t line : *ran) {
       const auto adds = [&](const Statement& statement) { return adds_entry(statement, name); };
-      if (ran_there->contains(line) || std::ranges::none_of(taker.code.outline(caller.file_id).on_line(line), adds))
+      if (ran_there->contains(line) || std::ranges::none_of(runner.code.outline(caller.file_id).on_line(line), adds))
         continue;
-      if (const std::vector<Guard> guards = ControlFlow(taker.code, caller).guards(line, *ran_there); !guards.empty())
-        return branch_from(taker, caller, guards);
+      if (const std::vector<Guard> guards = ControlFlow(runner.code, caller).guards(line, *ran_there); !guards.empty())
+        return branch_from(runner, caller, guards);
     }
   }
-  return Branch{.site = taker.site(call.stack)};
+  return Branch{.site = runner.site(call.stack)};
 }
 
 }  // namespace gradblame

@@ -5,8 +5,6 @@
 #include <optional>
 #include <string_view>
 
-#include "analyzer/lore/ops.h"
-
 namespace gradblame::numerics {
 
 struct Hazard {
@@ -22,9 +20,5 @@ std::optional<Hazard> flatness(std::string_view op);
 
 bool is_flat_everywhere(std::string_view op);
 bool takes_masked_scores(std::string_view op);
-
-// Superseded by ops::has().
-inline bool multiplies(std::string_view op) { return ops::has(op, ops::Multiplies); }
-inline bool fills(std::string_view op) { return ops::has(op, ops::Fills); }
 
 }  // namespace gradblame::numerics

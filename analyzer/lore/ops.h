@@ -108,18 +108,4 @@ bool is_nccl_call(std::string_view full_name);            // The program made it
 std::string_view collective_name(std::string_view op);    // As torch.distributed has it.
 bool keeps_running_statistics(std::string_view grad_fn);  // By the name of a node of autograd's graph.
 
-// Superseded by has().
-inline constexpr std::string_view kShallowCopyCheck = "_has_compatible_shallow_copy_type";
-inline constexpr std::string_view kGraphReplay = "cuda_graph_replay";
-inline constexpr std::string_view kUnscale = "_amp_foreach_non_finite_check_and_unscale_";
-inline bool adds(std::string_view op) { return has(op, Adds); }
-inline bool applies_weights(std::string_view op) { return has(op, AppliesWeights); }
-inline bool fills_with_constant(std::string_view op) { return has(op, MakesConstant); }
-inline bool is_loss(std::string_view op) { return has(op, Loss); }
-inline bool multiplies_matrices(std::string_view op) { return has(op, MultipliesMatrices); }
-inline bool only_moves_values(std::string_view op) { return has(op, OnlyMovesValues); }
-inline bool only_reshapes(std::string_view op) { return has(op, OnlyReshapes); }
-inline bool scales(std::string_view op) { return has(op, Scales); }
-inline bool zeroes(std::string_view op) { return has(op, Zeroes); }
-
 }  // namespace gradblame::ops

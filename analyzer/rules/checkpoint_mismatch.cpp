@@ -161,18 +161,9 @@ std::optional<CheckpointFault> find_other_reads(const Process& process, size_t i
   return std::nullopt;
 }
 
-}  // namespace
-
-template <>
-RuleResult check<FindingKind::CheckpointMismatch>(const Job& job) {
-  RuleResult result;
+RuleResult compare_recomputations(const Job& job, const Process& process) {
   constexpr size_t kMostCompared = 4;
-  for (const auto& process : job.processes) {
-    if (!process->backwards.empty() && tells_of(process->backwards.back().error, TorchError::RecomputedOtherwise))
-      result.add(*process, describe(job, *process, examine_checkpoint_error(*process, process->backwards.size() - 1)));
-  }
-  const Process& process = *job.processes[0];
-  if (!process.code.has_any_frame(FrameRole::Checkpoint)) return result;
+  RuleResult result;
   std::set<std::pair<StackId, Ordinal>> kinds;
   for (size_t index = 0; index < process.backwards.size(); ++index) {
     const Backward& backward = process.backwards[index];
@@ -189,6 +180,20 @@ RuleResult check<FindingKind::CheckpointMismatch>(const Job& job) {
       return result;
     }
   }
+  return result;
+}
+
+}  // namespace
+
+template <>
+RuleResult check<FindingKind::CheckpointMismatch>(const Job& job) {
+  RuleResult result;
+  for (const auto& process : job.processes) {
+    if (!process->backwards.empty() && tells_of(process->backwards.back().error, TorchError::RecomputedOtherwise))
+      result.add(*process, describe(job, *process, examine_checkpoint_error(*process, process->backwards.size() - 1)));
+  }
+  if (job.processes[0]->code.has_any_frame(FrameRole::Checkpoint))
+    result.add_all(on_each_kind_of_rank(job, "what checkpoints read again", compare_recomputations));
   return result;
 }
 

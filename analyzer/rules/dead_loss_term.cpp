@@ -8,7 +8,7 @@ namespace gradblame {
 namespace {
 
 // What is dead only in an early stage is a warm-up, so the search stays near the end of the run.
-constexpr size_t kRecentBackwardsSearched = 256, kMostForwards = 8, kMostRanksSearched = 8;
+constexpr size_t kRecentBackwardsSearched = 256, kMostForwards = 8;
 
 bool has_whole_forward(const Process& process, size_t index) {
   const Backward& backward = process.backwards[index];
@@ -52,29 +52,28 @@ uint64_t first_dead_step(const Process& process, const DeadTerm& term) {
   return process.backwards[*std::ranges::partition_point(alike, is_alive)].step;
 }
 
+RuleResult find_dead_terms(const Job&, const Process& process) {
+  if (process.steps.empty()) return {};
+  RuleResult result;
+  std::set<StackId> alive;
+  std::set<std::string> told;
+  for (const size_t backward : sampled_backwards(process, result)) {
+    DeadTerms terms = search_terms(process, backward, alive);
+    if (result.is_within(terms.suspects, kMostTermsTraced, "constant terms of a loss")) result.cover("loss terms");
+    for (DeadTerm& term : terms.found) {
+      if (told.insert(term.cut.cause.site.brief()).second) term.from_step = first_dead_step(process, term);
+      result.add(process, describe(process, term),
+                 {.stop_by_step = process.backwards[backward].step + 1, .same_line = true});
+    }
+  }
+  return result;
+}
+
 }  // namespace
 
 template <>
 RuleResult check<FindingKind::DeadLossTerm>(const Job& job) {
-  if (job.hides_training()) return {};
-  RuleResult result;
-  for (size_t groups = 0; const std::vector<const Process*>& ranks : alike_ranks(job)) {
-    const Process& process = *ranks[0];
-    if (process.steps.empty()) continue;
-    if (!result.is_within(++groups, kMostRanksSearched, "loss terms, on ranks that differ from each other,")) break;
-    std::set<StackId> alive;
-    std::set<std::string> told;
-    for (const size_t backward : sampled_backwards(process, result)) {
-      DeadTerms terms = search_terms(process, backward, alive);
-      if (result.is_within(terms.suspects, kMostTermsTraced, "constant terms of a loss")) result.cover("loss terms");
-      for (DeadTerm& term : terms.found) {
-        if (told.insert(term.cut.cause.site.brief()).second) term.from_step = first_dead_step(process, term);
-        const MayFollow may_follow{.stop_by_step = process.backwards[backward].step + 1, .same_line = true};
-        for (const Process* rank : ranks) result.add(*rank, describe(process, term), may_follow);
-      }
-    }
-  }
-  return result;
+  return job.hides_training() ? RuleResult{} : on_each_kind_of_rank(job, "loss terms", find_dead_terms);
 }
 
 }  // namespace gradblame

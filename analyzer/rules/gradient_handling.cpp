@@ -12,7 +12,7 @@ namespace gradblame {
 namespace {
 
 constexpr size_t kStepsAtEachEnd = 32, kFewestTimes = 2, kFewestLateTimes = 4;
-constexpr size_t kMostOptimizersChecked = 16, kMostRanksChecked = 8;
+constexpr size_t kMostOptimizersChecked = 16;
 
 // From one step of an optimizer to its next.
 struct StepInterval {
@@ -170,7 +170,7 @@ void check_leaks(const Process& process, const std::vector<StepInterval>& window
   }
 }
 
-RuleResult check_loop(const Process& process) {
+RuleResult check_loop(const Job&, const Process& process) {
   RuleResult result;
   for (size_t checked = 0; const auto& [number, optimizer] : process.optimizers) {
     if (optimizer.steps <= kFewestTimes) continue;
@@ -181,6 +181,8 @@ RuleResult check_loop(const Process& process) {
     uncleared ? result.add_about_parameters(process, describe(process, *uncleared))
               : check_leaks(process, windows, result);
   }
+  if (process.code.has_any_frame(FrameRole::Clipping))
+    result.is_within(process.step_count, kStepsOfClippingExamined, "clipping, in steps");
   for (Finding& finding : find_idle_clipping(process)) result.add(process, std::move(finding));
   return result;
 }
@@ -196,16 +198,7 @@ RuleResult check<FindingKind::GradientHandling>(const Job& job) {
   RuleResult result;
   if (job.processes[0]->step_count <= kFewestTimes) result.skip("clearing, after so few steps");
   result.cover(job.processes[0]->step_count <= kFewestTimes ? "clipping" : "clearing and clipping");
-  for (size_t groups = 0; const std::vector<const Process*>& ranks : alike_ranks(job)) {
-    if (!result.is_within(++groups, kMostRanksChecked, "clearing and clipping, on ranks that differ from each other,"))
-      break;
-    RuleResult own = check_loop(*ranks[0]);
-    for (Fault& fault : own.faults) {
-      for (const Process* rank : ranks) fault.finding.ranks.push_back(rank->rank);
-      fault.finding.cause.ranks = fault.finding.ranks;
-    }
-    result.add_all(std::move(own));
-  }
+  result.add_all(on_each_kind_of_rank(job, "clearing and clipping", check_loop));
   return result;
 }
 

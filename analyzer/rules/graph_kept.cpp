@@ -36,10 +36,10 @@ bool still_grows(std::span<const OldGraphs> rise) {
 }
 
 // It began between two samples, and has gone on at the pace of the next ones.
-uint64_t start_of(std::span<const OldGraphs> rise) {
-  const auto steps =
-      static_cast<uint64_t>(static_cast<double>(rise[1].edges - rise[0].edges) / growth(rise[1], rise.back()));
-  return rise[1].step - std::min(steps, rise[1].step - rise[0].step);
+uint64_t start_of(const OldGraphs& before, std::span<const OldGraphs> rise) {
+  const auto gained = static_cast<double>(rise[1].edges - std::min(before.edges, rise[0].edges));
+  return rise[1].step -
+         std::min(static_cast<uint64_t>(gained / growth(rise[1], rise.back())), rise[1].step - before.step);
 }
 
 // A rise that lasts to the end, or else a long one that is dropped and begins again.
@@ -53,8 +53,8 @@ std::optional<GrowingGraphs> find_growth(const Process& process) {
     GrowingGraphs fault{rise.front().step, rise.back().step, last + 1 < samples.size(), false};
     if (!fault.are_dropped) {
       if (!still_grows(rise) || process.step_count < kFewestStepsOfGrowth) break;
-      fault.begins_late = rise.front().step > kFewestStepsOfGrowth;
-      if (fault.begins_late) fault.first_step = start_of(rise);
+      fault.begins_late = first > 0 && rise.front().step > kFewestStepsOfGrowth;
+      if (fault.begins_late) fault.first_step = start_of(samples[first - 1], rise);
       return fault;
     }
     const bool falls = 2 * samples[last + 1].edges < rise.back().edges;

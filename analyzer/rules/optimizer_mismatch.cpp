@@ -3,6 +3,7 @@
 #include <set>
 
 #include "analyzer/advice/faults/not_stepped.h"
+#include "analyzer/causes/lost_gradients.h"
 #include "analyzer/graph/gradient_ops.h"
 #include "analyzer/rules/optimizers/parts.h"
 #include "analyzer/rules/optimizers/unapplied.h"
@@ -112,8 +113,8 @@ RuleResult check<FindingKind::OptimizerMismatch>(const Job& job) {
     }
   }
   note_piled_up(*job.processes[0], result);
-  result.add_all(find_loose_leaves(job));
-  result.add_all(find_stale_copies(job));
+  result.add_all(on_each_kind_of_rank(job, "unregistered weights and stale copies", find_loose_leaves));
+  result.add_all(on_each_kind_of_rank(job, "unregistered weights and stale copies", find_stale_copies));
   if (job.processes[0]->step_count > 0) result.cover("missing or unapplied gradients");
   return result;
 }

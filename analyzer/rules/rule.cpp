@@ -11,6 +11,19 @@ void add_once(std::vector<std::string>& list, std::string item) {
   if (std::ranges::find(list, item) == list.end()) list.push_back(std::move(item));
 }
 
+std::vector<std::vector<const Process*>> alike_ranks(const Job& job) {
+  std::map<std::string, size_t> places;
+  std::vector<std::vector<const Process*>> groups;
+  for (const auto& process : job.processes) {
+    const auto continued = std::ranges::count_if(process->backwards, &Backward::continued);
+    const std::string likeness = fmt::format("{} {} {} {} {}", process->work, process->trace.stack_count(),
+                                             process->backward_count, process->steps.size(), continued);
+    const auto [place, is_new] = places.try_emplace(likeness, groups.size());
+    (is_new ? groups.emplace_back() : groups[place->second]).push_back(process.get());
+  }
+  return groups;
+}
+
 }  // namespace
 
 void RuleResult::add(const Process& process, Finding finding, MayFollow may_follow) {
@@ -42,17 +55,21 @@ std::string likeness_of(const Process& process, const Backward& backward, const 
                      join(process.names(parameters), " "));
 }
 
-std::vector<std::vector<const Process*>> alike_ranks(const Job& job) {
-  std::map<std::string, size_t> places;
-  std::vector<std::vector<const Process*>> groups;
-  for (const auto& process : job.processes) {
-    const auto continued = std::ranges::count_if(process->backwards, &Backward::continued);
-    const std::string likeness = fmt::format("{} {} {} {} {}", process->work, process->trace.stack_count(),
-                                             process->backward_count, process->steps.size(), continued);
-    const auto [place, is_new] = places.try_emplace(likeness, groups.size());
-    (is_new ? groups.emplace_back() : groups[place->second]).push_back(process.get());
+RuleResult on_each_kind_of_rank(const Job& job, std::string_view what,
+                                RuleResult (*search)(const Job&, const Process&)) {
+  constexpr size_t kMostKindsOfRank = 8;
+  RuleResult all;
+  for (size_t kinds = 0; const std::vector<const Process*>& ranks : alike_ranks(job)) {
+    if (!all.is_within(++kinds, kMostKindsOfRank, fmt::format("{}, on ranks that differ from each other,", what)))
+      break;
+    RuleResult own = search(job, *ranks[0]);
+    for (Fault& fault : own.faults) {
+      for (const Process* rank : ranks) fault.finding.ranks.push_back(rank->rank);
+      fault.finding.cause.ranks = fault.finding.ranks;
+    }
+    all.add_all(std::move(own));
   }
-  return groups;
+  return all;
 }
 
 }  // namespace gradblame

@@ -5,7 +5,6 @@
 #include <string>
 #include <vector>
 
-#include "analyzer/causes/lost_gradients.h"
 #include "analyzer/model/job.h"
 #include "analyzer/report/finding.h"
 
@@ -72,7 +71,8 @@ class OncePerLikeness {
 
 std::string likeness_of(const Process& process, const Backward& backward, const ParameterList& parameters);
 
-// The ranks in groups that did the same, as far as the numbers of their events show. One of each is enough to search.
-std::vector<std::vector<const Process*>> alike_ranks(const Job& job);
+// Ranks that did the same, as far as the numbers of their events show, are searched once, and share what is found.
+RuleResult on_each_kind_of_rank(const Job& job, std::string_view what,
+                                RuleResult (*search)(const Job&, const Process&));
 
 }  // namespace gradblame

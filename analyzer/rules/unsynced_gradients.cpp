@@ -3,6 +3,7 @@
 #include <set>
 
 #include "analyzer/advice/faults/unsynced_gradients.h"
+#include "analyzer/causes/lost_gradients.h"
 #include "analyzer/causes/wrappers.h"
 #include "analyzer/lore/api.h"
 #include "analyzer/lore/ops.h"

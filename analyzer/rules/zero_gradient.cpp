@@ -33,10 +33,9 @@ bool looks_intended(const Process& process, const ZeroGradient& fault) {
   const ZeroCause& cause = fault.cause;
   if (cause.reason == ZeroReason::FlatEverywhere) return false;
   if (fault.from_step != 0 && (cause.zeroes_its_term || cause.reason == ZeroReason::WrittenZero)) return true;
-  const bool is_of_op =
-      std::ranges::count(std::array{ZeroReason::FlatHere, ZeroReason::ZeroTensor, ZeroReason::IgnoredTargets,
-                                    ZeroReason::CustomBackward, ZeroReason::UnusedPart},
-                         cause.reason) > 0;
+  const bool is_of_op = std::ranges::count(std::array{ZeroReason::FlatHere, ZeroReason::ZeroTensor,
+                                                      ZeroReason::CustomBackward, ZeroReason::UnusedPart},
+                                           cause.reason) > 0;
   return is_of_op && !process.code.is_users(cause.stack);
 }
 

@@ -133,19 +133,6 @@ StackId Code::skip(StackId stack, FrameRole role) const {
   return stack;
 }
 
-bool Code::has_file(StackId stack, std::string_view path_part) const {
-  while (stack != 0 && !contains(call(stack).file, path_part)) stack = caller(stack);
-  return stack != 0;
-}
-
-bool Code::is_inside(StackId stack, std::string_view path_part) const {
-  for (; stack != 0 && call(stack).origin == Origin::Torch; stack = caller(stack)) {
-    if (native_ ? is_counterpart(call(stack).function, path_part) : contains(call(stack).file, path_part)) return true;
-    if (call(stack).is(FrameRole::ModuleCall)) break;
-  }
-  return false;
-}
-
 std::string Code::line_key(StackId stack) const {
   std::string key;
   for (const Call& each : own_calls(stack)) key.append(each.function).append(":" + std::to_string(each.line) + " ");

@@ -61,10 +61,6 @@ class Code {
   bool is_inside(StackId stack, FrameRole role) const;
   StackId skip(StackId stack, FrameRole role) const;  // Less its innermost frames that have this role.
 
-  // Superseded by those that take a role.
-  bool has_file(StackId stack, std::string_view path_part) const;
-  bool is_inside(StackId stack, std::string_view path_part) const;
-
   // Equal for the same lines in any process.
   std::string line_key(StackId stack) const;
 

@@ -18,21 +18,6 @@ constexpr size_t kMostNodes = 1U << 21;
 
 bool is_native(const trace::Trace& trace) { return trace.property("language") == "c++"; }
 
-bool is_counterpart(std::string_view function, std::string_view python_path) {
-  constexpr std::array<std::pair<std::string_view, std::string_view>, 7> kCounterparts = {{
-      {"/clip_grad.py", "torch::nn::utils::clip_grad"},
-      {"/optim/", "torch::optim::"},
-      {"/nn/init.py", "torch::nn::init::"},
-      {"/nn/init.py", "torch::nn::Module::"},
-      {"/nn/init.py", "torch::nn::Cloneable::"},
-      {"/nn/init.py", "torch::serialize::"},
-      {"/nn/parallel/distributed.py", "c10d::Reducer::"},
-  }};
-  return std::any_of(kCounterparts.begin(), kCounterparts.end(), [&](const auto& pair) {
-    return contains(python_path, pair.first) && function.starts_with(pair.second);
-  });
-}
-
 NativeStacks::NativeStacks(const trace::Trace& trace, const std::string& trace_file) : nodes_(trace.stack_count()) {
   const std::filesystem::path folder = std::filesystem::path(trace_file).parent_path();
   std::string unresolved =

@@ -13,9 +13,6 @@ namespace gradblame {
 
 bool is_native(const trace::Trace& trace);
 
-// Whether a function of LibTorch does the job of that part of torch's Python source. Superseded by FrameRole.
-bool is_counterpart(std::string_view function, std::string_view python_path);
-
 class NativeStacks {
  public:
   NativeStacks(const trace::Trace& trace, const std::string& trace_file);

@@ -44,7 +44,8 @@ class Folder {
   // Ops join the one that takes their result, unless other lines meet there too, as a loss's terms do.
   void join_chains() {
     for (const PartId id : glue()) {
-      if (std::all_of(part(id).ops.begin(), part(id).ops.end(), ops::only_reshapes)) bypass(id);
+      const auto reshapes = [](std::string_view op) { return ops::has(op, ops::OnlyReshapes); };
+      if (std::ranges::all_of(part(id).ops, reshapes)) bypass(id);
     }
     for (const PartId id : glue()) {
       if (to_[id].size() != 1) continue;

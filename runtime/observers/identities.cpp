@@ -24,10 +24,10 @@ Identities::Entry* Identities::find(const c10::TensorImpl* tensor) {
 
 Identities::Entry& Identities::entry(const c10::TensorImpl* tensor) {
   if (Entry* known = find(tensor)) return *known;
-  const auto heir = std::ranges::find(heirs_, compat::storage_of(tensor),
+  const auto copy = std::ranges::find(awaited_copies_, compat::storage_of(tensor),
                                       [](const auto& each) { return each.first._unsafe_get_target(); });
-  Entry& created = reset(tensor, heir != heirs_.end() ? heir->second : ++newest_);
-  if (heir != heirs_.end()) heirs_.erase(heir);
+  Entry& created = reset(tensor, copy != awaited_copies_.end() ? copy->second : ++newest_);
+  if (copy != awaited_copies_.end()) awaited_copies_.erase(copy);
   created.had_node = false;
   return created;
 }
@@ -77,15 +77,17 @@ Operand Identities::read(Session& session, const c10::TensorImpl* tensor) {
 }
 
 Operand Identities::create_for_memory(const c10::TensorImpl* tensor) {
-  constexpr size_t kMostHeirs = 16;
+  constexpr size_t kMostAwaitedCopies = 16;
   const Operand made = create(tensor);
-  if (heirs_.size() == kMostHeirs) heirs_.erase(heirs_.begin());
-  heirs_.emplace_back(compat::weak_storage_of(tensor), made.id);
+  if (awaited_copies_.size() == kMostAwaitedCopies) awaited_copies_.erase(awaited_copies_.begin());
+  awaited_copies_.emplace_back(compat::weak_storage_of(tensor), made.id);
   return made;
 }
 
 void Identities::mark_gradient(const c10::TensorImpl* gradient, trace::TensorId parameter) {
-  reset(gradient, parameter).is_gradient = true;
+  Entry& marked = reset(gradient, parameter);
+  marked.is_gradient = true;
+  marked.last_period = period_;  // Or it would be swept as idle, and then look like a .grad that was replaced.
 }
 
 // Views of a parameter share a counter that never expires, so those entries go when they have long been idle.

@@ -48,7 +48,7 @@ class Identities {
   void sweep();
 
   ska::flat_hash_map<const c10::TensorImpl*, Entry> entries_;
-  std::vector<std::pair<compat::WeakStorage, trace::TensorId>> heirs_;
+  std::vector<std::pair<compat::WeakStorage, trace::TensorId>> awaited_copies_;
   trace::TensorId newest_ = 0;
   uint32_t period_ = 1;
   Sweeps sweeps_;

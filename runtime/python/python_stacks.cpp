@@ -91,27 +91,30 @@ PythonStacks::KnownFrame& PythonStacks::known_frame(Session& session, const RawF
     frame.file = code.source->id();
     if (ran_op) code.source->embed(session, frame, true);
   }
-  // `train(model)` also has a module for its first argument, but does not run inside it.
   PyObject* first = first_parameter_of(raw.code);
-  return known = {session.table<Stacks>().intern(session, frame, traits),
-                  first != nullptr && (utf8_of(first) == "self" || function.ends_with("forward")), ran_op, is_left_out};
+  return known = {session.table<Stacks>().intern(session, frame, traits), first != nullptr && utf8_of(first) == "self",
+                  ran_op, is_left_out};
 }
 
 StackId PythonStacks::intern(Session& session, std::span<const RawFrame> frames, bool ran_op) {
   if (frames.size() > trace::kMaxStackDepth) frames = frames.last(trace::kMaxStackDepth);
   size_t shared = 0;
   if (ran_op && quoted_ < last_.size()) last_.resize(quoted_);
-  while (shared < frames.size() && shared < last_.size() && last_[shared].first == frames[shared]) ++shared;
+  while (shared < frames.size() && shared < last_.size() && last_[shared].frame == frames[shared]) ++shared;
   last_.resize(shared);
   quoted_ = ran_op ? frames.size() : std::min(quoted_, shared);
-  StackId stack = shared > 0 ? last_.back().second : 0;
+  StackId stack = shared > 0 ? last_.back().stack : 0;
   auto& stacks = session.table<Stacks>();
   for (const RawFrame& frame : frames.subspan(shared)) {
     const KnownFrame known = known_frame(session, frame, ran_op);
-    const auto module = known.is_method ? modules_.find(frame.first) : modules_.end();
+    // `train(model)` also has a module for its first argument, but runs inside it only if the module's own code calls
+    // it.
+    const bool is_inside =
+        known.is_method || (!last_.empty() && last_.back().is_inside && last_.back().frame.first == frame.first);
+    const auto module = is_inside ? modules_.find(frame.first) : modules_.end();
     if (!known.is_left_out)
       stack = stacks.extend(session, stack, known.id, module != modules_.end() ? module->second : 0);
-    last_.emplace_back(frame, stack);
+    last_.push_back({frame, stack, is_inside});
   }
   return stack;
 }

@@ -40,6 +40,12 @@ class PythonStacks {
   void forget_code(const PyCodeObject* code);
 
  private:
+  struct InternedFrame {
+    RawFrame frame;
+    StackId stack;
+    bool is_inside;  // Of the object that is its first argument.
+  };
+
   struct KnownFrame {
     trace::FrameId id = 0;
     bool is_method = false, is_quoted = false, is_left_out = false, is_outlined = false;
@@ -61,7 +67,7 @@ class PythonStacks {
 
   // Successive ops share most of their stack, so only the frames that differ from the last one are looked up.
   std::vector<RawFrame> walked_;
-  std::vector<std::pair<RawFrame, StackId>> last_;
+  std::vector<InternedFrame> last_;
   size_t quoted_ = 0;  // How many of those are known to be quoted.
 };
 

@@ -46,8 +46,8 @@ void tell_weight(Session& session, const WantedWeight& weight, Ordinal step, con
                  const Reading& digest) {
   Weights::Known& known = session.table<Weights>().by_parameter[weight.parameter.id];
   Event event{.kind = Kind::WeightValues, .value = session.back_to(step), .inputs = {weight.parameter}};
-  const bool is_telling = weight.extent == Extent::Whole ? magnitude.is_known() : magnitude.is_non_finite();
-  const uint16_t classes = is_telling ? magnitude.classes() & ~Operand::kHuge : known.classes;
+  const bool is_conclusive = weight.extent == Extent::Whole ? magnitude.is_known() : magnitude.is_non_finite();
+  const uint16_t classes = is_conclusive ? magnitude.classes() & ~Operand::kHuge : known.classes;
   const bool has_changed = std::exchange(known.classes, classes) != classes;
   event.inputs[0].flags |= classes | digest.format() | magnitude.format();
   if (magnitude.is_non_finite()) event.subject = weight.unread_steps;

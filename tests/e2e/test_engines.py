@@ -65,6 +65,20 @@ def test_fault_under_zero(tmp_path, stage, fault, kind, cause):
     assert_step_and_edit(finding, 2 if fault in ("skip", "root") else None, edit)
 
 
+@pytest.mark.parametrize("stage", "23", ids="two-steps-of-zero{}".format)
+def test_steps_are_the_engines_and_not_those_of_each_group(tmp_path, stage):
+    run = replay(tmp_path, ZERO, stage, "detach", ranks=2, options=["--steps", "2"])
+    assert [rank["steps"] for rank in run.report()["ranks"]] == [2, 2]
+    run.assert_blames("unused-parameter", "detach", marker="detach")
+
+
+@pytest.mark.parametrize("stage", "23", ids="weights-of-zero{}".format)
+def test_an_engines_weights_are_seen_to_move_or_not(tmp_path, stage):
+    source = ZERO.replace("else groups)", "else groups, lr=float(fault))").replace("range(8)", "range(16)")
+    run = replay(tmp_path, source, stage, "1e-30", ranks=2)
+    run.assert_blames("no-update", "rounded-away", marker="forgotten")
+
+
 THROUGH_A_FRAMEWORK = """
 import sys, time, deepspeed, torch, torch.distributed as dist
 from torch import nn

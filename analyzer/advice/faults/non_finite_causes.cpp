@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include "analyzer/advice/reruns.h"
+#include "analyzer/lore/ops.h"
 #include "analyzer/model/terms.h"
 
 namespace gradblame {
@@ -56,14 +58,14 @@ class NonFiniteWording {
   }
 
   void blame_without_line(std::string label) {
-    blame(CauseKind::Unknown, std::move(label), {check_ops_advice(process_)});
+    blame(CauseKind::Unknown, std::move(label), {rerun_with_ops(process_)});
     finding_.rerun_option = kCheckOps;
   }
 
   void blame_compiled(std::string_view pass) {
     blame(CauseKind::Unknown,
           fmt::format("It first shows after the {} of this compiled region, whose values are not read", pass),
-          {kRunEager});
+          {kRerunEager});
     finding_.rerun_option = kEager;
   }
 
@@ -169,8 +171,9 @@ class NonFiniteWording {
                         "compute this in float32 or bfloat16, or scale the values down first");
       case Unknown:
         return blame_op(fmt::format("makes {} of finite inputs", word_),
-                        numerics::fills(op_) ? "fill in a finite number, or mask those entries before the next op"
-                                             : "check the range of its inputs, and any plain number that it is given");
+                        ops::has(op_, ops::Fills)
+                            ? "fill in a finite number, or mask those entries before the next op"
+                            : "check the range of its inputs, and any plain number that it is given");
     }
   }
 
@@ -269,10 +272,5 @@ Finding describe(const Process& process, const NonFiniteFault& fault) {
 }
 
 std::string class_word(uint16_t classes) { return (classes & Operand::kNonFinite) == Operand::kInf ? "Inf" : "NaN"; }
-
-std::string check_ops_advice(const Process& process) {
-  return python_or_cpp(process, "for the line, run again with `gradblame run --values ops`",
-                       "for the line, run again with GRADBLAME_VALUES=ops");
-}
 
 }  // namespace gradblame

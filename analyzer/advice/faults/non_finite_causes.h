@@ -88,9 +88,4 @@ Finding describe(const Process& process, const NonFiniteFault& fault);
 
 std::string class_word(uint16_t classes);  // "NaN" or "Inf"
 
-inline constexpr const char* kRunEager = "for the line inside it, run again with `gradblame run --eager`";
-
-// For a cause that only the ops' values would show.
-std::string check_ops_advice(const Process& process);
-
 }  // namespace gradblame

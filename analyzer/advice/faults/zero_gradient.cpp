@@ -60,10 +60,6 @@ void blame_zero(const Process& process, const ZeroCause& zero, Finding& finding)
       return blame(
           CauseKind::MultipliedByZero, fmt::format("`{}` multiplies by a factor that is zero in every step", zero.name),
           {"check where that factor comes from: a whole-number division, a mask or an input may be zero", or_freeze});
-    case IgnoredTargets:
-      return blame(
-          CauseKind::FlatOp, fmt::format("`{}` is zero, as no target counts in it", zero.name),
-          {"look at the labels of one batch: masking or truncation may have set them all to the ignored index"});
     case Underflow:
       return blame(
           CauseKind::Underflow,

@@ -9,7 +9,7 @@
 namespace gradblame {
 namespace {
 
-constexpr size_t kStepsExamined = 6, kFewestCalls = 2;
+constexpr size_t kFewestCalls = 2;
 constexpr Ordinal kMostEventsExamined = 2'000'000;
 
 // One call of a clipping function.
@@ -133,7 +133,7 @@ bool only_measures(const Code& code, StackId stack) {
 std::vector<Finding> find_idle_clipping(const Process& process) {
   if (process.steps.empty() || process.backwards.empty() || !may_clip(process)) return {};
   const auto beyond = std::ranges::find_if(process.steps, [&](const Step& step) {
-    return step.step > kStepsExamined || step.ordinal > process.backwards[0].begin + kMostEventsExamined;
+    return step.step > kStepsOfClippingExamined || step.ordinal > process.backwards[0].begin + kMostEventsExamined;
   });
   const Clips clips(process, beyond != process.steps.end() ? beyond->ordinal : process.trace.end());
   std::map<StackId, std::vector<std::pair<const Clip*, std::optional<ClipFault>>>> by_line;

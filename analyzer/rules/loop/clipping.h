@@ -5,6 +5,8 @@
 
 namespace gradblame {
 
+inline constexpr size_t kStepsOfClippingExamined = 6;
+
 std::vector<Finding> find_idle_clipping(const Process& process);
 
 }  // namespace gradblame

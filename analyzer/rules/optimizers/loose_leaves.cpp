@@ -90,10 +90,9 @@ std::optional<UntrainedLeaf> explain_leaf(const ValueGraph& graph, TensorId tens
 
 }  // namespace
 
-RuleResult find_loose_leaves(const Job& job) {
+RuleResult find_loose_leaves(const Job&, const Process& process) {
   RuleResult result;
   constexpr size_t kMostLeaves = 32;
-  const Process& process = *job.processes[0];
   if (!process.unobserved.empty()) return result;
   std::optional<ValueGraph> graph;
   size_t examined = 0;
@@ -104,8 +103,7 @@ RuleResult find_loose_leaves(const Job& job) {
       graph = ValueGraph::leading_to(process, leaf.second_gradient);
     const std::optional<UntrainedLeaf> fault = explain_leaf(*graph, tensor, leaf);
     if (!fault) continue;
-    const Finding finding = describe(process, *fault);
-    for (const auto& rank : job.processes) result.add(*rank, finding, {.stop_by_step = kAnyStep, .same_line = true});
+    result.add(process, describe(process, *fault), {.stop_by_step = kAnyStep, .same_line = true});
   }
   return result;
 }

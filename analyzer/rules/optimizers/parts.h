@@ -6,7 +6,7 @@
 namespace gradblame {
 
 RuleResult find_not_stepped(const Job& job);
-RuleResult find_loose_leaves(const Job& job);
-RuleResult find_stale_copies(const Job& job);
+RuleResult find_loose_leaves(const Job& job, const Process& process);
+RuleResult find_stale_copies(const Job& job, const Process& process);
 
 }  // namespace gradblame

@@ -50,8 +50,7 @@ std::map<ParameterId, NodeId> copies_before(const ValueGraph& graph, const Backw
   return copies;
 }
 
-void check_optimizer(const Job& job, uint32_t optimizer, RuleResult& result) {
-  const Process& process = *job.processes[0];
+void check_optimizer(const Process& process, uint32_t optimizer, RuleResult& result) {
   std::vector<const Step*> steps;
   for (auto step = process.steps.begin(); step != process.steps.end() && steps.size() < 2; ++step) {
     if (step->optimizer == optimizer) steps.push_back(&*step);
@@ -71,19 +70,19 @@ void check_optimizer(const Job& job, uint32_t optimizer, RuleResult& result) {
   for (const auto& [id, copy] : copies_before(graph, process.backwards[index], steps[0]->ordinal, unread)) {
     if (!earlier.contains(id) || earlier.at(id) != copy) continue;
     const Finding finding = describe(process, StaleCopy{id, graph.node(copy), index});
-    for (const auto& rank : job.processes) result.add_about_parameters(*rank, finding, {.stop_by_step = kAnyStep});
+    result.add_about_parameters(process, finding, {.stop_by_step = kAnyStep});
   }
 }
 
 }  // namespace
 
-RuleResult find_stale_copies(const Job& job) {
+RuleResult find_stale_copies(const Job&, const Process& process) {
   RuleResult result;
   constexpr size_t kMostOptimizers = 8;
   size_t checked = 0;
-  for (const auto& [number, optimizer] : job.processes[0]->optimizers) {
+  for (const auto& [number, optimizer] : process.optimizers) {
     if (optimizer.steps > 1 && result.is_within(++checked, kMostOptimizers, "stale copies, for optimizers"))
-      check_optimizer(job, number, result);
+      check_optimizer(process, number, result);
   }
   return result;
 }

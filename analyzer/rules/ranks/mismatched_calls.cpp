@@ -111,10 +111,10 @@ class ReasonSearch {
       }
     }
     const Parting parting = find_parting(side_of(one), side_of(other));
-    choose_caller(parting.first_is_taker);
+    choose_caller(parting.first_is_runner);
     if (caller_.call == nullptr) return std::nullopt;
     fault_.step = caller_.call->step;
-    fault_.held_for_caller = parting.branch.held_for_taker;
+    fault_.held_for_caller = parting.branch.held_for_runner;
     if (parting.type == Parting::Type::Branch || is_new_forward(caller_)) return guarded_call(parting.branch);
     if (std::optional<Reason> reason = uneven_entries(parting.branch)) return reason;
     return uneven_rounds(parting);

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <set>
 
-#include "analyzer/causes/telling_backwards.h"
+#include "analyzer/causes/backwards_to_explain.h"
 #include "analyzer/rules/unused/parts.h"
 
 namespace gradblame {
@@ -105,7 +105,7 @@ Nearness nearness_of(const LostGradient& lost) {
 }
 
 std::vector<Finding> explain_never_reached(const Job& job, const Process& process, const ParameterList& unfed) {
-  const TellingBackwards chosen = telling_backwards(process, before_first_step_with(process, unfed[0]), unfed);
+  const BackwardsToExplain chosen = backwards_to_explain(process, before_first_step_with(process, unfed[0]), unfed);
   std::vector<UnusedParameter> candidates;
   for (const size_t backward : chosen.backwards) {
     for (LostGradient& lost : explain_lost_gradients(job, process, backward, unfed))

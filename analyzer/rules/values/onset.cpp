@@ -183,10 +183,10 @@ std::optional<Onset> stopped(const Process& process) {
   return onset;
 }
 
-// One bad loss at the very end may be a batch that is dropped as usual, unless no way past it stays in the loop.
-bool can_only_give_up(const Process& process, StackId loss, StackId skipped) {
+// One bad loss at the very end may be a batch that is dropped as usual, unless its guard has a way out of the loop.
+bool can_give_up(const Process& process, StackId loss, StackId skipped) {
   const std::vector<GuardOnWay> guards = guards_between(process.code, loss, skipped);
-  return !guards.empty() && std::ranges::all_of(guards, &GuardOnWay::ends_training);
+  return std::ranges::any_of(guards, &GuardOnWay::ends_training);
 }
 
 // The losses after the last backward, which the same op made as that backward's; none unless all were NaN or Inf.
@@ -226,12 +226,12 @@ std::optional<Onset> guarded(const Process& process) {
   const Backward& last = process.backwards.back();
   const bool was_stepped = !process.steps.empty() && process.steps.back().ordinal > last.end;
   if (last.is_non_finite() && !was_stepped && !process.steps.empty() && process.scaler_updates == 0 &&
-      can_only_give_up(process, last.stack, process.steps.back().stack))
+      can_give_up(process, last.stack, process.steps.back().stack))
     return Onset{&process, Harm::Guarded, last.step, static_cast<uint32_t>(process.backwards.size() - 1)};
   const std::vector<Ordinal> losses = bad_losses_without_backward(process);
   if (losses.empty()) return std::nullopt;
   const StackId loss = process.trace.event_at(losses[0]).value_or(Event{}).stack;
-  if (losses.size() < kStuckFromStart && !can_only_give_up(process, loss, last.stack)) return std::nullopt;
+  if (losses.size() < kStuckFromStart && !can_give_up(process, loss, last.stack)) return std::nullopt;
   return Onset{.process = &process,
                .harm = Harm::Guarded,
                .step = last.step + (was_stepped || process.steps.empty() ? 1 : 0),

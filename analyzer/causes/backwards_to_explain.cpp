@@ -1,4 +1,4 @@
-#include "analyzer/causes/telling_backwards.h"
+#include "analyzer/causes/backwards_to_explain.h"
 
 #include <set>
 
@@ -27,8 +27,8 @@ bool strike_off_reads(const Process& process, Ordinal first, Ordinal last, std::
 
 }  // namespace
 
-TellingBackwards telling_backwards(const Process& process, Ordinal from, const ParameterList& unfed) {
-  TellingBackwards chosen;
+BackwardsToExplain backwards_to_explain(const Process& process, Ordinal from, const ParameterList& unfed) {
+  BackwardsToExplain chosen;
   std::set<ParameterId> unread(unfed.begin(), unfed.end());
   std::set<std::pair<StackId, ListId>> kinds;
   std::set<std::tuple<StackId, ListId, Ordinal>> forwards;

@@ -7,12 +7,12 @@
 
 namespace gradblame {
 
-struct TellingBackwards {
+struct BackwardsToExplain {
   std::vector<size_t> backwards{};
   bool saw_all = true;  // Every kind of forward was searched for a read of them.
 };
 
 // The first few kinds of backward after `from`, and for each parameter the first whose forward reads it.
-TellingBackwards telling_backwards(const Process& process, Ordinal from, const ParameterList& unfed);
+BackwardsToExplain backwards_to_explain(const Process& process, Ordinal from, const ParameterList& unfed);
 
 }  // namespace gradblame
