@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "analyzer/lore/ops.h"
+#include "analyzer/model/learning.h"
 
 namespace gradblame {
 namespace {
@@ -62,12 +63,16 @@ std::map<ParameterId, Cut> cuts_in(const ValueGraph& graph) {
 ParameterId original_of(const ValueGraph& graph, ParameterId copy) { return deep_copy_source(graph, copy).parameter; }
 
 const Cut* RepeatedCopies::cut_of(ParameterId original) {
+  const Parameter& parameter = process_.parameters[original];
+  const Answers& arrived = parameter.history.arrived;
+  if (parameter.gradients > 0 && !arrived.has_stopped(kArrived.fewest)) return nullptr;
+  const Ordinal from = parameter.gradients > 0 ? process_.backwards[arrived.final_no.first].begin : 0;
   ListId checked = 0;
   const auto step = std::find_if(process_.steps.begin(), process_.steps.end(), [&](const Step& each) {
-    return each.trainable != std::exchange(checked, each.trainable) &&
+    return each.ordinal > from && each.trainable != std::exchange(checked, each.trainable) &&
            has_parameter(process_.list(each.trainable), original);
   });
-  if (step == process_.steps.end() || process_.parameters[original].gradients > 0) return nullptr;
+  if (step == process_.steps.end()) return nullptr;
   const auto next = std::partition_point(process_.backwards.begin(), process_.backwards.end(),
                                          [&](const Backward& each) { return each.begin < step->ordinal; });
   if (next == process_.backwards.end()) return nullptr;

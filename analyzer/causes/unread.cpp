@@ -354,6 +354,13 @@ class UnreadExplainer {
 std::optional<ReachingBackward> find_reaching_backward(const Job& job, const Process& own, size_t backward,
                                                        ParameterId id) {
   const Parameter& parameter = own.parameters[id];
+  // Another rank in the same step has more in common with this backward than an earlier step has.
+  for (const auto& process : job.processes) {
+    const bool is_peer = process.get() != &own && parameter.gradients > 0 && backward < process->backwards.size();
+    const std::optional<ParameterId> same = is_peer ? process->parameter_named(parameter.name) : std::nullopt;
+    if (same && has_parameter(process->list(process->backwards[backward].reached), *same))
+      return ReachingBackward{process.get(), backward, *same};
+  }
   if (parameter.gradients > 0)
     return ReachingBackward{
         &own, parameter.last_gradient < backward ? parameter.last_gradient : parameter.first_gradient, id};

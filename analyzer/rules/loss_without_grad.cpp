@@ -14,14 +14,26 @@ bool was_refused(const Backward& backward) {
   return backward.failed() && tells_of(backward.error, TorchError::NoGradFn);
 }
 
-// Gradients with respect to an input (saliency, an attack) also reach no parameter, so a backward that goes through
-// is suspect only if an optimizer then stepped on parameters that no backward ever reached.
-bool went_nowhere(const Process& process, const Backward& backward) {
-  const bool reached_nothing = backward.completed() && backward.reached == 0 && backward.undefined == 0;
-  if (!reached_nothing || !backward.accumulates() || process.steps.empty()) return false;
-  return std::all_of(process.parameters.begin(), process.parameters.end(),
-                     [](const Parameter& each) { return each.gradients == 0; }) &&
-         process.steps.back().with_gradient == 0;
+// The first of the backwards at the end of the run that went through and reached nothing; kNone if there are none.
+// Gradients with respect to an input (saliency, an attack) also reach no parameter, so they are suspect only if an
+// optimizer goes on stepping, and nothing learns.
+uint32_t first_to_go_nowhere(const Job& job, const Process& process) {
+  const auto goes_nowhere = [](const Backward& each) {
+    return each.completed() && each.accumulates() && each.reached == 0 && each.undefined == 0;
+  };
+  const std::vector<Backward>& backwards = process.backwards;
+  if (backwards.empty() || process.steps.empty()) return kNone;
+  if (std::ranges::none_of(process.parameters, &Parameter::gradients))
+    return goes_nowhere(backwards[0]) && process.steps.back().with_gradient == 0 ? 0 : kNone;
+  const auto first =
+      static_cast<uint32_t>(backwards.rend() - std::find_if_not(backwards.rbegin(), backwards.rend(), goes_nowhere));
+  const auto has_stopped_there = [&](const TrainedParameter& each) {
+    const std::optional<Streak> late = each.stopped(kArrived);
+    return late && late->first >= first;
+  };
+  const bool has_stalled = first < backwards.size() && !job.learning().goes_on_from(backwards[first].step) &&
+                           std::ranges::any_of(job.learning().parameters(), has_stopped_there);
+  return has_stalled ? first : kNone;
 }
 
 using Groups = std::vector<LostGradient>;
@@ -94,17 +106,19 @@ RuleResult check<FindingKind::LossWithoutGrad>(const Job& job) {
   OncePerLikeness explanations;
   for (const auto& process : job.processes) {
     const auto& backwards = process->backwards;
-    auto found = std::find_if(backwards.begin(), backwards.end(), was_refused);
-    if (found == backwards.end() && !backwards.empty() && went_nowhere(*process, backwards[0]))
-      found = backwards.begin();
-    if (found == backwards.end()) continue;
-    const auto index = static_cast<size_t>(found - backwards.begin());
+    const auto refused = std::ranges::find_if(backwards, was_refused);
+    const size_t first = refused != backwards.end() ? static_cast<size_t>(refused - backwards.begin())
+                                                    : first_to_go_nowhere(job, *process);
+    if (first == kNone) continue;
+    const size_t index = refused != backwards.end() ? first : process->with_ops_like(first);
     const auto explain = [&] {
       const std::optional<LossWithoutGradFault> fault = examine_loss(job, *process, index);
       return fault ? std::vector{describe(job, *process, *fault)} : std::vector<Finding>();
     };
-    for (Finding& finding : explanations.get(likeness_of(*process, *found, {}), explain))
+    for (Finding& finding : explanations.get(likeness_of(*process, backwards[index], {}), explain)) {
+      finding.step = backwards[first].step;
       result.add(*process, std::move(finding));
+    }
   }
   return result;
 }

@@ -10,6 +10,7 @@ a change to them needs no new recording, unless it changes how the program is ru
     # takes out: LINE / # puts in: LINE  each line that the edit changes, without its indent and comment
     # notes: KIND CAUSE [STEP]           once for each note; without this there is none. It blames a line marked NOTE
     # not judged: KIND...                what the report leaves open; without this, nothing
+    # when late: note                    begun after healthy steps, it may be a later stage, and is only a note
     # says: TEXT / # omits: TEXT         in the printed report
     # under: plain ddp search            run once with each: no wrapper, DDP, DDP with find_unused_parameters
     # ranks: N
@@ -29,7 +30,7 @@ from harness import blamed_line, changed_lines, gradblame, marked_lines, python_
 
 FOLDER = Path(__file__).parent / "variations"
 PRELUDE = (FOLDER / "prelude.txt").read_text()
-KEYS = "finds|step|edit|takes out|puts in|notes|not judged|says|omits|under|ranks|until|since|python|options"
+KEYS = "finds|step|edit|takes out|puts in|notes|not judged|when late|says|omits|under|ranks|until|since|python|options"
 MARK = re.compile(rf"^# ({KEYS})(?: under((?: plain| ddp| search)+))?: (.*)\n", re.MULTILINE)
 
 

@@ -33,7 +33,7 @@ def expected_of(source, is_late):
         others_learn = not words(source, "step") and expanded(parameters) != ALL_PARAMETERS
         if is_late and kind == "unused-parameter" and others_learn:
             return True, "idle-parameter", cause, "CAUSE"
-        return False, kind, cause, "CAUSE"
+        return is_late and words(source, "when late") == ["note"], kind, cause, "CAUSE"
     notes = header(source, "notes")
     return (True, *notes[0].split()[:2], "NOTE") if notes else None
 

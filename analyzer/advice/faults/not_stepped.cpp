@@ -57,6 +57,7 @@ Finding describe(const Process& process, const NotStepped& fault) {
   Finding finding = unapplied_warning(process, fault.parameters[0], {}, {});
   finding.parameters = process.names(fault.parameters);
   finding.severity = fault.severity;
+  finding.step = 0;
   switch (fault.reason) {
     case NotStepped::Reason::NoStep:
       fault.late ? blame_ended_steps(process, fault, finding) : blame_missing_step(process, fault, backward, finding);

@@ -163,12 +163,21 @@ Finding describe(const Process& process, const UnappliedGradients& fault) {
 }
 
 Finding unapplied_warning(const Process& process, ParameterId id, Cause cause, std::vector<std::string> fixes) {
+  // A line may make a new one in every step, and the fault began with its first.
+  uint32_t first = process.parameters[id].first_gradient;
+  for (const Parameter& each : process.parameters) {
+    if (each.declared_at != 0 && each.declared_at == process.parameters[id].declared_at &&
+        each.history.applied.yes == 0)
+      first = std::min(first, each.first_gradient);
+  }
+  const uint64_t first_step = process.backwards[first].step;
   return {.kind = FindingKind::OptimizerMismatch,
           .severity = Severity::Warning,
           .message = fmt::format("got gradients in {} that nothing applied",
                                  counted(process.parameters[id].gradients, "backward")),
           .context = "Nothing is raised; they keep their first values.",
           .parameters = {process.parameters[id].name},
+          .step = first_step > 1 && process.step_count > 0 ? first_step : 0,
           .cause = std::move(cause),
           .fixes = std::move(fixes),
           .focus = {.backward = process.parameters[id].first_gradient}};
