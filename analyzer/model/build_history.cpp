@@ -3,27 +3,34 @@
 
 namespace gradblame {
 
-// A backward at a line whose gradients were never applied, after training, is there for the gradients themselves.
+// A backward of another kind than those that the last step applied is there for the gradients themselves.
 void ProcessBuilder::note_reached(const OpenBackward& open) {
   const Backward& backward = process_.backwards[open.index];
-  const std::pair kind(backward.stack, open.reaches_input);
-  unapplied_backwards_.insert(kind);
+  backward_kinds_.resize(process_.backwards.size());
+  const BackwardKind kind = backward_kinds_[open.index] = {backward.stack, open.reaches_input};
   has_light_backwards_ = has_light_backwards_ || !backward.has_ops();
   // Without an optimizer only the writes show an update, and an older trace has just the first.
   const bool would_show_update =
       !process_.steps.empty() || (process_.trace.observed(trace::Observation::Changes) && !has_light_backwards_);
-  const bool is_training = would_show_update && training_backwards_.contains(kind);
+  if (!backward.accumulates()) return;
   for (const ParameterId id : open.reached) {
-    Answers& applied = process_.parameters[id].history.applied;
-    if (backward.accumulates() && (applied.yes == 0 || (is_training && backward.completed())))
-      applied.add(false, open.index);
+    History& history = process_.parameters[id].history;
+    const bool is_training =
+        would_show_update && backward.completed() && rounds_[history.optimizer].kinds.contains(kind);
+    if (history.applied.yes == 0 || is_training) history.applied.add(false, open.index);
   }
 }
 
+// Gives the first of the backwards since this optimizer's last step.
+uint32_t ProcessBuilder::end_round(uint32_t optimizer) {
+  Round& round = rounds_[optimizer];
+  const uint32_t first = std::exchange(round.first_backward, last_backward() + 1);
+  if (first < backward_kinds_.size()) round.kinds = {backward_kinds_.begin() + first, backward_kinds_.end()};
+  return first;
+}
+
 void ProcessBuilder::note_step(const Step& step) {
-  training_backwards_.merge(std::exchange(unapplied_backwards_, {}));
-  const uint32_t last = last_backward();
-  const uint32_t first = std::exchange(backwards_at_last_step_[step.optimizer], last + 1);
+  const uint32_t first = end_round(step.optimizer), last = last_backward();
   if (first == last + 1) return;
   for (const ParameterId id : process_.list(process_.optimizers.at(step.optimizer).held)) {
     const uint32_t arrived = progress_[id].arrived_in;
@@ -52,7 +59,7 @@ void ProcessBuilder::note_applied(ParameterId id, const Event& step, const Opera
 
 void ProcessBuilder::note_update(ParameterId id) {
   process_.parameters[id].updated = true;
-  training_backwards_.merge(std::exchange(unapplied_backwards_, {}));
+  end_round(0);
   if (last_backward() != kNone) process_.parameters[id].history.applied.add(true, last_backward());
 }
 

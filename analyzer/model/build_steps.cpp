@@ -127,6 +127,7 @@ void ProcessBuilder::add_optimizer_event(const Event& event) {
   if (optimizer.order == 0) optimizer.order = process_.optimizers.size();
   if (event.kind == Kind::Optimizer) {
     optimizer.built_at = event.stack;
+    optimizer.backwards_before = last_backward() + 1;
     steps_before_.try_emplace(event.subject, process_.step_count);
   }
   ParameterList held, stand_ins, trainable, with_gradient, unreduced;

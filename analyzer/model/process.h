@@ -107,9 +107,10 @@ struct OldGraphs {
 
 struct Optimizer {
   std::string_view type{};
-  StackId built_at = 0;      // 0 if that was before recording began.
-  StackId scheduled_at = 0;  // Where its last schedule of rates was built.
-  size_t order = 0;          // From 1.
+  StackId built_at = 0;           // 0 if that was before recording began.
+  StackId scheduled_at = 0;       // Where its last schedule of rates was built.
+  uint32_t backwards_before = 0;  // It was built.
+  size_t order = 0;               // From 1.
   uint64_t steps = 0;
   Trend rate{};  // Of its highest, while that was not zero.
   ListId held = 0;

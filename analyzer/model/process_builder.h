@@ -84,6 +84,7 @@ class ProcessBuilder {
 
   // build_history.cpp
   void note_reached(const OpenBackward& open);
+  uint32_t end_round(uint32_t optimizer);
   void note_step(const Step& step);
   void note_applied(ParameterId id, const Event& step, const Operand& weight);
   void note_update(ParameterId id);
@@ -114,8 +115,13 @@ class ProcessBuilder {
   std::map<uint32_t, uint64_t> steps_before_;  // By optimizer, the steps that were done when it was built.
   std::set<std::tuple<StackId, trace::StringId, TensorId, bool>> stale_lines_;
   // A kind of backward is its line, and whether it asks about an input, as attribution does.
-  std::set<std::pair<StackId, bool>> training_backwards_, unapplied_backwards_;
-  std::map<uint32_t, uint32_t> backwards_at_last_step_;  // By optimizer.
+  using BackwardKind = std::pair<StackId, bool>;
+  struct Round {
+    uint32_t first_backward = 0;     // Of the next.
+    std::set<BackwardKind> kinds{};  // Of the last.
+  };
+  std::vector<BackwardKind> backward_kinds_;  // By backward.
+  std::map<uint32_t, Round> rounds_;          // By optimizer, and at 0 for updates by hand.
   bool has_light_backwards_ = false;
   uint32_t non_finite_in_ = kNone;  // The backward whose list is still growing.
   ParameterList non_finite_;

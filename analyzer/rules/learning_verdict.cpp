@@ -13,10 +13,25 @@ std::optional<uint64_t> idle_loop_from(const Process& process) {
   const auto steps = std::ranges::subrange(std::ranges::upper_bound(process.steps, last->begin, {}, &Step::ordinal),
                                            process.steps.end());
   const auto is_same_call = [&](const Backward& each) { return each.stack == last->stack; };
-  const bool is_idle =
-      std::count_if(process.backwards.rbegin(), last, is_same_call) >= kFewestIdle ||
-      std::ranges::count(steps, 0U, &Step::with_gradient) >= kFewestIdle * std::ssize(process.optimizers);
-  return is_idle && (!steps.empty() || process.optimizers.empty()) ? std::optional(last->step + 1) : std::nullopt;
+  const bool only_steps = !steps.empty() && std::ranges::count(steps, 0U, &Step::with_gradient) >=
+                                                kFewestIdle * std::ssize(process.optimizers);
+  const bool reaches_none =
+      process.optimizers.empty() && std::count_if(process.backwards.rbegin(), last, is_same_call) >= kFewestIdle;
+  return only_steps || reaches_none ? std::optional(last->step + 1) : std::nullopt;
+}
+
+// Those that reached parameters after the last update, and were not taken for training.
+uint64_t backwards_after_training(const Process& process) {
+  uint32_t next = 0;
+  for (const Parameter& each : process.parameters) {
+    const Answers& applied = each.history.applied;
+    if (applied.yes > 0)
+      next = std::max(next, (applied.final_no.observations > 0 ? applied.final_no.last : applied.last_yes) + 1);
+  }
+  const bool shows_updates =
+      !process.steps.empty() || (process.trace.observed(trace::Observation::Changes) && !process.ends_light);
+  const auto later = std::span(process.backwards).subspan(next);
+  return shows_updates ? static_cast<uint64_t>(std::ranges::count_if(later, &Backward::reached)) : 0;
 }
 
 }  // namespace
@@ -35,8 +50,14 @@ RuleResult judge_learning(const Job& job, const std::string& good_end) {
   if (trained == 0) return {};
   if (stall && job.learning().goes_on_from(*stall)) stall.reset();
   if (!stall) stall = idle_loop_from(*job.processes[0]);
-  if (!stall)
-    return {.covered = {fmt::format("learning to the end ({} of {})", learning, counted(trained, "parameter"))}};
+  if (!stall) {
+    RuleResult result{
+        .covered = {fmt::format("learning to the end ({} of {})", learning, counted(trained, "parameter"))}};
+    if (const uint64_t after = backwards_after_training(*job.processes[0]); after >= kApplied.fewest)
+      result.skip(fmt::format("the last {}, which no update follows, and which are unlike those of training",
+                              counted(after, "backward")));
+    return result;
+  }
   if (!good_end.empty()) return {.covered = {"learning until " + good_end}};
   return {
       .undecided = {

@@ -60,7 +60,10 @@ std::map<std::string, ParameterList> unapplied_by_origin(const Process& process)
 
 // If the blamed optimizer was given the wrong model, that is also why what it holds gets no gradient.
 void account_for_wrong_model(const Process& process, Finding& finding) {
-  const auto has_gradients = [&](ParameterId id) { return process.parameters[id].gradients > 0; };
+  const auto has_gradients = [&](ParameterId id) {
+    const Parameter& parameter = process.parameters[id];
+    return parameter.gradients > 0 && parameter.last_gradient >= finding.focus.backward;
+  };
   for (const auto& [number, optimizer] : process.optimizers) {
     const ParameterList& held = process.list(optimizer.held);
     if (std::ranges::none_of(held, has_gradients) && process.site(optimizer.built_at).is_on_line_of(finding.cause.site))

@@ -60,7 +60,8 @@ Finding describe(const Process& process, const NotStepped& fault) {
   finding.step = 0;
   switch (fault.reason) {
     case NotStepped::Reason::NoStep:
-      fault.late ? blame_ended_steps(process, fault, finding) : blame_missing_step(process, fault, backward, finding);
+      fault.step != nullptr ? blame_ended_steps(process, fault, finding)
+                            : blame_missing_step(process, fault, backward, finding);
       break;
     case NotStepped::Reason::SkippedByScaler:
       finding.context = fmt::format("GradScaler skipped all {}.", counted(process.scaler_updates, "step"));

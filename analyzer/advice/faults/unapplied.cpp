@@ -180,7 +180,7 @@ Finding unapplied_warning(const Process& process, ParameterId id, Cause cause, s
           .step = first_step > 1 && process.step_count > 0 ? first_step : 0,
           .cause = std::move(cause),
           .fixes = std::move(fixes),
-          .focus = {.backward = process.parameters[id].first_gradient}};
+          .focus = {.backward = process.with_ops_like(process.parameters[id].first_gradient)}};
 }
 
 }  // namespace gradblame

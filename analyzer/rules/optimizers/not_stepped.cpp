@@ -58,6 +58,26 @@ void find_never_stepped(const Process& process, RuleResult& result) {
   }
 }
 
+// A later stage builds an optimizer of its own, and leaves out the step.
+void find_successor_never_stepped(const Process& process, RuleResult& result) {
+  const bool has_ended = ending_of(process) == Ending::Finished && process.ended_by == EndedBy::Itself;
+  for (const auto& [number, optimizer] : process.optimizers) {
+    if (optimizer.steps > 0 || optimizer.backwards_before == 0 || !has_ended || !process.unobserved.empty()) continue;
+    NotStepped fault{NotStepped::Reason::NoStep, process.list(optimizer.held), &optimizer};
+    std::erase_if(fault.parameters, [&, first = optimizer.backwards_before](ParameterId id) {
+      const Parameter& parameter = process.parameters[id];
+      const Answers& applied = parameter.history.applied;
+      const bool was_applied_only_before = applied.yes > 0 && applied.last_yes < first;
+      const bool goes_on = parameter.gradients > 0 && parameter.last_gradient >= first + kFewestAccumulated;
+      return !was_applied_only_before || !goes_on || applied.has_stopped(kApplied.fewest);
+    });
+    if (fault.parameters.empty() || process.backwards.back().is_non_finite()) continue;
+    const uint32_t last = process.parameters[fault.parameters[0]].last_gradient;
+    fault.late = {optimizer.backwards_before, last, last - optimizer.backwards_before + 1};
+    result.add_about_parameters(process, describe(process, fault), {.stop_by_step = kAnyStep});
+  }
+}
+
 // Setting a .grad to None runs no op, so the call is looked for between a backward and the step.
 std::vector<NotStepped::Line> clearing_before(const Process& process, StackId step) {
   for (const Call& call : process.code.calls(step)) {
@@ -148,6 +168,7 @@ RuleResult find_not_stepped(const Job& job) {
   RuleResult result;
   for (const auto& process : job.processes) {
     find_never_stepped(*process, result);
+    find_successor_never_stepped(*process, result);
     find_always_cleared(*process, result);
     find_no_longer_stepped(job, *process, result);
   }

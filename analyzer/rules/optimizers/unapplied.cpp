@@ -13,9 +13,12 @@ namespace {
 
 constexpr size_t kBackwardsCompared = 8;
 
-bool gets_no_gradients(const Process& process, const Optimizer& optimizer) {
-  const ParameterList& held = process.list(optimizer.held);
-  return std::none_of(held.begin(), held.end(), [&](ParameterId id) { return process.parameters[id].gradients > 0; });
+// From the time at which `rival` gets its first.
+bool gets_no_gradients(const Process& process, const Optimizer& optimizer, ParameterId rival) {
+  return std::ranges::none_of(process.list(optimizer.held), [&](ParameterId id) {
+    const Parameter& held = process.parameters[id];
+    return held.gradients > 0 && held.last_gradient >= process.parameters[rival].first_gradient;
+  });
 }
 
 // How many of the modules around the parameter also hold one of the optimizer's; 0 if those are in another model.
@@ -55,7 +58,7 @@ const Optimizer& optimizer_that_should_hold(const Process& process, ParameterId 
     bool repeats = false;
     for (const ParameterId held : process.list(optimizer.held)) repeats = !seen.insert(held).second;
     const bool steps = stepping.contains(number);
-    const std::tuple score(steps && gets_no_gradients(process, optimizer), shared_modules(process, optimizer, id),
+    const std::tuple score(steps && gets_no_gradients(process, optimizer, id), shared_modules(process, optimizer, id),
                            steps, repeats);
     if (score <= best_score) continue;
     best = &optimizer;
@@ -150,7 +153,7 @@ class Omission {
     if (const ModuleId held = unheld_ != 0 && !is_added_layer ? held_lookalike(process_, optimizer_, unheld_) : 0)
       return lookalike(held);
     const bool is_in_same_model = shared_modules(process_, optimizer_, id_) > 0;
-    if (gets_no_gradients(process_, optimizer_)) {
+    if (gets_no_gradients(process_, optimizer_, id_)) {
       if (code.has_file(optimizer_.built_at, FrameRole::Serialization) ||
           code.has_file(optimizer_.built_at, FrameRole::Copying))
         return LeftOut{OptimizerCopied};
@@ -244,7 +247,8 @@ UnappliedGradients why_unapplied(const Process& process, ParameterId id, StackId
 }  // namespace
 
 std::vector<Finding> UnappliedExplainer::explain(ParameterId id) {
-  if (const uint32_t first = process_.parameters[id].first_gradient; !graph_ || first != backward_) {
+  if (const size_t first = process_.with_ops_like(process_.parameters[id].first_gradient);
+      !graph_ || first != backward_) {
     backward_ = first;
     reads_ = first_reads(graph_.emplace(ValueGraph::leading_to(process_, first)), first);
   }

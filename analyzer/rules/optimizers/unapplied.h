@@ -18,7 +18,7 @@ class UnappliedExplainer {
  private:
   const Process& process_;
   std::map<ParameterId, Switch> switches_;
-  uint32_t backward_ = kNone;  // The one that the graph and the reads are of.
+  size_t backward_ = kNone;  // The one that the graph and the reads are of.
   std::optional<ValueGraph> graph_;
   std::vector<StackId> reads_;
   RepeatedCopies copies_{process_};
