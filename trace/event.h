@@ -71,7 +71,8 @@ enum class Kind : uint8_t {
   Synchronized,    // The host has waited for its device, since a collective on it
   Moves,    // Of a Step, value: back to it, other: back to the step at which they were last read. inputs: weights
             // that stayed the same, with kZero if their .grad was; outputs: those that move again
-  Changed,  // inputs[0], which gets no gradient, no longer has its first values; stack: of a write, if one was seen
+  Changed,  // inputs[0], which gets no gradient, no longer has its first values; stack and value: a write, if one was
+            // seen
   Rate,     // value: the biased exponent of optimizer `subject`'s highest rate, from its next Step on; 0 for zero
   Unknown,  // Never stored. Stands for the kinds of later releases, which readers pass over
 };

@@ -128,7 +128,7 @@ void find_without_moves(const Job& job, const Rules& rules, RuleResult& result) 
     if (!rules.contains(each.parameter().name) || each.ever(kApplied) != Seen::Yes) continue;
     std::optional<Finding> finding;
     bool is_too_early = false;
-    if (each.ever(kNonZero) == Seen::No) {
+    if (each.ever(kNonZero) == Seen::No && each.parameter().values.zeroed_in != kNone) {
       const ZeroCause cause = zeros.of(each);
       if (cause.reason == ZeroCause::Reason::Cancels && !each.parameter().is_matrix()) continue;
       is_too_early = !cause.is_for_any_input() && (!has_settled(*each.process) || may_warm_up(*each.process, cause));

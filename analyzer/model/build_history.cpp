@@ -83,7 +83,7 @@ void ProcessBuilder::add_change(const Event& event) {
   const Meaning* meaning = event.inputs.empty() ? nullptr : process_.meaning(event.inputs[0].id);
   if (meaning == nullptr || meaning->role != Meaning::Role::Itself) return;
   History& history = process_.parameters[meaning->parameters[0]].history;
-  history.changed_without_gradient = last_backward();
+  history.changed_without_gradient = std::min(process_.backward_before(back(event.value)), last_backward());
   history.changed_at = event.stack;
 }
 

@@ -145,6 +145,7 @@ namespace gradblame {
   ROW(Loss, "loss")                \
   ROW(Gradient, "gradient")        \
   ROW(Reduced, "reduced")          \
+  ROW(Learning, "learning")        \
   ROW(Frozen, "frozen")            \
   ROW(Finding, "finding")
 

@@ -64,8 +64,7 @@ RuleResult judge_learning(const Job& job, const std::string& good_end) {
           {GapKind::Undecided,
            *stall > 1 ? fmt::format("whether training goes on: no parameter was seen to learn from step {} on", *stall)
                       : "whether anything learns: no parameter was seen to",
-           *stall > 1 ? "see whether the loss has converged, and else what changes at that step"
-                      : "record more steps"}}};
+           *stall > 1 ? "see whether the loss has converged, and else what changes then" : "record more steps"}}};
 }
 
 }  // namespace gradblame

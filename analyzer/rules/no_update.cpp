@@ -120,7 +120,8 @@ void judge_standstill(const TrainedParameter& each, const Streak& stretch, Unmov
 void find_stopped_moving(const Job& job, Unmoved& unmoved, RuleResult& result) {
   for (const TrainedParameter& each : job.learning().parameters()) {
     const std::optional<Streak> at_zero_rate = each.stopped(kHasRate), still = each.stopped(kMoved);
-    if ((!at_zero_rate && !still) || each.stopped(kArrived) || each.stopped(kNonZero)) continue;
+    const bool has_gradients = each.history().steps() > 0 && !each.stopped(kArrived) && !each.stopped(kNonZero);
+    if (!has_gradients || (!at_zero_rate && !still)) continue;
     const uint64_t from_step = each.process->backwards[(at_zero_rate ? *at_zero_rate : *still).first].step;
     const bool others_learn = job.learning().goes_on_from(from_step);
     if (at_zero_rate) {

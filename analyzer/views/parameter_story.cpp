@@ -110,6 +110,7 @@ class Teller {
                job_.world_size() > 1 && !ledger_.is_frozen(entry_) ? "by nothing that gradblame saw" : "");
     tell_facts(Role::Optimizer,
                entry_.parameter().updated ? fmt::format("none, but other code writes {}", it()) : "none");
+    tell_learning();
     for (const Finding& finding : report.findings) {
       if (std::find(finding.parameters.begin(), finding.parameters.end(), names_[0]) == finding.parameters.end())
         continue;
@@ -233,6 +234,22 @@ class Teller {
     }
     if (!others.empty())
       add(Role::Gradient, counted(others.size(), "more rank") + " in other steps: the page has a map");
+  }
+
+  void tell_learning() {
+    std::map<std::string, std::vector<std::string>> names_by_text;
+    for (const std::string& name : names_) {
+      const TrainedParameter* trained = job_.learning().find(name);
+      if (trained == nullptr || trained->history().applied.yes == 0) continue;
+      const std::optional<uint64_t> stop = trained->learns_nothing_from();
+      const uint64_t last = trained->process->backwards[trained->history().applied.last_yes].step;
+      names_by_text[stop ? fmt::format("none from step {} on", *stop)
+                         : fmt::format("up to step {}, the last on {} gradient", last,
+                                       names_.size() == 1 ? "its" : "their")]
+          .push_back(name);
+    }
+    for (const auto& [text, names] : names_by_text)
+      add(Role::Learning, (names.size() < names_.size() ? listed(job_.spoken(names), 3) + ": " : "") + text);
   }
 
   void tell_facts(Role role, const std::string& otherwise) {

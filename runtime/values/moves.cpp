@@ -51,7 +51,7 @@ void tell_moves(Session& session, Ordinal step, const std::vector<values::Steppe
 struct RestingWeight {
   const c10::TensorImpl* tensor;
   Operand parameter;
-  StackId written_at;
+  Writes::Write write;  // Empty if none was seen.
 };
 
 // A frozen model may be very large, so it is read once, and again only after a write.
@@ -66,7 +66,7 @@ std::optional<RestingWeight> due_for_reading(Session& session, const c10::Tensor
     return std::nullopt;
   known = {is_comparable ? known.digest : Reading::kUnknown, tensor->numel_, tensor->dtype(),
            compat::version_of(tensor), session.writer().next_ordinal() - 1};
-  return RestingWeight{tensor, session.table<Identities>().describe(tensor), write ? write->stack : 0};
+  return RestingWeight{tensor, session.table<Identities>().describe(tensor), write.value_or(Writes::Write{})};
 }
 
 void tell_if_changed(Session& session, const RestingWeight& weight, const Reading& digest) {
@@ -74,7 +74,10 @@ void tell_if_changed(Session& session, const RestingWeight& weight, const Readin
   const double before = std::exchange(known.digest, digest.number());
   if (!digest.is_known() || before == Reading::kUnknown || before == digest.number()) return;
   known.has_changed = true;
-  session.emit({.kind = Kind::Changed, .stack = weight.written_at, .inputs = {weight.parameter}});
+  session.emit({.kind = Kind::Changed,
+                .stack = weight.write.stack,
+                .value = session.back_to(weight.write.ordinal),
+                .inputs = {weight.parameter}});
 }
 
 }  // namespace

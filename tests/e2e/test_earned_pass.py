@@ -2,7 +2,7 @@
 
 import pytest
 from checking import failing, verdict
-from harness import blamed_line, marked_lines, record
+from harness import blamed_line, gradblame, marked_lines, record
 from recordings import replay
 
 START = """
@@ -135,13 +135,23 @@ STAYS_FROZEN = ("--expect", 'must-stay-frozen = ["body.*"]')
 )
 def test_a_frozen_weight_may_not_change_in_any_way(tmp_path, how, cause):
     run = replay(tmp_path, FROZEN, how)
-    assert_fails_on_marked_line(run, verdict(tmp_path, *STAYS_FROZEN), "must-stay-frozen", cause, how)
+    judged = verdict(tmp_path, *STAYS_FROZEN)
+    assert_fails_on_marked_line(run, judged, "must-stay-frozen", cause, how)
+    assert [each["finding"]["step"] for each in judged["findings"]] == [101 if how == "once" else 1]
 
 
 @pytest.mark.recorded
 def test_a_frozen_weight_may_be_loaded_again_and_changed_after_training(tmp_path):
     replay(tmp_path, FROZEN, "reloaded")
     assert verdict(tmp_path, *STAYS_FROZEN)["outcome"] == "passed"
+
+
+@pytest.mark.recorded
+def test_why_tells_whether_a_parameter_learned(tmp_path):
+    replay(tmp_path, NEVER_MOVES, "zero", options=["--steps", "5"])
+    told = {name: " ".join(gradblame("why", name, folder=tmp_path).stdout.split()) for name in ("body.*", "head.bias")}
+    assert "learning none from step 1 on" in told["body.*"]
+    assert "learning up to step 5, the last on its gradient" in told["head.bias"]
 
 
 @pytest.mark.recorded

@@ -7,25 +7,26 @@ namespace gradblame {
 Finding describe(const Process& process, const NeverCleared& fault) {
   const Site backward = process.site(process.backwards[fault.backward].stack);
   const bool others_are_cleared = fault.parameters.size() < process.list(fault.step->with_gradient).size();
-  return {.kind = FindingKind::GradientHandling,
-          .severity = Severity::Warning,
-          .message = "kept the gradients of earlier steps, which were then applied again",
-          .context = "Nothing is raised, but each step applies the sum of all gradients since they were last cleared.",
-          .parameters = process.names(fault.parameters),
-          .step = fault.step->step,
-          .cause = {CauseKind::NeverCleared,
-                    fault.begins_late ? "Nothing clears them after this step any more"
-                                      : "Nothing clears them after this step",
-                    process.site(fault.previous->stack)},
-          .story = {{Role::Backward, "so this adds to them", backward}},
-          .fixes = {fault.begins_late
-                        ? "see what changes at that step, so that zero_grad() is no longer reached, or misses them"
-                    : others_are_cleared
-                        ? "the loop's zero_grad() misses these: call that of the optimizer which steps them"
-                        : fmt::format("call the optimizer's zero_grad() after each step, or before the backward at {}",
-                                      backward.brief())},
-          .focus = {.backward = process.with_ops_like(fault.backward)},
-          .begins_late = fault.begins_late};
+  return {
+      .kind = FindingKind::GradientHandling,
+      .severity = Severity::Warning,
+      .message = "kept the gradients of earlier steps, which were then applied again",
+      .context = "Nothing is raised, but each step applies the sum of all gradients since they were last cleared.",
+      .parameters = process.names(fault.parameters),
+      .step = fault.step->step,
+      .cause = {CauseKind::NeverCleared,
+                fault.begins_late ? "Nothing clears them after this step any more"
+                                  : "Nothing clears them after this step",
+                process.site(fault.previous->stack)},
+      .story = {{Role::Backward, "so this adds to them", backward}},
+      .fixes = {fault.begins_late ? fmt::format("see why, from step {} on, zero_grad() is not reached or misses them",
+                                                fault.step->step)
+                : others_are_cleared
+                    ? "the loop's zero_grad() misses these: call that of the optimizer which steps them"
+                    : fmt::format("call the optimizer's zero_grad() after each step, or before the backward at {}",
+                                  backward.brief())},
+      .focus = {.backward = process.with_ops_like(fault.backward)},
+      .begins_late = fault.begins_late};
 }
 
 Finding describe(const Process& process, const LeakedGradient& fault) {

@@ -22,7 +22,7 @@ void blame_missing_step(const Process& process, const NotStepped& fault, const S
 
 void blame_ended_steps(const Process& process, const NotStepped& fault, Finding& finding) {
   const Site step = process.site(fault.step->stack);
-  finding.fixes = {"see what changes at that step, so that step() is no longer reached",
+  finding.fixes = {fmt::format("see what keeps the loop from its step() after step {}", fault.step->step),
                    "or, if training is meant to end there, leave the loop"};
   if (fault.lines.size() == 1) {
     finding.cause = {.kind = CauseKind::StepSkipped,
@@ -74,7 +74,7 @@ Finding describe(const Process& process, const NotStepped& fault) {
       break;
     case NotStepped::Reason::NoWrite:
       finding.cause = {CauseKind::StepSkipped, "Nothing writes them after this backward any more", backward};
-      finding.fixes = {"see what changes at that step, so that the update is no longer reached"};
+      finding.fixes = {"see what keeps the loop from its update from then on"};
       break;
   }
   if (!fault.late) return finding;

@@ -31,7 +31,8 @@ void tell_of_optimizer(const Job& job, const Process& process, const UnusedParam
   // Freezing is no answer where nothing else learns.
   finding.fixes = mends(process, fault.lost);
   if (finding.fixes.empty())
-    finding.fixes = {"see what changes at that step; if training is meant to end there, leave the loop"};
+    finding.fixes = {
+        fmt::format("see what changes in step {}; if training is meant to end there, leave the loop", fault.from_step)};
 }
 
 }  // namespace

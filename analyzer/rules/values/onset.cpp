@@ -186,7 +186,7 @@ std::optional<Onset> stopped(const Process& process) {
 // One bad loss at the very end may be a batch that is dropped as usual, unless its guard has a way out of the loop.
 bool can_give_up(const Process& process, StackId loss, StackId skipped) {
   const std::vector<GuardOnWay> guards = guards_between(process.code, loss, skipped);
-  return std::ranges::any_of(guards, &GuardOnWay::ends_training);
+  return process.exited && std::ranges::any_of(guards, &GuardOnWay::ends_training);
 }
 
 // The losses after the last backward, which the same op made as that backward's; none unless all were NaN or Inf.
