@@ -19,8 +19,10 @@ std::vector<GuardOnWay> guards_between(const Code& code, StackId first, StackId 
     }
   }
   std::ranges::sort(found, {}, [](const GuardOnWay& each) { return std::pair(each.stack, each.guard.line); });
-  const auto repeated = std::ranges::unique(found, {}, [](const GuardOnWay& each) { return each.guard.header; });
-  found.erase(repeated.begin(), repeated.end());
+  const auto is_same = [](const GuardOnWay& one, const GuardOnWay& other) {
+    return one.guard.header == other.guard.header;
+  };
+  found.erase(std::unique(found.begin(), found.end(), is_same), found.end());
   return found;
 }
 

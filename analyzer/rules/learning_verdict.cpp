@@ -10,8 +10,8 @@ std::optional<uint64_t> idle_loop_from(const Process& process) {
   constexpr std::ptrdiff_t kFewestIdle = 8;
   const auto last = std::ranges::find_if(process.backwards.rbegin(), process.backwards.rend(), &Backward::reached);
   if (last == process.backwards.rend()) return std::nullopt;
-  const auto steps = std::ranges::subrange(std::ranges::upper_bound(process.steps, last->begin, {}, &Step::ordinal),
-                                           process.steps.end());
+  const std::span<const Step> steps(std::ranges::upper_bound(process.steps, last->begin, {}, &Step::ordinal),
+                                    process.steps.end());
   const auto is_same_call = [&](const Backward& each) { return each.stack == last->stack; };
   const bool only_steps = !steps.empty() && std::ranges::count(steps, 0U, &Step::with_gradient) >=
                                                 kFewestIdle * std::ssize(process.optimizers);
