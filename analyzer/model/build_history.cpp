@@ -48,13 +48,10 @@ void ProcessBuilder::note_step(const Step& step) {
 
 void ProcessBuilder::note_applied(ParameterId id, const Event& step, const Operand& weight) {
   if (last_backward() == kNone) return;
-  Parameter& parameter = process_.parameters[id];
-  History& history = parameter.history;
+  History& history = process_.parameters[id].history;
   history.optimizer = step.subject;
   history.applied.add(true, last_backward());
   history.has_rate.add(!weight.has(Operand::kZeroRate), last_backward());
-  // Until it has moved it is read after each step, and the first move is told.
-  if (history.moved.yes == 0 && parameter.values.digest != 0) history.moved.add(false, last_backward());
 }
 
 void ProcessBuilder::note_update(ParameterId id) {
@@ -87,12 +84,16 @@ void ProcessBuilder::add_change(const Event& event) {
   history.changed_at = event.stack;
 }
 
-// Only changes are told, so a gradient that was last zero stayed so through all later steps on it.
+// Only changes are told. So a weight that was read and never told to move did not, and a gradient that was last zero
+// stayed so through all later steps on it.
 void ProcessBuilder::finish_histories() {
   const auto last_with_values = static_cast<uint32_t>(process_.backwards_with_values() - 1);
   for (Parameter& parameter : process_.parameters) {
-    Streak& zeros = parameter.history.non_zero.final_no;
-    const uint32_t last = std::min({parameter.last_gradient, parameter.history.applied.last_yes, last_with_values});
+    History& history = parameter.history;
+    if (parameter.values.digest != 0 && history.moved.yes == 0 && history.steps() > 0)
+      history.moved.add(false, history.first_step());
+    Streak& zeros = history.non_zero.final_no;
+    const uint32_t last = std::min({parameter.last_gradient, history.applied.last_yes, last_with_values});
     if (zeros.observations == 0) continue;
     if (!process_.trace.observed(trace::Observation::Changes) || last == kNone || last < zeros.first) {
       zeros = {};

@@ -1,6 +1,8 @@
 // What a run showed of one parameter's learning on one rank. Times are indices into Process::backwards.
 #pragma once
 
+#include <algorithm>
+
 #include "analyzer/model/values.h"
 
 namespace gradblame {
@@ -43,7 +45,7 @@ struct History {
   Answers non_zero{};  // Of each gradient. One that could not be read counts as yes.
   Answers applied{};   // No at each backward of the training loop; yes at each step on it, or write by hand.
   Answers has_rate{};  // At each step on its gradient.
-  Answers moved{};     // At each step until it first has, and then at a steady rate.
+  Answers moved{};     // Whether it ever has, and then at a steady rate.
 
   // Of the steps without an arrival, those at which it was not frozen.
   uint32_t first_awaited_in_vain = kNone, last_awaited_in_vain = kNone;
@@ -55,6 +57,7 @@ struct History {
   trace::StackId changed_at = 0;
 
   uint64_t steps() const { return has_rate.yes + has_rate.no; }  // Those on its gradient.
+  uint32_t first_step() const { return std::min(has_rate.first_yes, has_rate.first_no); }
 };
 
 }  // namespace gradblame

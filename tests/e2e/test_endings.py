@@ -85,7 +85,7 @@ def test_a_bad_ending_is_told_and_does_not_pass(tmp_path, program, state, told):
 def test_a_good_ending_says_what_was_checked(tmp_path, program):
     run = record(tmp_path, START + program)
     run.assert_healthy()
-    assert "no problems" in said(run) and "NaN and Inf, zero gradients." in said(run), run.result.stderr
+    assert "no problems" in said(run) and "Checked: learning to the end" in said(run), run.result.stderr
 
 
 def test_without_a_step_it_claims_less(tmp_path):

@@ -74,19 +74,18 @@ Finding describe(const NoUpdate& fault) {
   const TrainedParameter& trained = *fault.parameter;
   // Momentum is scaled by the rate too, so the first step at zero is exact. Weights are read only now and then.
   const bool is_exact = fault.reason == NoUpdate::Reason::ZeroRate || fault.reason == NoUpdate::Reason::ZeroSchedule;
-  Finding finding{
-      .kind = FindingKind::NoUpdate,
-      .severity = fault.severity,
-      .message =
-          fault.from_step == 0
-              ? fmt::format("stayed the same through all {}", counted(trained.history().steps(), "step"))
-              : fmt::format("stayed the same from step {} on{}", fault.from_step, is_exact ? "" : ", if not earlier"),
-      .context = "The gradients are not zero, and nothing is raised.",
-      .ranks = trained.ranks,
-      .parameters = {trained.parameter().name},
-      .step = fault.from_step,
-      .focus = {.backward = std::min(trained.history().has_rate.first_yes, trained.history().has_rate.first_no)},
-      .only_changes_values = true};
+  Finding finding{.kind = FindingKind::NoUpdate,
+                  .severity = fault.severity,
+                  .message = fault.from_step == 0 ? fmt::format("stayed the same through all {}",
+                                                                counted(trained.history().steps(), "step"))
+                                                  : fmt::format("stayed the same from step {} on{}", fault.from_step,
+                                                                is_exact ? "" : ", if not earlier"),
+                  .context = "The gradients are not zero, and nothing is raised.",
+                  .ranks = trained.ranks,
+                  .parameters = {trained.parameter().name},
+                  .step = fault.from_step,
+                  .focus = {.backward = trained.history().first_step()},
+                  .only_changes_values = true};
   blame_lost_update(fault, finding);
   finding.cause.ranks = trained.ranks;
   return finding;
