@@ -72,7 +72,7 @@ class UnreadExplainer {
   std::vector<LostGradient> explain(const ParameterList& unread) {
     ParameterList never_taken;
     for (const ParameterId id : unread) {
-      if (!add_to_branch(id) && !add_to_copy(id)) never_taken.push_back(id);
+      if (!add_to_copy(id) && !add_to_branch(id)) never_taken.push_back(id);
     }
     for (const ParameterId id : never_taken) {
       const auto sibling = family_groups_.find(family_of(process_.parameters[id].name));

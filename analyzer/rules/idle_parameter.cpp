@@ -23,7 +23,7 @@ std::map<std::pair<bool, uint32_t>, ParameterList> idle_parameters(const Process
 }
 
 void note_idle(const Job& job, const Process& process, RuleResult& result) {
-  const MayFollow may_follow{.stop_by_step = kAnyStep, .same_parameters = true};
+  const MayFollow may_follow{.stop_by_step = kAnyStep, .same_parameters = true, .same_line = true};
   size_t explained = 0;
   std::optional<Finding> last;
   for (const auto& [key, parameters] : idle_parameters(process)) {

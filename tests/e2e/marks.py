@@ -11,6 +11,7 @@ a change to them needs no new recording, unless it changes how the program is ru
     # notes: KIND CAUSE [STEP]           once for each note; without this there is none. It blames a line marked NOTE
     # not judged: KIND...                what the report leaves open; without this, nothing
     # when late: note                    begun after healthy steps, it may be a later stage, and is only a note
+    # when late: KIND CAUSE              or it is this warning, on the same line
     # says: TEXT / # omits: TEXT         in the printed report
     # under: plain ddp search            run once with each: no wrapper, DDP, DDP with find_unused_parameters
     # ranks: N

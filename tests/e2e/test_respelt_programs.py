@@ -27,6 +27,8 @@ def sample(way):
 
 def expected_of(source, is_late):
     """Whether it is a note, its kind and cause, and the word that marks its line. None if there is nothing to find."""
+    if is_late and len(other := words(source, "when late")) == 2:
+        return False, *other, "CAUSE"
     if finds := words(source, "finds"):
         kind, cause, *parameters = finds
         # Staged training is healthy. Where DDP raises on the cut, the finding has a step, and stays an error.

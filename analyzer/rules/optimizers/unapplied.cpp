@@ -253,7 +253,10 @@ std::vector<Finding> UnappliedExplainer::explain(ParameterId id) {
     reads_ = first_reads(graph_.emplace(ValueGraph::leading_to(process_, first)), first);
   }
   const ParameterId original = original_of(*graph_, id);
-  if (is_generated(*graph_, id) || (original != kNone && copies_.cut_of(original) != nullptr)) return {};
+  // An original that has trained before would only get a note, as for a later stage.
+  const bool is_told_of_original =
+      original != kNone && process_.parameters[original].gradients == 0 && copies_.cut_of(original) != nullptr;
+  if (is_generated(*graph_, id) || is_told_of_original) return {};
   return {describe(process_, why_unapplied(process_, id, reads_[id], switches_))};
 }
 
