@@ -130,6 +130,7 @@ std::vector<Finding> explain_unsynced(const Process& process, const Step& step, 
     faults[known->second].parameters.push_back(id);
   }
   std::vector<Finding> found;
+  found.reserve(faults.size());
   for (const UnsyncedGradients& fault : faults) found.push_back(describe(process, fault));
   return found;
 }
