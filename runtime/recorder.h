@@ -4,6 +4,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "runtime/core/session.h"
 
@@ -55,6 +56,17 @@ void record_op_as_failed(Session& session);
 void record_stand_in(Session& session, c10::TensorImpl* tensor, trace::StandInRole role,
                      std::span<const trace::TensorId> parameters);
 
+// The part of a parameter that a rank holds: the box of size `extent` at `corner` of the sizes `whole`. Its numbers
+// follow each other in the rank's tensor, from the one at `first` on.
+struct Piece {
+  trace::TensorId parameter = 0;  // 0 for the tensor itself.
+  std::vector<int64_t> whole{}, corner{}, extent{};
+  int64_t first = 0;
+};
+
+// For a DTensor or a flat parameter, whose gradient has `count` numbers on this rank.
+void place_pieces(Session& session, c10::TensorImpl* tensor, int64_t count, std::vector<Piece> pieces, bool is_shard);
+
 // A front end that has no wrapper to watch describes the model when a c10d::Reducer takes these parameters.
 inline void (*before_new_reducer)(Session& session, Tensors parameters) = nullptr;
 
@@ -67,6 +79,14 @@ void* python_object_of(const c10::TensorImpl* tensor);
 void read_first_weights(Tensors held, Tensors in_engine = {});
 void read_stepped_weights(uint32_t optimizer, Ordinal step, Tensors held, Tensors in_engine = {});
 void read_resting_weights(Tensors parameters);  // Of these, it follows those that have got no gradient.
+
+// These sketch gradients, and take the lock too. The first two stand around an optimizer's own step(), and are given
+// the tensors that it updates. The gradients of `partial` are DTensors that it has yet to sum over the ranks. With
+// `is_read_late`, a closure or a hook runs first. The third comes after the Step event.
+bool is_step_audited();
+void audit_before_update(uint32_t optimizer, Tensors held, Tensors partial, bool is_read_late);
+void audit_after_update(uint32_t optimizer, Tensors held, Tensors partial);
+void audit_next_step(uint32_t optimizer, Tensors held);
 
 // Brackets one call of backward() or grad() on the calling thread. Takes the lock itself.
 class BackwardCall {

@@ -9,7 +9,7 @@ namespace {
 constexpr uint32_t kHasFields = 1U << 30;  // Among an event's stored flags.
 constexpr uint16_t kPackedFlags = (1U << Operand::kFlagBits) - 1;
 
-enum Field : uint8_t { kDetail = 1, kOperandFlags = 2 };
+enum Field : uint8_t { kDetail = 1, kOperandFlags = 2, kPayload = 3 };
 
 bool has_further_flags(const Event& event) {
   const auto has_some = [](const Operand& operand) { return operand.flags > kPackedFlags; };
@@ -29,6 +29,7 @@ char* encode_fields(const Event& event, char* out) {
     for (const Operand& operand : *operands) append_varint(further_flags, operand.flags >> Operand::kFlagBits);
   }
   if (has_further_flags(event)) append_field(fields, kOperandFlags, further_flags);
+  if (!event.payload.empty()) append_field(fields, kPayload, event.payload);
   return std::ranges::copy(fields, put_varint(out, fields.size())).out;
 }
 
@@ -37,6 +38,7 @@ void decode_fields(Cursor fields, Event& event) {
     const uint64_t field = fields.varint();
     Cursor content(fields.text());
     if (field == kDetail) event.detail = content.varint32();
+    if (field == kPayload) event.payload = content.rest();
     if (field != kOperandFlags) continue;
     for (auto* operands : {&event.inputs, &event.outputs}) {
       for (Operand& operand : *operands) operand.flags |= static_cast<uint16_t>(content.varint() << Operand::kFlagBits);
@@ -109,7 +111,7 @@ uint64_t Cursor::long_varint() {
 }
 
 char* encode(const Event& event, TensorId& newest, char* out) {
-  const bool has_fields = event.detail != 0 || has_further_flags(event);
+  const bool has_fields = event.detail != 0 || !event.payload.empty() || has_further_flags(event);
   *out++ = static_cast<char>(event.kind);
   out = put_varint(out, event.flags | (has_fields ? kHasFields : 0));
   out = put_varint(out, event.stack);
@@ -133,6 +135,7 @@ void decode(Cursor& cursor, TensorId& newest, Event& event) {
   decode_operands(cursor, newest, event.inputs);
   decode_operands(cursor, newest, event.outputs);
   event.detail = 0;
+  event.payload.clear();
   if ((flags & kHasFields) != 0) decode_fields(Cursor(cursor.text()), event);
 }
 

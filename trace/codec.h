@@ -54,7 +54,7 @@ class Cursor {
 };
 
 inline size_t max_encoded_size(const Event& event) {
-  return (13 + 2 * (event.inputs.size() + event.outputs.size())) * kMaxVarintBytes;
+  return (15 + 2 * (event.inputs.size() + event.outputs.size())) * kMaxVarintBytes + event.payload.size();
 }
 
 // `newest` is the highest id that was stored by age so far; both functions advance it.

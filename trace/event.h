@@ -74,6 +74,7 @@ enum class Kind : uint8_t {
   Changed,  // inputs[0], which gets no gradient, no longer has its first values; stack and value: a write, if one was
             // seen
   Rate,     // value: the biased exponent of optimizer `subject`'s highest rate, from its next Step on; 0 for zero
+  Audit,    // payload: what became of the gradients since the last one. See audit.h
   Unknown,  // Never stored. Stands for the kinds of later releases, which readers pass over
 };
 
@@ -153,12 +154,13 @@ struct Event {
   StringId detail = 0;
   std::vector<Operand> inputs{};
   std::vector<Operand> outputs{};
+  std::string payload{};
 
   bool has(uint32_t bit) const { return (flags & bit) != 0; }
   bool operator==(const Event&) const = default;
 
   // Where in the trace it stands depends on the pace of a device, and not on what the program did.
-  bool follows_device() const { return kind >= Kind::OpValues && kind <= Kind::Changed; }
+  bool follows_device() const { return (kind >= Kind::OpValues && kind <= Kind::Changed) || kind == Kind::Audit; }
 
   // Landmarks are the few events per step that are read for the whole run; the rest is expanded on demand.
   bool is_landmark() const {

@@ -40,9 +40,9 @@ inline constexpr std::string_view kEarlier = "earlier ";
 inline constexpr std::string_view kValuesOn = "values on ";
 
 // What a recorder may or may not be able to see. The property "observed" lists the words of those that it did.
-enum class Observation : uint8_t { SavedReads, Switches, Reducer, Branches, GradientHistory, Values, Changes };
+enum class Observation : uint8_t { SavedReads, Switches, Reducer, Branches, GradientHistory, Values, Changes, Audits };
 inline constexpr auto kObservationWords = std::to_array<std::string_view>(
-    {"saved-reads", "switches", "reducer", "branches", "gradient-history", "values", "changes"});
+    {"saved-reads", "switches", "reducer", "branches", "gradient-history", "values", "changes", "audits"});
 inline constexpr const char* kObservedKey = "observed";
 
 inline void add_observation(std::map<std::string, std::string>& properties, Observation observation) {

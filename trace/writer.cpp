@@ -23,9 +23,12 @@ constexpr uint64_t kGoldenRatio = 0x9E3779B97F4A7C15ULL;
 
 uint64_t site_of(const Event& event) { return event.stack + (uint64_t{event.name} << 32); }
 
+// Its bytes may vary from step to step, which must not spoil its neighbours.
+bool stands_alone(const Event& event) { return event.kind == Kind::Collective || event.kind == Kind::Audit; }
+
 // Chunks end where the content says so, so that the same work is cut at the same places in every step.
 bool ends_chunk(const Event& event) {
-  if (event.kind == Kind::Step || event.kind == Kind::BackwardEnd || event.kind == Kind::Collective) return true;
+  if (event.kind == Kind::Step || event.kind == Kind::BackwardEnd || stands_alone(event)) return true;
   const bool by_operand = event.stack == 0 && !event.inputs.empty() && event.inputs[0].has(Operand::kLasting);
   const uint64_t content = by_operand ? event.inputs[0].id : site_of(event);
   return content != 0 && (content * kGoldenRatio) >> 59 == 0;
@@ -79,8 +82,7 @@ bool Writer::begins_iteration(const Event& event) {
 }
 
 Ordinal Writer::append(const Event& event) {
-  // A collective's size may vary, which must not spoil its neighbours.
-  if (event.kind == Kind::Collective || begins_iteration(event)) end_chunk();
+  if (stands_alone(event) || begins_iteration(event)) end_chunk();
   if (scratch_.size() < max_encoded_size(event)) scratch_.resize(max_encoded_size(event));
   const std::string_view record(scratch_.data(), encode(event, newest_, scratch_.data()));
   const Ordinal ordinal = next_ordinal_++;

@@ -94,7 +94,7 @@ void complete(const Job& job, Finding& finding, bool is_about_parameters) {
   apply_annotations(process, finding);
   explain_missing_lines(process.code, finding);
   quote_lines(job, finding);
-  if (finding.severity != Severity::Note) finding.edit = edit_for(process, finding);
+  if (finding.severity != Severity::Note && !finding.has_no_edit) finding.edit = edit_for(process, finding);
   if (finding.begins_late && finding.edit && finding.edit->doubt.empty())
     finding.edit->doubt = "it also changes the earlier steps, which did not have this fault";
   if (may_have_begun_unseen(process, finding))

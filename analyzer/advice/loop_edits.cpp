@@ -1,7 +1,7 @@
 #include "analyzer/advice/loop_edits.h"
 
 #include "analyzer/advice/edit_site.h"
-#include "analyzer/graph/gradient_ops.h"
+#include "analyzer/advice/gradient_users.h"
 #include "analyzer/lore/api.h"
 #include "analyzer/lore/ops.h"
 
@@ -118,24 +118,20 @@ class LoopEditor {
   }
 
   // The ops on this optimizer's gradients, other than its own.
-  std::vector<GradientOp> readers_between(Ordinal first, Ordinal last) const {
-    std::vector<GradientOp> found = gradient_ops(process_, first, last);
-    const ParameterList& own = process_.list(step_.trainable);
-    std::erase_if(found, [&](const GradientOp& op) {
-      const auto is_touched = [&](ParameterId id) { return op.read.contains(id) || op.written.contains(id); };
-      return is_same_line(process_.code, op.stack, step_.stack) || std::ranges::none_of(own, is_touched);
-    });
+  std::vector<GradientUse> readers_between(Ordinal first, Ordinal last) const {
+    std::vector<GradientUse> found = gradient_uses(process_, first, last, process_.list(step_.trainable));
+    std::erase_if(found, [&](const GradientUse& use) { return is_same_line(process_.code, use.stack, step_.stack); });
     return found;
   }
 
   // Below the last statement that still reads the gradients, which must stand in the step's block.
   std::optional<Edit> clear_below_step() const {
-    std::vector<GradientOp> readers = readers_between(previous_.ordinal, backwards_.front()->begin);
+    std::vector<GradientUse> readers = readers_between(previous_.ordinal, backwards_.front()->begin);
     const uint32_t last = process_.backward_before(process_.trace.end());
     if (process_.backwards[last].begin < step_.ordinal)
       std::ranges::move(readers_between(step_.ordinal, process_.trace.end()), std::back_inserter(readers));
     LineChange clearing = step_site_->line_below(optimizer() + "zero_grad()");
-    for (const GradientOp& reader : readers) {
+    for (const GradientUse& reader : readers) {
       const uint32_t end = step_site_->end_of_sibling_running(reader.stack);
       if (end < step_site_->statement().first) return std::nullopt;
       clearing.line = std::max(clearing.line, end + 1);
@@ -158,9 +154,9 @@ class LoopEditor {
     const std::unique_ptr<EditSite> backward = site_of(backwards_.back()->stack);
     if (backward && backward->shares_block_with(*step_site_) && backward->statement().first > step.first) {
       uint32_t end = backward->statement().last;
-      for (const GradientOp& op : readers_between(backwards_.back()->end, step_.ordinal)) {
-        if (ops::has(op.name, ops::Zeroes)) break;
-        const uint32_t own_end = step_site_->end_of_sibling_running(op.stack);
+      for (const GradientUse& use : readers_between(backwards_.back()->end, step_.ordinal)) {
+        if (ops::has(use.op, ops::Zeroes)) break;
+        const uint32_t own_end = step_site_->end_of_sibling_running(use.stack);
         if (own_end == 0) return std::nullopt;
         end = std::max(end, own_end);
       }
@@ -187,7 +183,7 @@ class LoopEditor {
     }
     if (!is_scaled()) return clip->move_above(step_site_->statement().first, kDoubt);
     // A second unscale_() before the step raises.
-    const auto unscales = [](const GradientOp& op) { return ops::has(op.name, ops::Unscales); };
+    const auto unscales = [](const GradientUse& use) { return ops::has(use.op, ops::Unscales); };
     if (!backward || backward->statement().first > line || line > step_site_->statement().first ||
         std::ranges::any_of(readers_between(backwards_.back()->end, step_.ordinal), unscales))
       return std::nullopt;

@@ -56,7 +56,6 @@ inline constexpr Name kStateForward = "FORWARD", kStateBackward = "BACKWARD", kS
 
 // Optimizers.
 inline constexpr Name kStep = "step", kZeroGrad = "zero_grad", kRate = "lr";
-inline constexpr Name kClipGradNorm = "clip_grad_norm_", kGetScale = "get_scale";
 
 // Collectives.
 inline constexpr Name kInitProcessGroup = "init_process_group", kRank = "rank", kWait = "wait", kAsyncOp = "async_op";
@@ -67,10 +66,9 @@ inline const Names kAsynchronous = {"isend", "irecv", "batch_isend_irecv"};
 inline constexpr Name kPooler = "pooler", kLayerDrop = "layerdrop", kLayerIsDropped = "skip_the_layer";
 
 // The language and its library.
-inline constexpr Name kSelf = "self", kMath = "math", kFloat = "float", kEnviron = "environ";
+inline constexpr Name kSelf = "self", kMath = "math", kEnviron = "environ";
 inline constexpr Name kRange = "range", kEnumerate = "enumerate", kLen = "len", kSorted = "sorted", kAppend = "append";
 inline constexpr Name kSuppress = "suppress", kSystemExit = "SystemExit", kKeyboardInterrupt = "KeyboardInterrupt";
-inline const Names kInfinity = {"inf", "INFINITY"};
 inline const Names kExiting = {"exit", "_exit", "quit"};
 inline const Names kSettings = {"environ", "getenv", "argv"};
 inline const Names kCounting = {"range", "trange", "count"};

@@ -87,7 +87,6 @@ const std::vector<FrameRow>& frame_rows() {
       {"torch/nn/parameter.py", "", {NewParameter}},
       {"torch/nn/utils/", "", {ModuleUtility}},
       {"torch/nn/utils/clip_grad.py", "", {Clipping}},
-      {"torch/nn/utils/clip_grad.py", "clip_grad_norm_", {ClippingByNorm}},
       {"torch/optim/", "", {Optimizer}},
       {"torch/optim/optimizer.py", "", {OptimizerBase}},
       {"torch/optim/optimizer.py", "wrapper _use_grad", {OptimizerStep}},

@@ -59,7 +59,6 @@ enum class FrameRole : uint8_t {
   OptimizerBase,
   OptimizerStep,  // What torch puts around the step of any optimizer.
   Clipping,
-  ClippingByNorm,
   GradScaler,
 
   // Several ranks.

@@ -42,7 +42,7 @@ std::vector<OpRow> op_rows() {
       {"to", {TakesShapeOfOthers, OnlyReshapes, OnlyMovesValues, Converts}},
       {"topk", {PicksTop}},
       {"argmax argmin", {PicksExtreme}},
-      {"max min", {PicksExtreme, Statistic}},
+      {"max min", {PicksExtreme, Statistic, Bounds}},
       {"multinomial bernoulli", {Samples}},
       {"round floor ceil", {Rounds}},
       {"sign", {Rounds, OnlyMovesValues}},
@@ -73,8 +73,7 @@ std::vector<OpRow> op_rows() {
       {"sigmoid", {TakesFactor, SavesResult, HasSlopeOfItsInput}},
       {"sum mean", {SumsUp}},
       {"amax amin abs std var quantile", {Statistic}},
-      {"norm linalg_vector_norm", {Statistic, Norm}},
-      {"linalg_norm _foreach_norm", {Norm}},
+      {"norm linalg_vector_norm", {Statistic}},
       {"cross_entropy_loss nll_loss nll_loss_nd", {Loss, IgnoresTargets}},
       {"binary_cross_entropy binary_cross_entropy_with_logits cosine_embedding_loss ctc_loss "
        "_ctc_loss hinge_embedding_loss huber_loss kl_div l1_loss margin_ranking_loss mse_loss multi_margin_loss "
@@ -108,9 +107,11 @@ std::vector<OpRow> op_rows() {
       {"index_put_", {AssignsInto}},
       {"_foreach_zero_", {Zeroes}},
       {"embedding_renorm_", {RenormsEmbedding}},
-      {"neg_ abs_ exp_ sqrt_ relu_ round_ clamp_ clamp_min_ clamp_max_ scatter_add_ index_add_ squeeze_ unsqueeze_ "
+      {"neg_ abs_ exp_ sqrt_ relu_ round_ scatter_add_ index_add_ squeeze_ unsqueeze_ "
        "lerp_",
        {HasOutOfPlaceForm}},
+      {"clamp_ clamp_min_ clamp_max_", {Bounds, HasOutOfPlaceForm}},
+      {"clamp clamp_min clamp_max clip maximum minimum", {Bounds}},
       {"_amp_foreach_non_finite_check_and_unscale_", {Unscales}},
       {"_amp_update_scale_", {UpdatesScale}},
       {"allreduce_ allreduce_coalesced_", {AllReduces}},

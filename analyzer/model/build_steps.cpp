@@ -104,6 +104,7 @@ void ProcessBuilder::close_backward(const OpenBackward& open) {
   process_.backwards[open.index].reached = intern(open.reached);
   process_.backwards[open.index].continued = intern(open.continued);
   process_.backwards[open.index].undefined = intern(open.undefined);
+  process_.backwards[open.index].reaches_input = open.reaches_input;
   note_reached(open);
   open_backwards_.erase(open_backwards_.begin() + (&open - open_backwards_.data()));
 }

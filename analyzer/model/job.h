@@ -13,6 +13,10 @@
 
 namespace gradblame {
 
+namespace ledger {
+class JobLedger;
+}
+
 struct Job {
   // Of its first trace: which of the folders that were named, which run in it, and which file.
   struct Order {
@@ -48,6 +52,7 @@ struct Job {
 
   mutable std::optional<NameFolder> folder{};
   mutable std::optional<Learning> histories{};
+  mutable std::shared_ptr<const ledger::JobLedger> ledger{};  // See ledger_of().
 };
 
 }  // namespace gradblame

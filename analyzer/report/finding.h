@@ -117,6 +117,7 @@ struct Finding {
   CutIntent cut_intent = CutIntent::Unknown;
   bool cuts_way_to_loss = false;     // Values did flow from its parameters to the loss, through the cause.
   bool begins_late = false;          // The same lines ran without it before.
+  bool has_no_edit = false;          // The edit for its kind of cause would not mend it.
   bool needs_search = false;         // find_unused_parameters mends it, and hides no bug.
   bool blocks_ranks = false;         // Some rank waits for a partner that will not come.
   bool only_changes_values = false;  // Nothing is raised or left out, so it explains no other finding.

@@ -33,6 +33,7 @@ namespace gradblame {
   ROW(RankDivergence, "rank-divergence", "affected")              \
   ROW(RankLost, "rank-lost", "affected")                          \
   ROW(UnsyncedGradients, "unsynced-gradients", "not averaged")    \
+  ROW(GradientWeight, "gradient-weight", "affected")              \
   ROW(ZeroGradient, "zero-gradient", "zero gradient")             \
   ROW(DeadLossTerm, "dead-loss-term", "affected")                 \
   ROW(IdleParameter, "idle-parameter", "no gradient")             \
@@ -46,6 +47,7 @@ namespace gradblame {
 
 #define GRADBLAME_CAUSE_KINDS(ROW)                      \
   ROW(Unknown, "unknown")                               \
+  ROW(AddedAfterReduction, "added-after-reduction")     \
   ROW(BackwardInputs, "backward-inputs")                \
   ROW(BackwardInsideForward, "backward-inside-forward") \
   ROW(BackwardOp, "backward-op")                        \
@@ -73,6 +75,7 @@ namespace gradblame {
   ROW(LeakedGradient, "leaked-gradient")                \
   ROW(LeftAutograd, "left-autograd")                    \
   ROW(MadeLeaf, "made-leaf")                            \
+  ROW(MeanOfMeans, "mean-of-means")                     \
   ROW(ModelMismatch, "model-mismatch")                  \
   ROW(MultipliedByZero, "multiplied-by-zero")           \
   ROW(NeverCalled, "never-called")                      \
@@ -93,12 +96,14 @@ namespace gradblame {
   ROW(ProtectedView, "protected-view")                  \
   ROW(ReentrantCheckpoint, "reentrant-checkpoint")      \
   ROW(RequiresGradOff, "requires-grad-off")             \
+  ROW(Rescaled, "rescaled")                             \
   ROW(RootMismatch, "root-mismatch")                    \
   ROW(RoundedAway, "rounded-away")                      \
   ROW(Setting, "setting")                               \
   ROW(SizeMismatch, "size-mismatch")                    \
   ROW(StateChanged, "state-changed")                    \
   ROW(StepSkipped, "step-skipped")                      \
+  ROW(SumOfMeans, "sum-of-means")                       \
   ROW(Underflow, "underflow")                           \
   ROW(UnevenSteps, "uneven-steps")                      \
   ROW(Unfrozen, "unfrozen")                             \

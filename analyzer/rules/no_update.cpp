@@ -1,7 +1,7 @@
 // An optimizer steps on a gradient that is not zero, and the parameter stays the same: always, or from some step on.
 #include <fmt/core.h>
 
-#include "analyzer/graph/gradient_ops.h"
+#include "analyzer/ledger/ledger.h"
 #include "analyzer/lore/api.h"
 #include "analyzer/lore/errors.h"
 #include "analyzer/rules/rule.h"
@@ -61,20 +61,17 @@ void find_never_moved(const Job& job, Unmoved& unmoved, RuleResult& result) {
   result.undecided.push_back(too_early_for_moves(job, too_early, kFewestRoundedAway));
 }
 
-// The last op that wrote its gradient before the last step whose ops are known; 0 if there is none.
-StackId last_write_of_gradient(const Process& process, ParameterId id, const Streak& stretch) {
-  for (uint32_t index = stretch.last; index > stretch.first; --index) {
-    const Backward& backward = process.backwards[index - 1];
-    const auto step = std::ranges::upper_bound(process.steps, backward.end, {}, &Step::ordinal);
-    if (!process.backwards[index].has_ops() || step == process.steps.end() ||
-        step->ordinal > process.backwards[index].begin)
-      continue;
-    StackId last = 0;
-    for (const GradientOp& op : gradient_ops(process, backward.end, step->ordinal))
-      last = op.written.contains(id) ? op.stack : last;
-    return last;
+// The line that left its gradient zero in the last audited step; 0 if none was seen to.
+StackId write_of_zeros(const Job& job, const Process& process, ParameterId id) {
+  StackId last = 0;
+  for (const ledger::AuditedStep& step : ledger::ledger_of(job).of(process).steps) {
+    const ledger::SteppedGradient* gradient = step.gradient_of(id);
+    if (gradient == nullptr || gradient->arrivals.empty() || !gradient->applied.is_zero()) continue;
+    for (const ledger::Change& each : gradient->changes) {
+      if (ledger::has_backward(each.lost, gradient->arrivals.back().backward)) last = each.stack;
+    }
   }
-  return 0;
+  return last;
 }
 
 bool is_end_of_run(const Process& process, uint64_t from_step) {
@@ -95,13 +92,14 @@ void judge_zero_rate(const TrainedParameter& each, uint64_t from_step, bool othe
 }
 
 // Where nothing moves any more, and none of these tells why, the verdict leaves the run undecided.
-void judge_standstill(const TrainedParameter& each, const Streak& stretch, Unmoved& unmoved, RuleResult& result) {
+void judge_standstill(const Job& job, const TrainedParameter& each, const Streak& stretch, Unmoved& unmoved,
+                      RuleResult& result) {
   const Process& process = *each.process;
   const Trend& rate = process.optimizers.at(each.history().optimizer).rate;
   NoUpdate fault{&each, NoUpdate::Reason::TooSmall, 0, process.backwards[stretch.first].step};
   if (each.history().is_stepped_on_zeros) {
     fault.reason = NoUpdate::Reason::ZeroedGradient;
-    fault.stack = last_write_of_gradient(process, each.id, stretch);
+    fault.stack = write_of_zeros(job, process, each.id);
   } else if (each.history().gradient.halvings() >= kHalvingsOfConvergedGradient) {
     result.good_end = fmt::format("it converged by step {}", fault.from_step);
     return;
@@ -127,7 +125,7 @@ void find_stopped_moving(const Job& job, Unmoved& unmoved, RuleResult& result) {
     if (at_zero_rate) {
       judge_zero_rate(each, from_step, others_learn, result);
     } else if (!others_learn) {
-      judge_standstill(each, *still, unmoved, result);
+      judge_standstill(job, each, *still, unmoved, result);
     }
   }
 }

@@ -4,7 +4,7 @@
 
 #include "analyzer/advice/faults/not_stepped.h"
 #include "analyzer/causes/lost_gradients.h"
-#include "analyzer/graph/gradient_ops.h"
+#include "analyzer/ledger/ledger.h"
 #include "analyzer/rules/optimizers/parts.h"
 #include "analyzer/rules/optimizers/unapplied.h"
 
@@ -71,7 +71,8 @@ void account_for_wrong_model(const Process& process, Finding& finding) {
   }
 }
 
-void note_piled_up(const Process& process, RuleResult& result) {
+void note_piled_up(const Job& job, RuleResult& result) {
+  const Process& process = *job.processes[0];
   constexpr uint64_t kFewestPiledUp = 3;
   const std::vector<bool> held = held_parameters(process);
   ParameterList piled;
@@ -80,14 +81,10 @@ void note_piled_up(const Process& process, RuleResult& result) {
     if (!held[id] && each.updated && each.clearings == 0 && each.gradients >= kFewestPiledUp && !each.is_sharded)
       piled.push_back(id);
   }
-  if (piled.empty() || process.steps.empty() || !process.trace.observed(trace::Observation::GradientHistory)) return;
-  const Parameter& first = process.parameters[piled[0]];
-  const uint32_t last = first.last_gradient;
-  for (const GradientOp& op :
-       gradient_ops(process, process.backwards[last - std::min(last, 2U)].begin, process.trace.end()))
-    std::erase_if(piled,
-                  [&](ParameterId id) { return op.read.contains(id) || op.written.contains(id) || op.zeroes_other; });
-  StackId read = piled.empty() ? 0 : first_read(ValueGraph::leading_to(process, last), last, piled[0]);
+  std::erase_if(piled, [&](ParameterId id) { return !ledger::ledger_of(job).of(process).piled_up.contains(id); });
+  if (piled.empty() || process.steps.empty()) return;
+  const uint32_t last = process.parameters[piled[0]].last_gradient;
+  StackId read = first_read(ValueGraph::leading_to(process, last), last, piled[0]);
   if (read == 0) return;
   const ModuleId network = process.root_of(process.parameters[piled[0]].module);
   while (network != 0 && process.code.has_module(read, network)) read = process.code.caller(read);
@@ -115,7 +112,7 @@ RuleResult check<FindingKind::OptimizerMismatch>(const Job& job) {
       }
     }
   }
-  note_piled_up(*job.processes[0], result);
+  note_piled_up(job, result);
   result.add_all(on_each_kind_of_rank(job, "unregistered weights and stale copies", find_loose_leaves));
   result.add_all(on_each_kind_of_rank(job, "unregistered weights and stale copies", find_stale_copies));
   if (job.processes[0]->step_count > 0) result.cover("missing or unapplied gradients");

@@ -22,7 +22,7 @@ bool needs_no_ops(const Process& process, const Finding& finding) {
   if (finding.kind == FindingKind::RankDivergence && process.trace.observed(trace::Observation::Branches)) return true;
   return std::ranges::count(std::array{Exception, Killed, OutOfMemory, SizeMismatch, RootMismatch, ModelMismatch,
                                        Setting, RequiresGradOff, UnfrozenAfterWrap, ZeroLearningRate, RoundedAway,
-                                       StepSkipped, GradientCleared},
+                                       StepSkipped, GradientCleared, NeverCleared},
                             finding.cause.kind) > 0;
 }
 

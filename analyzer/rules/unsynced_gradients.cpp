@@ -10,6 +10,7 @@
 #include "analyzer/model/names.h"
 #include "analyzer/rules/ranks/hand_exchanges.h"
 #include "analyzer/rules/ranks/outside_wrapper.h"
+#include "analyzer/rules/ranks/parted_replicas.h"
 #include "analyzer/rules/ranks/unreduced_shards.h"
 
 namespace gradblame {
@@ -164,6 +165,9 @@ RuleResult check<FindingKind::UnsyncedGradients>(const Job& job) {
     }
   }
   result.add_all(find_outside_wrapper(job));
+  std::set<std::string> known;
+  for (const Fault& each : result.faults) known.insert(each.finding.parameters.begin(), each.finding.parameters.end());
+  result.add_all(find_parted_replicas(job, known));
   return result;
 }
 

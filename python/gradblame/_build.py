@@ -26,10 +26,11 @@ NEWEST_TESTED_TORCH = (2, 16)
 # Each unit is compiled as one file, because torch's headers take most of the time.
 UNITS = {
     "observers": ["runtime/observers/*.cpp", "runtime/values/*.cpp"],
-    "distributed": ["runtime/distributed/*.cpp"],
+    "distributed": ["runtime/distributed/*.cpp", "runtime/ledger/*.cpp"],
     "core": [
         f"trace/{name}.cpp"
         for name in (
+            "audit",
             "codec",
             "encoding",
             "life",

@@ -3,6 +3,8 @@
 #include <unordered_set>
 
 #include "runtime/core/stacks.h"
+#include "runtime/ledger/audits.h"
+#include "runtime/ledger/ledger.h"
 #include "runtime/observers/identities.h"
 #include "runtime/observers/light.h"
 #include "runtime/observers/node_origins.h"
@@ -99,6 +101,7 @@ Arrival record_arrival(Session& session, const c10::TensorImpl* leaf, bool defin
   const Arrival arrival = emit_gradient(session, operand, defined, follows_clearing);
   if (!defined) return {};
   if (follows_clearing && earlier == nullptr && entry.declared) session.table<BackwardState>().saw_clearing = true;
+  if (entry.declared && entry.got_gradient) session.table<Habits>().note_arrival(follows_clearing);
   entry.got_gradient = true;
   watch_for_update(session, leaf, entry);
   if (session.settings().counts_updates) session.table<Writes>().await_update(leaf);
@@ -256,6 +259,10 @@ void begin_node(const at::RecordFunction& record) {
   }
   if (arrival.event != 0 && values::are_checked())
     values::note_arrival(*node, record, arrival.parameter, arrival.event);
+  if (ledger::is_auditing()) {
+    if (arrival.event != 0) ledger::note_arrival(leaf, arrival.parameter.id, record);
+    ledger::begin_node(*node, record);
+  }
   if (values::may_check_ops() && !Light::skips_ops()) values::begin_node(*node, record);
   if (leaf == nullptr && !compat::is_builtin(*node)) {
     const bool is_compiled = std::string_view(record.name()).starts_with("CompiledFunction");
@@ -327,9 +334,12 @@ BackwardCall::BackwardCall(Tensors roots, Tensors requested, uint32_t flags, con
     if (in_backward()) return;
     session.table<BackwardState>().calls.emplace_back(thread.lane, event.stack);
     waiting_backward = stack_of_served_backward;
+    if (ledger::is_auditing()) ledger::begin_backward(session, event.stack);
     if ((flags_ & flag::kReturnsGrads) == 0) session.table<OldGraphs>().begin_backward();
   });
-  if (call != 0 && !in_backward() && values::are_checked()) values::begin_backward(roots, call);
+  if (call == 0 || in_backward() || !values::are_checked()) return;
+  if (ledger::is_auditing()) ledger::note_losses(roots);
+  values::begin_backward(roots, call);
 }
 
 void BackwardCall::returned_without_graph(Tensors gradients) {
@@ -361,9 +371,13 @@ BackwardCall::~BackwardCall() {
       event.inputs = state.behind_failure;
     }
     const bool is_last = !event.has(flag::kInBackward) && state.calls.size() <= 1;
-    if (is_last && (flags_ & flag::kReturnsGrads) == 0) session.table<Rounds>().note_backward();
+    if (is_last && (flags_ & flag::kReturnsGrads) == 0) {
+      session.table<Rounds>().note_backward();
+      ledger::end_backward(session);
+    }
     if (is_last && session.settings().light_after != 0 && (flags_ & flag::kReturnsGrads) == 0 &&
-        session.table<Light>().end_backward(session.settings(), session.table<Rounds>()))
+        session.table<Light>().end_backward(session.settings(), session.table<Rounds>(),
+                                            session.table<Audits>().wants_ops()))
       session.table<NodeOrigins>().forget_all();
     if (Light::skips_ops()) event.flags |= flag::kLight;
     session.emit(event);
@@ -391,6 +405,7 @@ void record_stand_in(Session& session, c10::TensorImpl* tensor, trace::StandInRo
                      std::span<const trace::TensorId> parameters) {
   const compat::Node* node = compat::node_of(tensor);
   if (std::exchange(session.table<Identities>().entry(tensor).announced_as_stand_in, true)) return;
+  session.table<Identities>().entry(tensor).is_gathered = role == trace::StandInRole::Gathered;
   Event event{.kind = Kind::StandIn, .value = static_cast<uint64_t>(role)};
   const bool is_view = node != nullptr || (role == trace::StandInRole::Gathered && compat::is_view(tensor));
   event.inputs = {is_view ? identify(session, tensor) : identify_lasting(session, tensor)};

@@ -22,7 +22,7 @@ class Identities {
     bool is_gradient = false;
     bool had_node = false;
     bool got_gradient = false, awaits_update = false;
-    bool announced_as_stand_in = false;
+    bool announced_as_stand_in = false, is_gathered = false;
   };
 
   Entry* find(const c10::TensorImpl* tensor);

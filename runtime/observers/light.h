@@ -24,7 +24,7 @@ class Light {
   void note_trouble() { has_trouble_ = true; }
 
   // Decides for all up to the end of the next backward. Says whether ops are recorded again.
-  bool end_backward(const Settings& settings, const Rounds& rounds) {
+  bool end_backward(const Settings& settings, const Rounds& rounds, bool is_audited) {
     const bool was_light = skips_ops();
     const uint64_t signature = std::exchange(signature_, 0);
     ++backwards_;
@@ -32,13 +32,13 @@ class Light {
     const bool has_changed = std::exchange(has_trouble_, false) || known_.count(signature) == 0;
     // Routed experts change in every step.
     const bool can_afford = full_after_changes_ <= settings.light_after + backwards_ / kLightPerFull;
-    if (was_light && (backwards_ >= next_sample_ || (has_changed && can_afford)))
-      sample_ = {backwards_, rounds.count(), backwards_ < next_sample_};
-    if (sample_ && is_complete(*sample_, rounds)) end_sample();
+    const bool is_due = backwards_ >= next_sample_ || is_audited;
+    if (was_light && (is_due || (has_changed && can_afford))) sample_ = {backwards_, rounds.count(), !is_due};
+    if (sample_ && is_complete(*sample_, rounds) && !is_audited) end_sample();
     const bool is_starting =
         backwards_ < settings.light_after ||
         (rounds.steps() < settings.light_after / kBackwardsPerFirstStep && backwards_ < kLongestStart);
-    skips_ops_ = !is_starting && !sample_;
+    skips_ops_ = !is_starting && !sample_ && !is_audited;
     return was_light && !skips_ops();
   }
 

@@ -6,6 +6,8 @@
 #include <memory>
 
 #include "runtime/core/stacks.h"
+#include "runtime/ledger/audits.h"
+#include "runtime/ledger/ledger.h"
 #include "runtime/observers/blobs.h"
 #include "runtime/observers/identities.h"
 #include "runtime/observers/node_origins.h"
@@ -61,8 +63,7 @@ class OpTable {
                 .zeroes = name == "aten::zero_" || name == "aten::_foreach_zero_"};
     info.computes_values = computes_values(schema);
     info.tameness = values::tameness_of(name);
-    // These change a tensor's description and not its values.
-    if (name == "aten::detach_" || name == "aten::requires_grad_" || name == "aten::record_stream") return info;
+    if (compat::only_describes(schema)) return info;
     for (size_t index = 0; index < std::min<size_t>(schema.arguments().size(), 64); ++index) {
       const c10::AliasInfo* alias = schema.arguments()[index].alias_info();
       if (alias != nullptr && alias->isWrite()) info.written_arguments |= 1ULL << index;
@@ -152,6 +153,7 @@ void read_inputs(Session& session, ThreadState& thread, const OpInfo& info, cons
         thread.op_inference.back() = true;
       }
       if (written) thread.op.inputs.back().flags |= Operand::kWritten;
+      if (thread.op.inputs.back().has(Operand::kGradient)) session.table<Habits>().note_line(thread.op.stack);
     });
   }
   if (info.sets_data && thread.op_inputs.size() == 2) {
@@ -304,6 +306,7 @@ void begin_record(const at::RecordFunction& record) {
   if (!is_collective && !thread.recorded) thread.recorded = starts_training(record);
   if (!is_collective && thread.recorded) with_session([&](Session& session) { begin_op(session, *schema, record); });
   if (reads_values_of_op(thread)) values::begin_op(thread, record, thread.op_info->tameness);
+  if (ledger::is_auditing() && thread.recorded) ledger::before_op(*schema, record);
   values::before_op(*schema, record);
 }
 
@@ -316,6 +319,10 @@ void end_record(const at::RecordFunction& record) {
       values::end_op(thread, record, ordinal);
     } else if (thread.values) {
       thread.values->op.inputs.clear();
+    }
+    if (ledger::is_auditing()) {
+      ledger::after_op(record);
+      ledger::note_loss_op(record, thread.op, ordinal);
     }
     values::after_op();
     thread.op_record = nullptr;
@@ -352,6 +359,7 @@ void record_data_alias(const c10::TensorImpl* source, const c10::TensorImpl* ali
     reset_event(event, Kind::Op, session.intern("data"), current_stack(session), thread);
     if (session.table<Stacks>().traits(event.stack).in_engine) return;
     event.inputs = {identities.read(session, source)};
+    if (event.inputs[0].has(Operand::kGradient)) session.table<Habits>().note_line(event.stack);
     event.outputs = {identities.create(alias)};
     event.outputs[0].flags |= Operand::kAlias;
     session.emit(event);

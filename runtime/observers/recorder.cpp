@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "runtime/core/stacks.h"
+#include "runtime/ledger/ledger.h"
 #include "runtime/observers/identities.h"
 #include "runtime/observers/light.h"
 #include "runtime/observers/observers.h"
@@ -128,6 +129,7 @@ std::vector<Capability> capabilities() {
           {switch_patches(), trace::Observation::Switches},
           {reducer_patches(), trace::Observation::Reducer},
           {values::gradient_patches(), std::nullopt},
+          {ledger::patches(), trace::Observation::Audits},
           {cuda::patches(), std::nullopt},
           {{redirect("_ZN2at27getStepCallbacksUnlessEmptyE", callbacks_unless_empty, torch_callbacks_unless_empty),
             redirect("_ZN2at16getStepCallbacksE", callbacks, torch_callbacks)},
@@ -157,6 +159,7 @@ void note_observations(Settings& settings) {
 
 void resume_after_fork(Settings settings) {
   note_observations(settings);
+  ledger::has_open_audit = false;
   batches::reset();
   begin_session(std::move(settings));
 }
@@ -165,6 +168,7 @@ void start(Settings settings) {
   patch_torch();
   note_observations(settings);
   Light::reset();
+  ledger::has_open_audit = false;
   values::checks = settings.values;
   values::Coverage::reset();
   batches::reset();
@@ -183,6 +187,7 @@ void follow_light() {
 }
 
 void stop(std::optional<int> exit_status) {
+  ledger::finish();
   values::finish();
   exit_status ? end_session_for_exit(*exit_status) : end_session();
   if (callback_handle) at::removeCallback(*std::exchange(callback_handle, std::nullopt));
@@ -215,7 +220,9 @@ Ordinal record_optimizer(Session& session, Kind kind, uint32_t optimizer, std::s
     event.inputs.back().flags |= Operand::kZeroRate;
     at_zero_rate = at_zero_rate.subspan(1);
   }
-  return session.emit(event);
+  const Ordinal ordinal = session.emit(event);
+  if (kind == Kind::Optimizer) ledger::note_optimizer(session, optimizer);
+  return ordinal;
 }
 
 }  // namespace gradblame::runtime

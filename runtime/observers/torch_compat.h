@@ -34,6 +34,12 @@ inline bool has_tag(const c10::FunctionSchema& schema, at::Tag tag) {
   return op && op->hasTag(tag);
 }
 
+// These change a tensor's description and not its values.
+inline bool only_describes(const c10::FunctionSchema& schema) {
+  const std::string& name = schema.name();
+  return name == "aten::detach_" || name == "aten::requires_grad_" || name == "aten::record_stream";
+}
+
 inline torch::autograd::AutogradMeta* autograd_of(const c10::TensorImpl* tensor) {
   return static_cast<torch::autograd::AutogradMeta*>(tensor->autograd_meta_.get());
 }

@@ -3,6 +3,7 @@
 
 #include "runtime/core/sources.h"
 #include "runtime/core/stacks.h"
+#include "runtime/python/audits.h"
 #include "runtime/python/branches.h"
 #include "runtime/python/engine_hook.h"
 #include "runtime/python/python_tensors.h"
@@ -162,6 +163,7 @@ PyObject* py_optimizer(PyObject*, PyObject* arguments) {
     event = record_optimizer(session, static_cast<Kind>(kind), id, utf8_of(name), held,
                              PythonTensors::unwrap_all(at_zero_rate), in_engine.empty() ? 0 : flag::kByEngine);
   });
+  if (is_step) audit_next_step(id, held);
   if (is_step) read_stepped_weights(id, event, held, in_engine);
   Py_RETURN_NONE;
 }
@@ -293,6 +295,10 @@ PyMethodDef methods[] = {  // NOLINT(*-avoid-c-arrays)
     {"optimizer", py_optimizer, METH_VARARGS, nullptr},
     {"read_first_weights", py_read_first_weights, METH_VARARGS, nullptr},
     {"read_resting_weights", py_read_resting_weights, METH_O, nullptr},
+    {"is_step_audited", py_is_step_audited, METH_NOARGS, nullptr},
+    {"before_update", py_before_update, METH_VARARGS, nullptr},
+    {"after_update", py_after_update, METH_VARARGS, nullptr},
+    {"place", py_place, METH_VARARGS, nullptr},
     {"set_shard_slot", py_set_shard_slot, METH_O, nullptr},
     {"set_engine_folder", py_set_engine_folder, METH_O, nullptr},
     {"know_all_regions", py_know_all_regions, METH_O, nullptr},

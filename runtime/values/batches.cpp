@@ -2,6 +2,8 @@
 
 #include <ATen/ops/_foreach_norm.h>
 #include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/index_select.h>
 #include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/sum.h>
 #include <c10/core/Event.h>
@@ -26,7 +28,7 @@ constexpr size_t kMostBytesHeld = 16 << 20, kMostBytesOfOne = 4 << 20, kMostTens
 // Every type is gathered as this one, so that one cat serves them all.
 constexpr ScalarType kWord = ScalarType::Short;
 
-enum class Measure : uint8_t { Magnitude, Digest, DigestOfSum };
+enum class Measure : uint8_t { Magnitude, Digest, DigestOfSum, Sample };
 
 // Adjacent numbers. It holds their storage and no tensor, as autograd copies a gradient that has another reference.
 struct Stretch {
@@ -99,6 +101,8 @@ struct Batches {
   std::mutex mutex;
   std::list<OpenBatch> open;
   std::list<SentBatch> sent, abandoned;
+  // What samples are gathered by. Each stream has its own, which then need no wait for another.
+  std::map<std::tuple<c10::DeviceIndex, c10::StreamId, std::vector<int64_t>>, at::Tensor> positions;
   std::atomic<size_t> tensors{0}, bytes{0};
   std::atomic<bool> are_used{false}, have_failed{false};
 };
@@ -233,14 +237,29 @@ double measured(const SentBatch::Piece& piece, const char* first) {
 void read_copy(SentBatch& batch) {
   const auto* next = static_cast<const char*>(batch.on_host.const_data_ptr());
   for (const SentBatch::Piece& piece : batch.pieces) {
-    batch.results->numbers[piece.reading] = measured(piece, next);
-    next += piece.count * c10::elementSize(piece.type);
+    const size_t width = c10::elementSize(piece.type);
+    batch.results->numbers[piece.reading] = piece.measure == Measure::Sample ? 0 : measured(piece, next);
+    for (int64_t index = 0; piece.measure == Measure::Sample && index < piece.count; ++index)
+      batch.results->samples[piece.reading].push_back(number_at(next + index * width, piece.type));
+    next += piece.count * width;
   }
   batch.results->have_arrived = true;
   // Without the guard, older versions of torch make a context on the thread's current device.
   const c10::StreamGuard on_its_stream(batch.stream);
   batch.copied.reset();
   batch.on_host.reset();
+}
+
+// The copy is from pinned memory, as one from any other may wait for the stream.
+at::Tensor positions_on(c10::Device device, const std::vector<int64_t>& offsets) {
+  const std::tuple key(device.index(), c10::impl::VirtualGuardImpl(device.type()).getStream(device).id(), offsets);
+  if (const std::lock_guard lock(all->mutex); all->positions.contains(key)) return all->positions.at(key);
+  const c10::DeviceGuard on_its_device(device);
+  const at::Tensor pinned = at::empty({std::ssize(offsets)}, at::TensorOptions(ScalarType::Long).pinned_memory(true));
+  std::ranges::copy(offsets, pinned.mutable_data_ptr<int64_t>());
+  at::Tensor on_device = pinned.to(at::TensorOptions(ScalarType::Long).device(device), /*non_blocking=*/true);
+  const std::lock_guard lock(all->mutex);
+  return all->positions[key] = std::move(on_device);
 }
 
 }  // namespace
@@ -289,6 +308,23 @@ Reading ask_digest(const c10::TensorImpl* numbers, bool is_mixed) {
       return at::sum(is_mixed ? bits.add(bits).add_(1).mul_(bits) : bits, integer);
     });
   });
+}
+
+Reading ask_sample(const WeakNumbers& numbers, const std::vector<int64_t>& offsets) {
+  return unless_it_fails([&] {
+    const Unobserved unobserved;
+    const Stretch stretch{c10::Storage(numbers.memory.lock()), numbers.type, numbers.offset, numbers.count};
+    if (!stretch.memory) return Reading();
+    const at::Tensor sample =
+        at::index_select(stretch.tensor_of(stretch.type), 0, positions_on(stretch.memory.device(), offsets));
+    return hold(sample.unsafeGetTensorImpl(), std::ssize(offsets), Measure::Sample, {}, format_flag(stretch.type));
+  });
+}
+
+void forget_positions() {
+  decltype(all->positions) freed;  // Outside the lock.
+  const std::lock_guard lock(all->mutex);
+  freed.swap(all->positions);
 }
 
 bool are_used() { return all->are_used; }

@@ -19,14 +19,10 @@ Reading ask_magnitude(const c10::TensorImpl* numbers, Request request);
 Reading ask_first_numbers(const c10::TensorImpl* numbers);  // Their magnitude.
 Reading ask_digest(const c10::TensorImpl* numbers, bool is_mixed);
 
-// Where a weight lies, without keeping it alive.
-struct WeakNumbers {
-  compat::WeakStorage memory;
-  c10::ScalarType type;
-  int64_t offset, count;
-};
 WeakNumbers weak_numbers(const c10::TensorImpl* numbers);
 Reading ask_magnitude(const WeakNumbers& numbers);  // Unknown if the program has freed it.
+Reading ask_sample(const WeakNumbers& numbers, const std::vector<int64_t>& offsets);
+void forget_positions();  // Frees what ask_sample() keeps on the device.
 
 bool are_used();
 bool hold_any();

@@ -1,4 +1,5 @@
 // Reads losses, and gradients as they pass from node to node.
+#include "runtime/ledger/ledger.h"
 #include "runtime/observers/light.h"
 #include "runtime/observers/node_origins.h"
 #include "runtime/values/turns.h"
@@ -71,6 +72,7 @@ void read_results(const compat::Node& node, const torch::autograd::variable_list
 void validate_outputs(const torch::autograd::edge_list& edges, torch::autograd::variable_list& gradients,
                       const Complaint& complaint) {
   torch_validate_outputs(edges, gradients, complaint);
+  if (ledger::is_auditing()) ledger::note_results(edges, gradients);
   if (!recording() || !may_check_ops()) return;
   const auto* node = static_cast<const compat::Node*>(std::exchange(in_progress().ended_node.node, nullptr));
   if (node != nullptr && &node->next_edges() == &edges) read_results(*node, gradients);

@@ -30,6 +30,19 @@ inline std::optional<FloatFormat> format_of(c10::ScalarType type) {
   }
 }
 
+inline double number_at(const void* address, c10::ScalarType type) {
+  switch (type) {
+    case c10::ScalarType::Double:
+      return *static_cast<const double*>(address);
+    case c10::ScalarType::Half:
+      return *static_cast<const c10::Half*>(address);
+    case c10::ScalarType::BFloat16:
+      return *static_cast<const c10::BFloat16*>(address);
+    default:
+      return *static_cast<const float*>(address);
+  }
+}
+
 inline bool is_on_device(const c10::TensorImpl* tensor) { return !tensor->key_set_.has(c10::DispatchKey::CPU); }
 
 // From its first number to its last; negative if a stride is.

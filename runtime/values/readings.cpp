@@ -55,6 +55,18 @@ uint16_t Reading::classes() const {
   return magnitude == 0 ? Operand::kZero : magnitude == kUnknown ? Operand::kUnread : 0;
 }
 
+const std::vector<double>* Reading::sample() const {
+  return results_ && is_ready() && results_->samples.contains(index_) ? &results_->samples.at(index_) : nullptr;
+}
+
+const c10::TensorImpl* dense_numbers_of(const c10::TensorImpl* tensor) {
+  if (tensor == nullptr || c10::isComplexType(type_of(tensor)) || tensor->key_set_.has_all(c10::sparse_ks) ||
+      tensor->key_set_.has_all(c10::sparse_csr_ks))
+    return nullptr;
+  const c10::TensorImpl* numbers = numbers_of(tensor);
+  return numbers != nullptr && numbers->numel_ > 0 ? numbers : nullptr;
+}
+
 const c10::TensorImpl* numbers_of(const c10::TensorImpl* tensor) {
   if (tensor == nullptr || !format_of(type_of(tensor))) return nullptr;
   if (compat::is_subclass(tensor)) {
@@ -92,6 +104,22 @@ Reading read_digest(const c10::TensorImpl* numbers) {
   if (is_on_device(numbers)) return batches::ask_digest(numbers, is_mixed);
   return {shortened_digest(sum_of_bits(on_host(numbers), is_mixed), numbers->dtype().itemsize()),
           format_flag(type_of(numbers))};
+}
+
+Reading read_sample(const WeakNumbers& numbers, const std::vector<int64_t>& offsets) {
+  const c10::Storage memory(numbers.memory.lock());
+  const auto width = static_cast<int64_t>(c10::elementSize(numbers.type));
+  // FSDP frees the memory under tensors that live on.
+  if (!memory || (numbers.offset + numbers.count) * width > static_cast<int64_t>(memory.nbytes())) return {};
+  if (!memory.device().is_cpu() && !offsets.empty()) return batches::ask_sample(numbers, offsets);
+  const auto* first = static_cast<const char*>(memory.unsafeGetStorageImpl()->data_ptr_.get()) + numbers.offset * width;
+  const auto results = std::make_shared<DeviceResults>();
+  results->numbers = {0};
+  std::vector<double>& sample = results->samples[0];
+  sample.reserve(offsets.size());
+  for (const int64_t offset : offsets) sample.push_back(number_at(first + offset * width, numbers.type));
+  results->have_arrived = true;
+  return {results, 0, format_flag(numbers.type)};
 }
 
 uint16_t format_flag(ScalarType type) {

@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <memory>
+#include <unordered_map>
 #include <vector>
 
 #include "runtime/core/session.h"
@@ -13,6 +14,7 @@ namespace gradblame::runtime {
 
 struct DeviceResults {
   std::vector<double> numbers{};
+  std::unordered_map<size_t, std::vector<double>> samples{};  // Of the readings that are several numbers.
   std::atomic<bool> have_arrived{false};
 };
 
@@ -28,6 +30,7 @@ class Reading {
   bool is_ready() const { return !results_ || results_->have_arrived; }
   bool is_known() const { return number() != kUnknown; }
   double number() const { return !results_ ? number_ : is_ready() ? results_->numbers[index_] : kUnknown; }
+  const std::vector<double>* sample() const;   // Null if it is not known.
   uint16_t format() const { return format_; }  // Operand::kHalf, kBFloat or 0.
 
   // Of a magnitude, as Operand's flags: 0 for the usual class.
@@ -54,12 +57,25 @@ inline constexpr Request kOfWeight{.is_needed = true, .is_lasting = true};
 // none that can be read.
 const c10::TensorImpl* numbers_of(const c10::TensorImpl* tensor);
 
+// As that, but null where its numbers are not each in their place, or are complex.
+const c10::TensorImpl* dense_numbers_of(const c10::TensorImpl* tensor);
+
+// Where a tensor lies, without keeping it alive.
+struct WeakNumbers {
+  compat::WeakStorage memory;
+  c10::ScalarType type;
+  int64_t offset, count;
+};
+
 // Its name, if the tensor has values on a kind of device that is not read; else empty.
 std::string unread_device_of(const c10::TensorImpl* tensor);
 
 // These take what numbers_of() gave.
 Reading read_magnitude(const c10::TensorImpl* numbers, Request request = {});  // The largest; NaN if any is.
 Reading read_digest(const c10::TensorImpl* numbers);
+
+// Those at `offsets` from the first. Unknown if the program has freed them.
+Reading read_sample(const WeakNumbers& numbers, const std::vector<int64_t>& offsets);
 
 uint16_t format_flag(c10::ScalarType type);
 double shortened_digest(uint64_t sum, size_t width);

@@ -20,7 +20,7 @@ struct Weights {
     bool has_moved = false;
   };
   struct Unread {
-    batches::WeakNumbers numbers;
+    WeakNumbers numbers;
     Operand parameter;
     uint32_t optimizer;
     uint32_t steps = 0;  // With a gradient, since it was last read whole.

@@ -1,164 +1,206 @@
-#include "analyzer/rules/loop/clipping.h"
+// Clipping works only between backward and the step, on unscaled gradients, and by the norm of all of them. A clip is
+// known by what it does: it changes a gradient in place, by a factor that is no constant, or entry by entry.
+#include <cmath>
 
-#include "analyzer/advice/faults/idle_clipping.h"
-#include "analyzer/graph/gradient_ops.h"
-#include "analyzer/lore/api.h"
+#include "analyzer/advice/faults/clipping.h"
 #include "analyzer/lore/ops.h"
-#include "analyzer/text/wording.h"
+#include "analyzer/rules/loop/parts.h"
 
 namespace gradblame {
 namespace {
 
-constexpr size_t kFewestCalls = 2;
-constexpr Ordinal kMostEventsExamined = 2'000'000;
+using ledger::AuditedStep;
+using ledger::Change;
+using ledger::SteppedGradient;
+using Reason = WrongClip::Reason;
 
-// One call of a clipping function.
-struct Clip {
-  Ordinal first = 0, last = 0;
-  StackId stack = 0;
-  std::set<ParameterId> parameters{};  // Empty if there were no gradients, or they are FSDP's shards.
-  bool has_operands = false;
-};
+constexpr double kLeastLossScale = 64, kSameFactor = 5e-3;
 
-using ClipFault = IdleClipping::Reason;
+bool may_be_clip(const Change& change) {
+  const bool keeps_direction = change.is_scaling() && change.factor > 0 && !change.divides_by_count();
+  return change.stack != 0 && change.before.is_telling() && change.after.has_values() &&
+         ((keeps_direction && change.has_factor()) || (change.kind == Change::Kind::NotLinear && change.is_in_place));
+}
 
-class Clips {
+// A sketch's length only estimates the gradient's, so an entrywise clip that hardly binds may seem to lengthen it.
+bool shortens(const Change& change) {
+  constexpr double kMostSeeming = 1.1;
+  return may_be_clip(change) && change.factor < (change.is_scaling() ? 1 : kMostSeeming);
+}
+
+template <class Test>
+bool has_op_between(const Process& process, Ordinal first, Ordinal last, Test test) {
+  bool found = false;
+  process.trace.visit(first, last - 1,
+                      [&](Ordinal, const Event& event) { found = found || (event.kind == Kind::Op && test(event)); });
+  return found;
+}
+
+bool builds_graph(const Event& op) {
+  return !op.has(flag::kGradOff) && !op.outputs.empty() && op.outputs[0].has(Operand::kRequiresGrad);
+}
+
+// Those by which a line scaled the step's gradients, each once.
+std::vector<double> factors_at(const AuditedStep& step, StackId line) {
+  std::vector<double> factors;
+  for (const SteppedGradient& gradient : step.gradients) {
+    for (const Change& change : gradient.changes) {
+      if (change.stack != line || !change.is_scaling() || !change.before.has_values()) continue;
+      const double factor = change.has_factor() ? change.factor : 1;
+      const auto is_same = [&](double each) {
+        return std::abs(each / factor - 1) < std::max(kSameFactor, change.after.tolerance());
+      };
+      if (std::ranges::none_of(factors, is_same)) factors.push_back(factor);
+    }
+  }
+  return factors;
+}
+
+class ClipFinder {
  public:
-  Clips(const Process& process, Ordinal last) : process_(process) {
-    std::unordered_map<StackId, bool> known;
-    const auto clips = [&](StackId stack) {
-      const auto [entry, is_new] = known.try_emplace(stack);
-      if (is_new) entry->second = is_clipping(process.code, stack);
-      return entry->second;
-    };
-    for (const GradientOp& op : gradient_ops(process, process.backwards[0].begin, last, clips)) {
-      if (ops::has(op.name, ops::Unscales)) unscales_.push_back(op.ordinal);
-      if (!clips(op.stack)) continue;
-      const bool goes_on = !clips_.empty() &&
-                           process.code.location(clips_.back().stack) == process.code.location(op.stack) &&
-                           last_backward_before(op.ordinal, {}) < clips_.back().last &&
-                           last_step_before(op.ordinal, {}) < clips_.back().last;
-      Clip& clip = goes_on ? clips_.back() : clips_.emplace_back(Clip{op.ordinal, op.ordinal, op.stack});
-      clip.last = op.ordinal;
-      clip.parameters.insert(op.written.begin(), op.written.end());
-      clip.has_operands = clip.has_operands || ops::has(op.name, ops::Norm) || !op.written.empty();
+  ClipFinder(const ledger::ProcessAudits& audits, const Process& process) : audits_(audits), process_(process) {
+    for (const AuditedStep& step : audits.steps) {
+      for (const SteppedGradient& gradient : step.gradients) {
+        for (const Change& change : gradient.changes) {
+          if (change.is_on_path && !change.is_spent) working_.insert(change.stack);
+          if (change.is_on_path && shortens(change)) shortening_.insert(change.stack);
+        }
+      }
     }
   }
 
-  const std::vector<Clip>& all() const { return clips_; }
-
-  std::optional<ClipFault> fault_of(const Clip& clip) const {
-    const Ordinal backward = last_backward_before(clip.first, clip.parameters);
-    if (!clip.has_operands) return ClipFault::BeforeBackward;
-    if (const Ordinal step = last_step_before(clip.first, clip.parameters); step > backward)
-      return has_forward_between(step, clip.first) ? ClipFault::BeforeBackward : ClipFault::AfterStep;
-    const auto unscale = std::ranges::upper_bound(unscales_, backward);
-    if (unscale != unscales_.end() && *unscale > clip.last &&
-        last_backward_before(*unscale, clip.parameters) == backward &&
-        process_.code.code_at(clip.stack).call({api::kGetScale}) == nullptr)
-      return ClipFault::StillScaled;
-    return is_per_shard(clip, backward) ? std::optional(ClipFault::PerShard) : std::nullopt;
+  // A clip that does not bind shows nothing, so only the steps in which one does count.
+  Sightings<WrongClip> operator()(const AuditedStep& step) const {
+    std::map<StackId, WrongClip> found;
+    for (const SteppedGradient& gradient : step.gradients) {
+      for (const Change& change : gradient.changes) {
+        if (!may_be_clip(change) || found.contains(change.stack)) continue;
+        if (const std::optional<Reason> reason = fault_of(step, gradient, change))
+          found.try_emplace(change.stack, WrongClip{*reason, change.stack, change.factor});
+      }
+    }
+    return found.empty() ? std::nullopt : std::optional(std::move(found));
   }
 
  private:
-  bool shares(ListId list, const std::set<ParameterId>& parameters) const {
-    return parameters.empty() ||
-           std::ranges::any_of(process_.list(list), [&](ParameterId id) { return parameters.contains(id); });
-  }
-
-  Ordinal last_backward_before(Ordinal ordinal, const std::set<ParameterId>& reaching) const {
-    Ordinal found = 0;
-    for (auto each = process_.backwards.begin(); each != process_.backwards.end() && each->begin < ordinal; ++each) {
-      if (shares(each->reached, reaching)) found = each->begin;
+  std::optional<Reason> fault_of(const AuditedStep& step, const SteppedGradient& gradient, const Change& change) const {
+    if (change.is_spent) {
+      if (change.is_used || !shortens(change) || working_.contains(change.stack)) return std::nullopt;
+      return has_op_between(process_, step.begin, change.at, builds_graph) ? Reason::BeforeBackward : Reason::AfterStep;
     }
-    return found;
+    if (!change.is_on_path || gradient.arrivals.empty()) return std::nullopt;
+    if (shortens(change))
+      return is_still_scaled(step, gradient, change) ? std::optional(Reason::StillScaled) : std::nullopt;
+    return lengthens(step, gradient, change) ? std::optional(Reason::Lengthens) : std::nullopt;
   }
 
-  Ordinal last_step_before(Ordinal ordinal, const std::set<ParameterId>& holding) const {
-    Ordinal found = 0;
-    for (auto each = process_.steps.begin(); each != process_.steps.end() && each->ordinal < ordinal; ++each) {
-      if (shares(each->with_gradient, holding)) found = each->ordinal;
+  // The factor of the loss that a later write, or a fused optimizer, takes out again; 0 if there is none.
+  double scale_undone_after(const SteppedGradient& gradient, const Change& clip) const {
+    constexpr double kSameScale = 0.05;
+    double of_loss = 0;
+    for (const ledger::LossOp& op : audits_.backward(gradient.arrivals.back().backward).loss_ops) {
+      if (!op.is_reduction && ops::has(op.op, ops::Product)) of_loss = std::max(of_loss, op.inner / op.outer);
     }
-    return found;
+    for (const Change& each : gradient.changes) {
+      const bool unscales = ops::has(each.op, ops::Unscales) || std::abs(each.factor * of_loss - 1) < kSameScale;
+      if (each.is_on_path && each.is_scaling() && unscales) return each.at > clip.at ? 1 / each.factor : 0;
+    }
+    return process_.scaler_updates > 0 ? of_loss : 0;
   }
 
-  bool has_forward_between(Ordinal first, Ordinal last) const {
-    bool found = false;
-    process_.trace.visit(first, last, [&](Ordinal, const Event& event) {
-      found = found || (event.kind == Kind::Op && !event.has(flag::kGradOff) && !event.outputs.empty() &&
-                        event.outputs[0].has(Operand::kRequiresGrad));
-    });
-    return found;
-  }
-
-  // FSDP2's gradients are DTensors, whose norm asks the other ranks. FSDP1's are plain tensors.
-  bool is_per_shard(const Clip& clip, Ordinal backward) const {
-    const auto is_sharded = [&](ParameterId id) { return process_.parameters[id].is_sharded; };
-    const auto gathers = [&](const Collective& call) {
-      return process_.trace.text(call.purpose) == "weights" && process_.groups.at(call.group).size > 1;
+  // A limit that was multiplied by the scale is right, and then leaves far more than one part in the scale.
+  bool is_still_scaled(const AuditedStep& step, const SteppedGradient& gradient, const Change& clip) const {
+    constexpr double kClearlyShorter = 0.5;
+    const double scale = scale_undone_after(gradient, clip);
+    if (scale < kLeastLossScale || clip.factor > kClearlyShorter) return false;
+    const auto asks_scaler = [&](const Event& op) {
+      return ops::has(process_.trace.text(op.name), ops::GivesNumber) &&
+             process_.code.has_file(op.stack, FrameRole::GradScaler);
     };
-    const auto joins_shards = [&](const Collective& call) {
-      return call.ordinal > backward && call.ordinal < clip.last && (call.flags & flag::kInBackward) == 0 &&
-             (call.ordinal > clip.first || process_.code.has_file(call.stack, FrameRole::Fsdp));
-    };
-    return !process_.units.empty() && process_.units.begin()->second.kind == "FSDP1" &&
-           std::ranges::all_of(clip.parameters, is_sharded) &&
-           process_.code.has_file(clip.stack, FrameRole::ClippingByNorm) &&
-           std::ranges::any_of(process_.collectives, gathers) &&
-           std::ranges::none_of(process_.collectives, joins_shards);
+    return clip.factor * std::sqrt(scale) < 1 || (process_.scaler_updates > 0 && clip.is_scaling() &&
+                                                  !has_op_between(process_, step.begin, clip.at, asks_scaler));
   }
 
+  // To a fixed length is a method of its own. With a bound on the factor, one that never shortens is a clip in reverse.
+  bool lengthens(const AuditedStep& step, const SteppedGradient& gradient, const Change& change) const {
+    const Ordinal backward = process_.backwards[gradient.arrivals.back().backward].end;
+    if (!change.is_scaling() || shortening_.contains(change.stack) || backward == 0 || backward > change.at ||
+        !audits_.backward(gradient.arrivals.back().backward).is_read || factors_at(step, change.stack).size() != 1)
+      return false;
+    const auto is_bound = [&](const Event& op) {
+      return ops::has(process_.trace.text(op.name), ops::Bounds) &&
+             !process_.code.is_inside(op.stack, FrameRole::Clipping);
+    };
+    const auto leaves_as_is = [&](const AuditedStep& other) {
+      const std::vector<double> factors = factors_at(other, change.stack);
+      return other.step->optimizer == step.step->optimizer && (factors.empty() || factors == std::vector{1.0});
+    };
+    return has_op_between(process_, backward, change.at, is_bound) || std::ranges::any_of(audits_.steps, leaves_as_is);
+  }
+
+  const ledger::ProcessAudits& audits_;
   const Process& process_;
-  std::vector<Clip> clips_;
-  std::vector<Ordinal> unscales_;
+  std::set<StackId> working_, shortening_;  // The lines that change what is then applied, and those that shorten it.
 };
 
-bool may_clip(const Process& process) {
-  return process.code.native() != nullptr || process.code.has_any_frame(FrameRole::Clipping);
+// By line, the one factor by which it scaled this rank's shards.
+std::map<std::string, WrongClip> factors_of_shards(const AuditedStep& rank) {
+  std::set<StackId> lines;
+  for (const SteppedGradient& gradient : rank.gradients) {
+    for (const Change& change : gradient.changes) {
+      if (gradient.has(trace::audit_flag::kShard) && change.is_on_path && change.is_scaling())
+        lines.insert(change.stack);
+    }
+  }
+  std::map<std::string, WrongClip> found;
+  for (const StackId line : lines) {
+    if (const std::vector<double> factors = factors_at(rank, line); line != 0 && factors.size() == 1)
+      found.try_emplace(rank.process->code.line_key(line), WrongClip{Reason::PerShard, line, factors[0], rank.process});
+  }
+  return found;
 }
 
-// With an infinite limit, the call only returns the norm.
-bool only_measures(const Code& code, StackId stack) {
-  const syntax::Expression line = code.code_at(stack);
-  const syntax::Invocation* call = line.call({api::kClipGradNorm});
-  if (call == nullptr || call->arguments.size() < 2) return false;
-  const syntax::Expression& limit = call->arguments[1];
-  const syntax::Invocation* cast = limit.call({api::kFloat});
-  return limit.reads_attribute(api::kInfinity) || limit.reads_variable(api::kInfinity) ||
-         (cast != nullptr && !cast->arguments.empty() && is_one_of(cast->arguments[0].literal, api::kInfinity));
+// Stages of a pipeline hold other parameters, and are not shards of each other.
+bool hold_same_parameters(const AuditedStep& one, const AuditedStep& other) {
+  return one.process->names(one.process->list(one.step->trainable)) ==
+         other.process->names(other.process->list(other.step->trainable));
+}
+
+Sightings<WrongClip, std::string> clips_by_shard(const ledger::JointStep& step) {
+  std::map<std::string, WrongClip> found;
+  const std::map<std::string, WrongClip> first = factors_of_shards(*step.ranks[0]);
+  for (const AuditedStep* rank : std::span(step.ranks).subspan(1)) {
+    if (first.empty() || !hold_same_parameters(*step.ranks[0], *rank)) continue;
+    for (const auto& [line, clip] : factors_of_shards(*rank)) {
+      if (!first.contains(line) || std::abs(clip.factor / first.at(line).factor - 1) < kSameFactor) continue;
+      found.try_emplace(line, first.at(line)).first->second.others_factor = clip.factor;
+    }
+  }
+  return found.empty() ? std::nullopt : std::optional(std::move(found));
 }
 
 }  // namespace
 
-std::vector<Finding> find_idle_clipping(const Process& process) {
-  if (process.steps.empty() || process.backwards.empty() || !may_clip(process)) return {};
-  const auto beyond = std::ranges::find_if(process.steps, [&](const Step& step) {
-    return step.step > kStepsOfClippingExamined || step.ordinal > process.backwards[0].begin + kMostEventsExamined;
-  });
-  const Clips clips(process, beyond != process.steps.end() ? beyond->ordinal : process.trace.end());
-  std::map<StackId, std::vector<std::pair<const Clip*, std::optional<ClipFault>>>> by_line;
-  std::vector<const Clip*> working;
-  for (const Clip& clip : clips.all()) {
-    const std::optional<ClipFault> fault = clips.fault_of(clip);
-    by_line[process.code.location(clip.stack)].emplace_back(&clip, fault);
-    if (!fault && !only_measures(process.code, clip.stack)) working.push_back(&clip);
+void find_wrong_clips(const ledger::ProcessAudits& audits, const Process& process, RuleResult& result) {
+  const ClipFinder finder(audits, process);
+  for (const AuditedSteps& steps : by_optimizer(audits)) {
+    for (const Habit<WrongClip>& habit : find_habits(steps, std::cref(finder))) {
+      const auto differs = [&](const WrongClip& each) {
+        return std::abs(each.factor / habit.first().factor - 1) > ledger::kWideTolerance;
+      };
+      // A constant factor is no clip.
+      if (std::ranges::any_of(habit.sightings, differs)) result.add(process, describe(process, habit.first()));
+    }
   }
-  std::vector<Finding> found;
-  for (const auto& [line, calls] : by_line) {
-    const auto& [clip, fault] = calls.back();
-    const auto works = [](const auto& call) { return !call.second; };
-    const auto covers = [idle = clip](const Clip* other) {
-      return idle->parameters.empty() || other->parameters.empty() ||
-             other->parameters.contains(*idle->parameters.begin());
-    };
-    // Beside a call that does clip, one that comes at another time is there for the norm that it returns.
-    const bool is_for_norm =
-        (fault == ClipFault::BeforeBackward || fault == ClipFault::AfterStep) && std::ranges::any_of(working, covers);
-    if (calls.size() >= kFewestCalls && std::ranges::none_of(calls, works) && !is_for_norm &&
-        !only_measures(process.code, clip->stack))
-      found.push_back(describe(process, IdleClipping{*fault, clip->stack}));
+}
+
+void find_clips_by_shard(const JointSteps& steps, RuleResult& result) {
+  for (const Habit<WrongClip>& habit : find_habits(steps, clips_by_shard)) {
+    Finding finding = describe(*habit.first().process, habit.first());
+    for (const AuditedStep* rank : steps[0]->ranks) finding.ranks.push_back(rank->process->rank);
+    finding.cause.ranks = finding.ranks;
+    result.add(*habit.first().process, std::move(finding));
   }
-  return found;
 }
 
 }  // namespace gradblame

@@ -7,7 +7,7 @@
 
 namespace gradblame {
 
-std::vector<bool> exchanged_by_hand(const Process& process, Ordinal from) {
+std::vector<bool> exchanged_by_hand(const Process& process, Ordinal from, Exchanged what) {
   constexpr size_t kMostCallSites = 16;
   std::vector<bool> exchanged(process.parameters.size());
   std::set<StackId> sites;
@@ -15,7 +15,11 @@ std::vector<bool> exchanged_by_hand(const Process& process, Ordinal from) {
     if (collective.ordinal < from || collective.purpose != 0 ||
         process.code.is_inside(collective.stack, FrameRole::Ddp))
       continue;
-    for (const ParameterId id : process.list(collective.payload)) exchanged[id] = true;
+    // Weights that are gathered when all is done are saved or compared.
+    const bool is_for_record = !process.steps.empty() && collective.ordinal > process.steps.back().ordinal &&
+                               ops::has(process.trace.text(collective.op), ops::Gathers);
+    if (what == Exchanged::Weights && is_for_record) continue;
+    for (const ParameterId id : process.list(what == Exchanged::Either ? collective.payload : 0)) exchanged[id] = true;
     if (sites.size() == kMostCallSites || !sites.insert(collective.stack).second) continue;
     const auto next = std::find_if(process.backwards.begin(), process.backwards.end(),
                                    [&](const Backward& each) { return each.begin > collective.ordinal; });
@@ -27,7 +31,8 @@ std::vector<bool> exchanged_by_hand(const Process& process, Ordinal from) {
           !(sent[id] && ops::has(graph.node(id).name, ops::OnlyMovesValues)))
         continue;
       for (const ValueEdge& edge : graph.inputs(id)) {
-        if (edge.parameter != kNone) exchanged[edge.parameter] = true;
+        if (edge.parameter != kNone && (what == Exchanged::Either || !edge.is_gradient()))
+          exchanged[edge.parameter] = true;
         if (edge.from != kNone) sent[edge.from] = true;
       }
     }

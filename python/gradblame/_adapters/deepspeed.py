@@ -8,12 +8,14 @@ import weakref
 from types import ModuleType
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 
-from .._native import Kind
+from .._native import Kind, Piece
 from .modules import Modules
 from .optimizers import Optimizers
 from .patching import AdapterPatches
+from .shards import flat_piece
 from .steps import step_limit
 
 
@@ -29,7 +31,7 @@ class DeepSpeed:
     def _install(self, module: ModuleType) -> None:
         patches, engine = self._patches, module.DeepSpeedEngine
         self._folder = os.path.dirname(os.path.dirname(module.__file__ or "")) + os.sep
-        patches.watch(engine, "__init__", before=self._wrapping)
+        patches.watch(engine, "__init__", before=self._wrapping, after=self._partitioned)
         patches.watch(engine, "_check_for_duplicates", before=self._taking)
         patches.watch(engine, "backward", before=self._running)
         patches.watch(engine, "_take_model_step", after=self._stepped)
@@ -45,6 +47,27 @@ class DeepSpeed:
         self._modules.refresh()
         numbers = self._modules.number(engine), self._modules.number(model)
         self._native.emit(Kind.WRAP, "DeepSpeed", *numbers, inputs=list(model.parameters()))
+
+    def _partitioned(self, engine: Any, *_: object, **__: object) -> None:
+        zero = engine.optimizer
+        if hasattr(zero, "fp32_partitioned_groups_flat"):
+            for flat, group in zip(zero.fp32_partitioned_groups_flat, zero.fp16_groups):
+                self._native.place(flat, flat.numel(), [self._stage3_piece(zero, each) for each in group], True)
+            return
+        flats = getattr(zero, "single_partition_of_fp32_groups", getattr(zero, "fp32_groups_flat_partition", ()))
+        mapped = [each for each in engine.module.parameters() if getattr(each, "_hp_mapping", None)]
+        for index, flat in enumerate(flats):
+            own = [self._mapped_piece(each) for each in mapped if each._hp_mapping.param_group_index == index]
+            self._native.place(flat, flat.numel(), own, True)
+
+    def _stage3_piece(self, zero: Any, parameter: Any) -> Piece:
+        _, first, length = zero.grad_position[zero.get_param_id(parameter)]
+        start = length * dist.get_rank(parameter.ds_process_group)
+        return flat_piece(self._native.declare(parameter), parameter.ds_numel, start, length, first)
+
+    def _mapped_piece(self, parameter: Any) -> Piece:
+        own, in_flat = parameter._hp_mapping.lp_fragment_address, parameter._hp_mapping.hp_fragment_address
+        return flat_piece(self._native.declare(parameter), parameter.numel(), own.start, own.numel, in_flat.start)
 
     def _taking(self, _: object, optimizer: Any) -> None:
         self._optimizers.hand_to_engine(optimizer)

@@ -16,6 +16,7 @@ from torch import nn
 from .._native import CURRENT_STACK, Kind, StandInRole, StateOwner
 from .modules import Modules
 from .patching import AdapterPatches
+from .shards import flat_piece, place_distributed
 
 
 @dataclass
@@ -111,6 +112,20 @@ class Fsdp1(_Adapter):
         unit = self._units.get(wrapper._handle) if wrapper._handle else None
         self._units[wrapper] = unit = unit or _Unit(next(_unit_numbers), [])
         self._declare("FSDP1", unit.number, wrapper, unit.parameters)
+        if unit.parameters:
+            self._place(wrapper._handle.flat_param, unit.parameters)
+
+    def _place(self, flat: Any, parameters: list[int]) -> None:
+        """The optimizer holds the flat parameter, or with use_orig_params a view of it for each of its pieces."""
+        pieces, originals = [], flat._params or itertools.repeat(None)
+        for parameter, count, part, original in zip(parameters, flat._numels, flat._shard_param_infos, originals):
+            if part.in_shard:
+                where = parameter, count, part.intra_param_start_idx, part.numel_in_shard
+                pieces.append(flat_piece(*where, part.offset_in_shard))
+            if original is not None:
+                own = [flat_piece(*where, 0)] if part.in_shard else []
+                self._native.place(original, part.numel_in_shard or 0, own, True)
+        self._native.place(flat, flat._sharded_size.numel(), [] if flat._params else pieces, True)
 
     def _views_made(self, handle: Any, as_params: bool) -> None:
         if unit := self._units.get(handle):
@@ -199,7 +214,10 @@ class Fsdp2(_Adapter):
     def _bind(self, sharded: Any) -> None:
         if parameter := self._parameters.get(sharded):
             self._native.stand_in(sharded.sharded_param, StandInRole.SHARD, [parameter])
-            self._native.stand_in(getattr(sharded, "_unsharded_param", None), StandInRole.GATHERED, [parameter])
+            gathered = getattr(sharded, "_unsharded_param", None)
+            self._native.stand_in(gathered, StandInRole.GATHERED, [parameter])
+            if self._native.is_step_audited():
+                place_distributed(self._native, [gathered])
 
     def _bind_all(self) -> None:
         for sharded in list(self._parameters):

@@ -10,11 +10,17 @@ from types import ModuleType
 from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.optim.optimizer import (
+    Optimizer,
+    _global_optimizer_pre_hooks,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from .._native import Kind
 from .cuda_graphs import watch_replays
 from .patching import AdapterPatches
+from .shards import place_distributed, with_partial_gradient
 
 
 def _held_by(groups: list[dict[str, Any]]) -> list[object]:
@@ -41,6 +47,9 @@ class Optimizers:
         patches.watch(LRScheduler, "__init__", before=self._scheduled)
         patches.watch(Optimizer, "__init__", after=self._built)
         patches.watch(Optimizer, "__setstate__", after=self._restored)
+        before_step = register_optimizer_step_pre_hook(patches.guarded(self._stepping))
+        self._own_hook = before_step.id
+        patches.on_removal(before_step.remove)
         patches.on_removal(register_optimizer_step_post_hook(patches.guarded(self.stepped)).remove)
         watch_replays(patches, self._replayed)
 
@@ -78,6 +87,7 @@ class Optimizers:
         while self._unread:
             if (optimizer := self._unread.pop()()) is not None:
                 held = _held_by(self._groups(optimizer))
+                place_distributed(self._native, held)
                 self._native.read_first_weights(held, self._in_engine(optimizer, held))
 
     def _find_shards(self, module: ModuleType) -> None:
@@ -104,7 +114,19 @@ class Optimizers:
         if id(optimizer) not in self._numbers and "param_groups" in vars(optimizer):
             self._built(optimizer)
 
+    def _stepping(self, optimizer: Optimizer, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+        if not self._native.is_step_audited():
+            return
+        held = _held_by(optimizer.param_groups)
+        place_distributed(self._native, held)
+        hooks_follow = bool(optimizer._optimizer_step_pre_hooks) or max(_global_optimizer_pre_hooks) > self._own_hook
+        is_read_late = hooks_follow or any(map(callable, (*args[1:], *kwargs.values())))
+        self._native.before_update(self._number(optimizer), held, with_partial_gradient(held), is_read_late)
+
     def stepped(self, optimizer: Optimizer, *_: object) -> None:
+        if self._native.is_step_audited():
+            held = _held_by(optimizer.param_groups)
+            self._native.after_update(self._number(optimizer), held, with_partial_gradient(held))
         if optimizer not in self._engines:
             self._tell(Kind.STEP, optimizer)
 

@@ -77,7 +77,15 @@ void tell_optimizer(Kind kind, const Optimizer& optimizer) {
     if (kind == Kind::Step) record_rate(session, number, held.highest_rate);
     event = record_optimizer(session, kind, number, optimizer_name(optimizer), held.all, held.at_zero_rate);
   });
-  if (kind == Kind::Step) read_stepped_weights(told, event, held.all);
+  if (kind != Kind::Step) return;
+  audit_next_step(told, held.all);
+  read_stepped_weights(told, event, held.all);
+}
+
+uint32_t number_of(const Optimizer& optimizer) {
+  uint32_t number = 0;
+  with_session([&](Session& session) { number = session.table<Optimizers>().numbers[optimizer.defaults_.get()]; });
+  return number;
 }
 
 void add_param_group(Optimizer* optimizer, const OptimizerParamGroup& group) {
@@ -108,9 +116,12 @@ at::Tensor step(Optimizer* optimizer, Optimizer::LossClosure closure) {  // NOLI
       return closure();
     };
   }
-  read_first_weights(Held(*optimizer).all);
+  const Held held(*optimizer);
+  read_first_weights(held.all);
+  audit_before_update(number_of(*optimizer), held.all, {}, static_cast<bool>(closure));
   const auto pinned = pin_stack(stack);
   at::Tensor loss = torch_step<index>(optimizer, std::move(unpinned));
+  audit_after_update(number_of(*optimizer), held.all, {});
   tell_optimizer(Kind::Step, *optimizer);
   return loss;
 }

@@ -1,0 +1,19 @@
+// A line that is meant to clip the step's gradients, and does not.
+#pragma once
+
+#include "analyzer/model/process.h"
+
+namespace gradblame {
+
+struct WrongClip {
+  enum class Reason : uint8_t { BeforeBackward, AfterStep, StillScaled, Lengthens, PerShard };
+  Reason reason;
+  StackId stack;
+  double factor = 1;                 // In one step.
+  const Process* process = nullptr;  // For PerShard, as the next.
+  double others_factor = 1;
+};
+
+Finding describe(const Process& process, const WrongClip& fault);
+
+}  // namespace gradblame

@@ -1,0 +1,121 @@
+#include "analyzer/ledger/audited_steps.h"
+
+#include "analyzer/ledger/gradient_flow.h"
+
+namespace gradblame::ledger {
+namespace {
+
+using trace::AuditEntry;
+using trace::AuditRole;
+
+class AuditReader {
+ public:
+  AuditReader(const Process& process, ProcessAudits& audits) : process_(process), audits_(audits) {}
+
+  void add(const AuditEntry& entry) {
+    if (entry.at == 0 || entry.stack >= process_.trace.stack_count()) throw trace::FormatError("an entry has no place");
+    end_steps_before(entry.at);
+    if (entry.role == AuditRole::Begin) return begin_audit(entry);
+    if (entry.role == AuditRole::End) return end_audit();
+    if (begun_at_ == 0) return;
+    if (entry.parameter == 0) return add_to_backward(entry);
+    const Meaning* meaning = process_.meaning(entry.parameter);
+    if (meaning != nullptr && meaning->parameters.size() == 1)
+      flows_.try_emplace(meaning->parameters[0], process_).first->second.add(entry);
+  }
+
+  void end_audit() {
+    for (const auto& [id, flow] : flows_) {
+      if (flow.has_changes()) touched_.insert(id);
+      if (flow.has_several_arrivals()) audits_.piled_up.insert(id);
+    }
+    for (const ParameterId id : touched_) audits_.piled_up.erase(id);
+    flows_.clear();
+    begun_at_ = 0;
+  }
+
+ private:
+  void begin_audit(const AuditEntry& entry) {
+    if (begun_at_ != 0) return;
+    begun_at_ = entry.at;
+    follows_change_ = entry.subject != 0;
+  }
+
+  void end_steps_before(Ordinal ordinal) {
+    for (; next_step_ < process_.steps.size() && process_.steps[next_step_].ordinal < ordinal; ++next_step_) {
+      const Step& step = process_.steps[next_step_];
+      const Step* previous = std::exchange(previous_steps_[step.optimizer], &step);
+      // The audit's end may have been dropped with the steps in between.
+      if (process_.has_gaps && next_step_ > 0 && step.step > process_.steps[next_step_ - 1].step + 1) end_audit();
+      if (begun_at_ != 0) add_step(previous, step);
+    }
+  }
+
+  // It counts only if the audit has seen all its backwards.
+  void add_step(const Step* previous, const Step& step) {
+    const uint32_t before_built = process_.optimizers.at(step.optimizer).backwards_before;
+    const Ordinal begin = previous != nullptr ? previous->ordinal
+                          : before_built > 0  ? process_.backwards[before_built - 1].end
+                                              : 0;
+    const bool is_whole =
+        begin >= begun_at_ || process_.backward_before(begin) == process_.backward_before(begun_at_ - 1);
+    AuditedStep audited{&process_, previous, &step, begin, follows_change_ && begin < begun_at_};
+    for (const ParameterId id : std::set(process_.list(step.trainable).begin(), process_.list(step.trainable).end())) {
+      const auto flow = flows_.find(id);
+      if (flow == flows_.end()) continue;
+      audited.gradients.push_back(flow->second.take_step(step.optimizer, begin));
+      audited.gradients.back().id = id;
+    }
+    if (is_whole) audits_.steps.push_back(std::move(audited));
+  }
+
+  void add_to_backward(const AuditEntry& entry) {
+    const uint32_t index = process_.backward_before(entry.at - 1);
+    if (index == kNone) return;
+    AuditedBackward& backward = audits_.backwards[index];
+    backward.is_read |= entry.role == AuditRole::Read;
+    backward.moves_weights |= entry.role == AuditRole::WeightWrite;
+    if (entry.role == AuditRole::Loss && !entry.numbers.empty()) backward.loss_digest = entry.numbers[0];
+    const bool is_reduction = entry.role == AuditRole::Reduction;
+    if ((is_reduction || entry.role == AuditRole::Factor) && entry.numbers.size() == 2)
+      backward.loss_ops.push_back({entry.stack, process_.trace.text(entry.name), is_reduction,
+                                   entry.has(trace::audit_flag::kMean), entry.numbers[0],
+                                   entry.numbers[1] / static_cast<double>(std::max<uint64_t>(entry.part, 1))});
+  }
+
+  const Process& process_;
+  ProcessAudits& audits_;
+  std::map<ParameterId, GradientFlow> flows_;
+  std::set<ParameterId> touched_;
+  std::map<uint32_t, const Step*> previous_steps_;
+  size_t next_step_ = 0;
+  Ordinal begun_at_ = 0;
+  bool follows_change_ = false;
+};
+
+}  // namespace
+
+ProcessAudits::ProcessAudits(const Process& process) {
+  AuditReader reader(process, *this);
+  try {
+    process.trace.visit_landmarks_of({Kind::Audit}, [&](Ordinal, const Event& event) {
+      for (const AuditEntry& entry : trace::decode_audit(event.payload)) reader.add(entry);
+    });
+  } catch (const trace::FormatError&) {
+    is_damaged = true;
+  }
+  reader.end_audit();
+}
+
+const AuditedBackward& ProcessAudits::backward(uint32_t index) const {
+  static const AuditedBackward kNothingSeen;
+  const auto found = backwards.find(index);
+  return found != backwards.end() ? found->second : kNothingSeen;
+}
+
+const SteppedGradient* AuditedStep::gradient_of(ParameterId id) const {
+  const auto found = std::ranges::lower_bound(gradients, id, {}, &SteppedGradient::id);
+  return found != gradients.end() && found->id == id ? &*found : nullptr;
+}
+
+}  // namespace gradblame::ledger

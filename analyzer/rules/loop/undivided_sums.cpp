@@ -1,0 +1,123 @@
+// A whole step, or a group of its parameters, is as many times too long as there are micro-batches or ranks. A rate or
+// an adaptive optimizer may make up for that, so these are notes.
+#include <cmath>
+
+#include "analyzer/advice/faults/gradient_weight.h"
+#include "analyzer/ledger/reductions.h"
+#include "analyzer/rules/loop/parts.h"
+
+namespace gradblame {
+namespace {
+
+using ledger::Account;
+using ledger::Change;
+using ledger::Reduced;
+
+bool is_about(double number, double wanted) {
+  constexpr double kClose = 0.02;
+  return std::abs(number / wanted - 1) < kClose;
+}
+
+// Where they are the same, the ranks compute one loss together, and their gradients are meant to add up.
+bool have_own_losses(const ledger::JobLedger& ledger, const Account& account) {
+  std::map<const Process*, std::optional<float>> last;
+  for (const ledger::Share& each : account.shares)
+    last[each.process] = ledger.of(*each.process).backward(each.backward).loss_digest;
+  return std::ranges::any_of(last,
+                             [&](const auto& each) { return each.second && each.second != last.begin()->second; });
+}
+
+StackId last_write_by(const Account& account, std::initializer_list<Change::Kind> kinds) {
+  StackId found = 0;
+  for (const Change& each : account.example().changes) {
+    if (each.is_on_path && each.stack != 0 && std::ranges::count(kinds, each.kind) > 0) found = each.stack;
+  }
+  return found;
+}
+
+bool divides_by(const ledger::AuditedBackward& backward, double count) {
+  return std::ranges::any_of(backward.loss_ops, [&](const ledger::LossOp& op) {
+    return !op.is_reduction && is_about(op.outer / op.inner, count);
+  });
+}
+
+std::optional<UndividedSum> undivided_means(const ledger::JobLedger& ledger, const ledger::JointStep& step,
+                                            const Account& account, const std::vector<Reduced>& term) {
+  constexpr double kLeastOfMain = 0.75;  // Label smoothing takes a part of the main term's weight.
+  const auto is_own = [&](const Reduced& each) { return each.share->process == &account.process(); };
+  const auto own = static_cast<size_t>(std::ranges::count_if(term, is_own));
+  if (own == 0 || !term[0].op->is_mean || term[0].op->outer <= term[0].op->inner) return std::nullopt;
+  double total = 0;
+  for (const Reduced& each : term) total += each.weight() / ledger::clipping_factor(account);
+  const auto is_total = [&](size_t count) {
+    return is_about(total, static_cast<double>(count)) ||
+           (total < static_cast<double>(count) && total > kLeastOfMain * static_cast<double>(count));
+  };
+  const Reduced& first = *std::ranges::find_if(term, is_own);
+  if (own > 1 && is_total(own) && !divides_by(*first.backward, static_cast<double>(own)))
+    return UndividedSum{UndividedSum::Of::MicroBatches, &account.process(), first.op->stack, own};
+  const size_t ranks = term.size() / own;
+  const bool is_data_parallel =
+      std::ranges::all_of(step.accounts, [&](const Account& each) { return each.ranks.size() == ranks; }) &&
+      !account.example().has(trace::audit_flag::kShard | trace::audit_flag::kPartial);
+  if (ranks < 2 || !is_total(ranks) || !is_data_parallel || !have_own_losses(ledger, account)) return std::nullopt;
+  const StackId exchange = last_write_by(account, {Change::Kind::Exchanged});
+  return UndividedSum{UndividedSum::Of::Ranks, &account.process(), exchange != 0 ? exchange : first.op->stack, ranks};
+}
+
+// An expert's gradient comes from all ranks' losses through the backward's own collectives.
+bool gathers_in_backward(const Account& account) {
+  const Process& process = account.process();
+  const Backward& backward = process.backwards[account.shares[0].backward];
+  for (auto call = std::ranges::upper_bound(process.collectives, backward.begin, {}, &Collective::ordinal);
+       call != process.collectives.end() && call->ordinal < backward.end; ++call) {
+    if (call->purpose == 0 && call->payload == 0 && process.groups.at(call->group).size > 1) return true;
+  }
+  return false;
+}
+
+std::optional<UndividedSum> undivided_group(const ledger::JobLedger& ledger, const Account& shared,
+                                            const Account& local) {
+  if (!local.is_linear || local.ranks[0] != shared.ranks[0] || local.ranks.size() >= shared.ranks.size() ||
+      local.shares[0].process != &local.process())
+    return std::nullopt;
+  const size_t times = shared.ranks.size() / local.ranks.size();
+  if (!is_about(local.largest / shared.largest, static_cast<double>(times)) || !gathers_in_backward(local) ||
+      !have_own_losses(ledger, shared))
+    return std::nullopt;
+  const auto is_count = [](const Change& each) {
+    return each.is_on_path && each.stack != 0 && each.divides_by_count();
+  };
+  const auto division = std::ranges::find_if(local.example().changes, is_count);
+  const bool is_divided = division != local.example().changes.end();
+  return UndividedSum{is_divided ? UndividedSum::Of::GroupDividedByLess : UndividedSum::Of::Group, &local.process(),
+                      is_divided ? division->stack : local.ranks[0]->step->stack, times, local.parameters};
+}
+
+}  // namespace
+
+void find_undivided_sums(const ledger::JobLedger& ledger, const JointSteps& steps, RuleResult& result) {
+  const auto examine = [&](const ledger::JointStep& step) -> Sightings<UndividedSum, UndividedSum::Of> {
+    const Account* main = step.main_account();
+    if (main == nullptr || main->shares.size() < 2) return std::nullopt;
+    std::map<UndividedSum::Of, UndividedSum> found;
+    for (const auto& [line, term] : ledger::reductions_of(ledger, *main)) {
+      if (const auto fault = undivided_means(ledger, step, *main, term)) found.try_emplace(fault->of, *fault);
+    }
+    for (const Account& other : step.accounts) {
+      if (const auto fault = undivided_group(ledger, *main, other)) found.try_emplace(fault->of, *fault);
+    }
+    return found;
+  };
+  for (const Habit<UndividedSum>& habit : find_habits(steps, examine)) {
+    const UndividedSum& fault = habit.first();
+    Finding finding = describe(fault);
+    for (const ledger::AuditedStep* rank : steps[0]->ranks) finding.ranks.push_back(rank->process->rank);
+    finding.cause.ranks = finding.ranks;
+    fault.parameters.empty()
+        ? result.add(*fault.process, std::move(finding), {.same_line = true})
+        : result.add_about_parameters(*fault.process, std::move(finding), {.same_parameters = true});
+  }
+}
+
+}  // namespace gradblame

@@ -1,0 +1,152 @@
+#include "runtime/ledger/journal.h"
+
+#include <numeric>
+
+#include "runtime/core/stacks.h"
+#include "runtime/ledger/key.h"
+#include "runtime/ledger/ledger.h"
+#include "runtime/values/values.h"
+
+namespace gradblame::runtime::ledger {
+namespace {
+
+// A step with more ends its audit, which would otherwise take ever more memory.
+constexpr size_t kMostEntriesOfStep = 1U << 18;
+
+int64_t count_of(const Piece& piece) {
+  return std::accumulate(piece.whole.begin(), piece.whole.end(), int64_t{1}, std::multiplies());
+}
+
+// Where the parameter's number at `position` lies among the tensor's; negative if another rank has it.
+int64_t index_in_tensor(const Piece& piece, int64_t position) {
+  int64_t index = 0, stride = 1;
+  for (size_t axis = piece.whole.size(); axis-- > 0;) {
+    const int64_t within = position % piece.whole[axis] - piece.corner[axis];
+    if (within < 0 || within >= piece.extent[axis]) return -1;
+    index += within * stride;
+    stride *= piece.extent[axis];
+    position /= piece.whole[axis];
+  }
+  return piece.first + index;
+}
+
+int64_t offset_in_memory(const Place& place, int64_t index) {
+  int64_t offset = 0;
+  for (size_t axis = place.sizes.size(); axis-- > 0; index /= place.sizes[axis])
+    offset += index % place.sizes[axis] * place.strides[axis];
+  return offset;
+}
+
+uint64_t position_of_corner(const Piece& piece) {
+  int64_t position = 0;
+  for (size_t axis = 0; axis < piece.whole.size(); ++axis) position = position * piece.whole[axis] + piece.corner[axis];
+  return position;
+}
+
+void take_sample(PendingEntry& pending) {
+  const Place& place = *pending.place;
+  const int64_t count = count_of(pending.piece);
+  std::vector<int64_t> offsets;
+  for (int64_t slot = 0; slot < std::min(count, kSampleSize); ++slot) {
+    const int64_t index = index_in_tensor(pending.piece, Key::of_user().position(slot, count));
+    if (index < 0 || index >= place.count) continue;
+    pending.slots.push_back(static_cast<uint8_t>(slot));
+    offsets.push_back(offset_in_memory(place, index));
+  }
+  pending.readings = {read_sample({place.memory, place.type, place.offset, place.span}, offsets)};
+  values::exchange_if_full();
+}
+
+AuditEntry with_numbers(const PendingEntry& pending) {
+  AuditEntry entry = pending.entry;
+  if (!pending.piece.whole.empty()) {
+    if (const std::vector<double>* sample = pending.readings[0].sample())
+      entry.numbers = Key::of_user().sketch(pending.slots, *sample, count_of(pending.piece));
+  } else if (std::ranges::all_of(pending.readings, &Reading::is_known)) {
+    for (const Reading& each : pending.readings) entry.numbers.push_back(static_cast<float>(each.number()));
+  }
+  return entry;
+}
+
+}  // namespace
+
+void Draft::add(AuditEntry entry, std::vector<Reading> readings) {
+  entries_.push_back({.entry = std::move(entry), .readings = std::move(readings)});
+}
+
+void Draft::add_for_each_piece(const AuditEntry& entry, const Contents& contents) {
+  for (const Piece& piece : contents.pieces) {
+    add(entry);
+    entries_.back().entry.parameter = piece.parameter;
+  }
+}
+
+void Draft::add_sketches(const AuditEntry& entry, const Contents& contents, const Place& place) {
+  for (const Piece& piece : contents.pieces) {
+    AuditEntry& added = entries_.emplace_back(PendingEntry{entry, place, piece}).entry;
+    added.parameter = piece.parameter;
+    added.flags |=
+        (format_flag(place.type) != 0 ? audit_flag::kNarrow : 0) | (contents.is_shard ? audit_flag::kShard : 0);
+    if (entry.role == AuditRole::Applied) added.part = position_of_corner(piece);
+  }
+}
+
+void Draft::add_state(const Buffer& buffer, uint8_t flags) {
+  add_sketches({.role = AuditRole::State, .flags = flags, .buffer = buffer.id}, *buffer.contents, buffer.place);
+}
+
+void Draft::commit() {
+  if (entries_.empty()) return;
+  for (PendingEntry& each : entries_) {
+    if (each.place) take_sample(each);
+    each.place.reset();
+  }
+  with_session([&](Session& session) { commit(session); });
+}
+
+void Draft::commit(Session& session) {
+  std::vector<PendingEntry>& all = session.table<Journal>().entries;
+  if (all.size() + entries_.size() > kMostEntriesOfStep) {
+    entries_.clear();
+    if (has_open_audit.exchange(false))
+      all.push_back({{.role = AuditRole::End, .at = session.writer().next_ordinal()}});
+  }
+  for (PendingEntry& each : entries_) {
+    each.entry.at = session.writer().next_ordinal();
+    all.push_back(std::move(each));
+  }
+  entries_.clear();
+}
+
+bool Journal::is_optimizer_at_work(Session& session) const {
+  return !steps.empty() && (!steps.back().is_read_late || has_weight_write ||
+                            session.table<Stacks>().traits(current_stack(session)).in_optimizer);
+}
+
+bool Journal::take_for_step(trace::TensorId owner, uint32_t optimizer) {
+  const auto step = std::ranges::find(steps, optimizer, &OpenStep::optimizer);
+  return step == steps.end() || step->applied.insert(owner).second;
+}
+
+void Journal::note_read(Session& session) {
+  if (std::exchange(has_read, true)) return;
+  Draft draft;
+  draft.add({.role = AuditRole::Read, .stack = current_stack(session)});
+  draft.commit(session);
+}
+
+void Journal::write_out(Session& session) {
+  buffers.sweep();
+  if (entries.empty()) return;
+  Readings readings;
+  for (const PendingEntry& each : entries) readings.insert(readings.end(), each.readings.begin(), each.readings.end());
+  session.table<PendingReadings>().when_ready(
+      session, std::move(readings), [pending = std::exchange(entries, {})](Session& later, const Readings&) {
+        std::vector<AuditEntry> ready;
+        ready.reserve(pending.size());
+        for (const PendingEntry& each : pending) ready.push_back(with_numbers(each));
+        later.emit({.kind = Kind::Audit, .payload = trace::encode_audit(ready)});
+      });
+}
+
+}  // namespace gradblame::runtime::ledger

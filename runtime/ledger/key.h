@@ -1,0 +1,36 @@
+// The secret that chooses which numbers of a tensor a sketch samples, and how it combines them. No trace holds it.
+#pragma once
+
+#include <array>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "trace/audit.h"
+
+namespace gradblame::runtime::ledger {
+
+inline constexpr int64_t kSampleSize = 256;
+
+class Key {
+ public:
+  // GRADBLAME_KEY, or else the one in the user's configuration folder, which is made on first use.
+  static const Key& of_user();
+
+  explicit Key(const std::string& secret);
+
+  const std::string& fingerprint() const { return fingerprint_; }
+
+  // The sample has one number from each of kSampleSize equal stretches of a tensor, or all of a smaller one.
+  int64_t position(int64_t slot, int64_t count) const;
+
+  // `sample` has the numbers of `slots` only, as a shard has. The others count as zero.
+  std::vector<float> sketch(std::span<const uint8_t> slots, std::span<const double> sample, int64_t count) const;
+
+ private:
+  std::string fingerprint_;
+  std::array<double, kSampleSize> within_stretch_{};
+  std::array<std::array<float, trace::kSketchSize>, kSampleSize> weights_{};
+};
+
+}  // namespace gradblame::runtime::ledger
