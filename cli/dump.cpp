@@ -1,11 +1,12 @@
 // Prints a trace's events, for work on gradblame itself. The output is not a stable format.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <array>
 
 #include "analyzer/model/process.h"
 #include "cli/command.h"
 #include "cli/output.h"
+#include "trace/audit.h"
 #include "viz/plain_text.h"
 
 namespace gradblame::cli {
@@ -35,6 +36,23 @@ std::string operand_list(const Process& process, const std::vector<Operand>& ope
   return text;
 }
 
+// Without the sketches, as a dump is what people paste into a bug report.
+void dump_audit(const Process& process, std::string_view payload) {
+  constexpr std::array kRoleNames = {"Begin",   "End",         "Arrival", "State", "Write",  "Replace",   "Exchange",
+                                     "Applied", "WeightWrite", "Read",    "Loss",  "Factor", "Reduction", "Unknown"};
+  static_assert(kRoleNames.size() == static_cast<size_t>(trace::AuditRole::Unknown) + 1);
+  for (const trace::AuditEntry& entry : trace::decode_audit(payload)) {
+    const Call call = process.code.call(process.code.location(entry.stack));
+    const std::string line =
+        fmt::format("  before {} {} {}{} flags={:x} buffer={} from=({}) subject={} numbers={} {}:{}", entry.at,
+                    kRoleNames.at(static_cast<size_t>(entry.role)), process.trace.text(entry.name),
+                    entry.parameter != 0 ? operand_list(process, {{entry.parameter}}) : "", entry.flags, entry.buffer,
+                    fmt::join(entry.sources, " "), entry.subject, entry.numbers.size(),
+                    process.code.display_path(call.file), call.line);
+    print(stdout, printable(line) + "\n");
+  }
+}
+
 void dump(const std::string& file) {
   const Process process(trace::Trace::open(file), file);
   process.trace.visit(1, process.trace.end(), [&](Ordinal ordinal, const Event& event) {
@@ -46,6 +64,7 @@ void dump(const std::string& file) {
                     event.subject, event.value, event.other, operand_list(process, event.inputs),
                     operand_list(process, event.outputs), process.code.display_path(call.file), call.line);
     print(stdout, printable(line) + "\n");
+    if (event.kind == Kind::Audit) dump_audit(process, event.payload);
   });
 }
 

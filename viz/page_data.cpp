@@ -10,6 +10,7 @@
 #include "analyzer/views/activity.h"
 #include "analyzer/views/magnitudes.h"
 #include "analyzer/views/pictures.h"
+#include "analyzer/views/step_ledger.h"
 #include "analyzer/views/timeline.h"
 #include "viz/manual.h"
 #include "viz/patch.h"
@@ -159,15 +160,30 @@ PageJson report_data(const Report& report, Places& places) {
   return data;
 }
 
+PageJson ledger_data(const StepLedger& ledger, Places& places) {
+  PageJson rows = PageJson::array(), chain = PageJson::array();
+  for (const StepLedger::Row& row : ledger.rows) {
+    PageJson cells = PageJson::array();
+    for (const StepLedger::Cell& cell : row.cells) cells.push_back({{"weight", cell.weight}, {"usual", cell.is_usual}});
+    rows.push_back({{"ranks", row.ranks}, {"cells", std::move(cells)}});
+  }
+  for (const StepLedger::Link& link : ledger.chain)
+    chain.push_back({{"factor", link.factor}, {"label", link.label}, {"site", places.shared_site(link.site)}});
+  return {{"title", printable(ledger.title)}, {"summary", ledger.summary}, {"columns", ledger.columns},
+          {"rows", std::move(rows)}, {"chain", std::move(chain)}};
+}
+
 class Views {
  public:
   Views(const Job& job, const Report& report, Places& places)
-      : job_(job), report_(report), ledger_(job), places_(places) {}
+      : job_(job), report_(report), table_(job), places_(places) {}
 
   void add_to(PageJson& data) {
     data["albums"] = albums();
     data["timeline"] = timeline();
     add_parameters(data);
+    for (const StepLedger& each : step_ledgers(job_, [](const std::string&) { return true; }))
+      data["ledgers"].push_back(ledger_data(each, places_));
     for (size_t index = 0; index < report_.findings.size(); ++index)
       data["findings"][index]["parameters"] = entries_named(report_.findings[index].parameters);
   }
@@ -176,8 +192,8 @@ class Views {
   std::vector<size_t> entries_named(const std::vector<std::string>& list) const {
     const std::set<std::string_view> names(list.begin(), list.end());
     std::vector<size_t> entries;
-    for (size_t index = 0; index < ledger_.entries.size(); ++index) {
-      if (names.contains(ledger_.entries[index].parameter().name)) entries.push_back(index);
+    for (size_t index = 0; index < table_.entries.size(); ++index) {
+      if (names.contains(table_.entries[index].parameter().name)) entries.push_back(index);
     }
     return entries;
   }
@@ -236,7 +252,7 @@ class Views {
         const auto [site, is_new] = sites.try_emplace(process.code.location(moment.stack));
         if (is_new) site->second = places_.shared_site(process.site(site->first));
         std::vector<uint32_t> entries;
-        for (const ParameterId id : moment.parameters) entries.push_back(ledger_.entry_of[column.process][id]);
+        for (const ParameterId id : moment.parameters) entries.push_back(table_.entry_of[column.process][id]);
         std::erase(entries, kNone);
         moments.push_back({moment.kind, printable(moment.text), site->second, entries, moment.slot, moment.diverges});
       }
@@ -249,8 +265,8 @@ class Views {
   }
 
   PageJson loss(size_t index) {
-    const Ledger::Loss& loss = ledger_.losses[index];
-    const std::vector<uint32_t>& entry_of = ledger_.entry_of[job_.index_of(*loss.process)];
+    const ParameterTable::Loss& loss = table_.losses[index];
+    const std::vector<uint32_t>& entry_of = table_.entry_of[job_.index_of(*loss.process)];
     PageJson terms = PageJson::array();
     for (const LossTerm& term : index < kMostLossesSplit ? terms_of(loss) : std::vector<LossTerm>()) {
       std::vector<uint32_t> entries;
@@ -265,27 +281,27 @@ class Views {
   }
 
   void add_parameters(PageJson& data) {
-    const Activity activity = activity_of(job_, ledger_);
+    const Activity activity = activity_of(job_, table_);
     data["activity"] = {{"lastStep", activity.last_step},
                         {"stepsPerColumn", activity.steps_per_column},
                         {"rows", activity.rows},
                         {"strips", activity.strips},
                         {"maps", activity.maps}};
-    const Magnitudes magnitudes = magnitudes_of(job_, ledger_);
+    const Magnitudes magnitudes = magnitudes_of(job_, table_);
     data["magnitudes"] = {{"steps", magnitudes.steps}, {"rows", PageJson::array()}};
     for (const Magnitudes::Row& row : magnitudes.rows) data["magnitudes"]["rows"].push_back(row.cells);
-    for (size_t index = 0; index < ledger_.entries.size(); ++index) {
-      const Ledger::Entry& entry = ledger_.entries[index];
+    for (size_t index = 0; index < table_.entries.size(); ++index) {
+      const ParameterTable::Entry& entry = table_.entries[index];
       data["parameters"].push_back({printable(entry.parameter().name), printable(entry.parameter().shape),
                                     entry.reached, entry.facts, activity.map_of[index]});
     }
-    for (size_t index = 0; index < ledger_.losses.size(); ++index) data["losses"].push_back(loss(index));
-    for (const Evidence& fact : ledger_.facts) data["facts"].push_back(places_.evidence(fact));
+    for (size_t index = 0; index < table_.losses.size(); ++index) data["losses"].push_back(loss(index));
+    for (const Evidence& fact : table_.facts) data["facts"].push_back(places_.evidence(fact));
   }
 
   const Job& job_;
   const Report& report_;
-  Ledger ledger_;
+  ParameterTable table_;
   Places& places_;
   std::map<const Site*, size_t> box_sites_;  // Valid while albums() runs.
 };

@@ -24,6 +24,34 @@ void quote(Terminal& out, const Frame& frame) {
   out.line(std::string(kIndent + 2, ' ') + Site{{frame}}.brief() + source, style::kFaint);
 }
 
+void draw_grid(Terminal& out, const StepLedger& ledger) {
+  size_t left = std::string_view("backward").size(), width = 0;
+  for (const std::string& column : ledger.columns) width = std::max(width, column.size());
+  for (const StepLedger::Row& row : ledger.rows) {
+    left = std::max(left, row.ranks.size());
+    for (const StepLedger::Cell& cell : row.cells) width = std::max(width, cell.weight.size());
+  }
+  std::string head = fmt::format("  {:<{}}", "backward", left);
+  for (const std::string& column : ledger.columns) head += fmt::format("  {:>{}}", column, width);
+  out.line(head, style::kFaint);
+  for (const StepLedger::Row& row : ledger.rows) {
+    std::string line = fmt::format("  {:<{}}", row.ranks, left);
+    for (const StepLedger::Cell& cell : row.cells) line += fmt::format("  {:>{}}", cell.weight, width);
+    out.line(line);
+  }
+}
+
+void draw(Terminal& out, const StepLedger& ledger) {
+  out.blank();
+  out.paragraph("", nullptr, ledger.title, 2, style::kBold);
+  out.paragraph("  ", nullptr, ledger.summary, 2);
+  if (ledger.rows.size() * ledger.columns.size() > 1) draw_grid(out, ledger);
+  for (const StepLedger::Link& link : ledger.chain) {
+    out.paragraph(fmt::format("  {:<{}} ", link.factor, kIndent - 3), style::kBlue, link.label, kIndent);
+    if (link.site.location() != nullptr) quote(out, *link.site.location());
+  }
+}
+
 std::string size_of(int cell) {
   if (cell == Magnitudes::kZero) return "0";
   return cell == Magnitudes::kNonFinite ? "NaN or Inf" : fmt::format("{:.0e}", std::ldexp(1.0, cell));
@@ -95,6 +123,7 @@ std::string render_stories(const ParameterStories& stories, const Screen& screen
         quote(out, *own);
     }
   }
+  for (const StepLedger& ledger : stories.ledgers) draw(out, ledger);
   if (!stories.magnitudes.rows.empty()) draw(out, stories.magnitudes);
   if (stories.untold.empty()) return out.take();
   out.blank();

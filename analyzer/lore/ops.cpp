@@ -73,7 +73,8 @@ std::vector<OpRow> op_rows() {
       {"sigmoid", {TakesFactor, SavesResult, HasSlopeOfItsInput}},
       {"sum mean", {SumsUp}},
       {"amax amin abs std var quantile", {Statistic}},
-      {"norm linalg_vector_norm", {Statistic}},
+      {"norm linalg_vector_norm", {Statistic, Norm}},
+      {"linalg_norm _foreach_norm", {Norm}},
       {"cross_entropy_loss nll_loss nll_loss_nd", {Loss, IgnoresTargets}},
       {"binary_cross_entropy binary_cross_entropy_with_logits cosine_embedding_loss ctc_loss "
        "_ctc_loss hinge_embedding_loss huber_loss kl_div l1_loss margin_ranking_loss mse_loss multi_margin_loss "

@@ -40,6 +40,7 @@ enum Property : uint8_t {
   TakesFactor,  // A learned scale or temperature is usually given to one of these.
   SumsUp,       // A sum or a mean.
   Statistic,
+  Norm,
   Bounds,  // From below or above.
   Loss,
   IgnoresTargets,  // Those of one index count for nothing.

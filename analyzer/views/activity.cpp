@@ -63,7 +63,7 @@ uint32_t intern(Table& numbers, std::vector<Item>& items, const Item& item) {
   return known->second;
 }
 
-Activity activity_within(const Job& job, const Ledger& ledger, size_t most_rows, size_t most_columns) {
+Activity activity_within(const Job& job, const ParameterTable& table, size_t most_rows, size_t most_columns) {
   Activity activity;
   for (const auto& process : job.processes) {
     if (!process->backwards.empty()) activity.last_step = std::max(activity.last_step, process->backwards.back().step);
@@ -71,13 +71,13 @@ Activity activity_within(const Job& job, const Ledger& ledger, size_t most_rows,
   activity.steps_per_column = divided_up(activity.last_step, most_columns);
   const size_t ranks_per_row = divided_up(job.processes.size(), most_rows);
   std::unordered_map<std::string, uint32_t> strip_numbers;
-  std::vector<std::vector<uint32_t>> maps(ledger.entries.size());
+  std::vector<std::vector<uint32_t>> maps(table.entries.size());
   for (size_t first = 0; first < job.processes.size(); first += ranks_per_row) {
     const size_t end = std::min(first + ranks_per_row, job.processes.size());
     activity.rows.emplace_back(job.processes[first]->rank, job.processes[end - 1]->rank);
     RowCounter counter(divided_up(activity.last_step, activity.steps_per_column), maps.size(),
                        activity.steps_per_column);
-    for (size_t index = first; index < end; ++index) counter.add(*job.processes[index], ledger.entry_of[index]);
+    for (size_t index = first; index < end; ++index) counter.add(*job.processes[index], table.entry_of[index]);
     for (size_t entry = 0; entry < maps.size(); ++entry)
       maps[entry].push_back(intern(strip_numbers, activity.strips, counter.strip(entry)));
   }
@@ -88,9 +88,9 @@ Activity activity_within(const Job& job, const Ledger& ledger, size_t most_rows,
 
 }  // namespace
 
-Activity activity_of(const Job& job, const Ledger& ledger) {
+Activity activity_of(const Job& job, const ParameterTable& table) {
   for (size_t rows = kMostRows, columns = kMostStepColumns;; rows /= 2, columns /= 2) {
-    Activity activity = activity_within(job, ledger, rows, columns);
+    Activity activity = activity_within(job, table, rows, columns);
     size_t bytes = activity.maps.size() * activity.rows.size() * kBytesPerNumber;
     for (const std::string& strip : activity.strips) bytes += strip.size() + 3;
     if (bytes <= kMostBytes || rows == 1) return activity;

@@ -1,7 +1,7 @@
 // For each parameter, a map of ranks by steps that says where it got a gradient. Its size has a bound.
 #pragma once
 
-#include "analyzer/views/ledger.h"
+#include "analyzer/views/parameter_table.h"
 
 namespace gradblame {
 
@@ -13,9 +13,9 @@ struct Activity {
   std::vector<std::pair<int, int>> rows{};       // The first and last rank of each.
   std::vector<std::string> strips{};             // The different rows, one letter for each column.
   std::vector<std::vector<uint32_t>> maps{};     // The different maps, one strip for each row.
-  std::vector<uint32_t> map_of{};                // By entry of the ledger.
+  std::vector<uint32_t> map_of{};                // By entry of the table.
 };
 
-Activity activity_of(const Job& job, const Ledger& ledger);
+Activity activity_of(const Job& job, const ParameterTable& table);
 
 }  // namespace gradblame

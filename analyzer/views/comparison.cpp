@@ -40,15 +40,15 @@ std::string lasting_name(const Process& process, const std::string& name) {
   return spoken;
 }
 
-std::vector<bool> reached_by(const Job& job, const Ledger& ledger, uint64_t steps) {
-  std::vector<bool> reached(ledger.entries.size());
+std::vector<bool> reached_by(const Job& job, const ParameterTable& table, uint64_t steps) {
+  std::vector<bool> reached(table.entries.size());
   for (size_t number = 0; number < job.processes.size(); ++number) {
     const Process& process = *job.processes[number];
     std::set<ListId> lists;
     for (const Backward& backward : process.backwards) {
       if (backward.step > steps || !lists.insert(backward.reached).second) continue;
       for (const ParameterId id : process.list(backward.reached)) {
-        if (ledger.entry_of[number][id] != kNone) reached[ledger.entry_of[number][id]] = true;
+        if (table.entry_of[number][id] != kNone) reached[table.entry_of[number][id]] = true;
       }
     }
   }
@@ -68,7 +68,7 @@ std::map<std::string_view, const Finding*> hindrances_in(const Report& report) {
   return hindrances;
 }
 
-Fact training_of(const Ledger& ledger, const Ledger::Entry& entry, bool is_reached, const Finding* hindrance) {
+Fact training_of(const ParameterTable& table, const ParameterTable::Entry& entry, bool is_reached, const Finding* hindrance) {
   const Site made = entry.process->site(entry.parameter().declared_at);
   const FindingKind kind = hindrance != nullptr ? hindrance->kind : FindingKind::IdleParameter;
   if (is_reached && kind == FindingKind::ZeroGradient) return {"gets only zero gradients", hindrance->cause.site};
@@ -76,21 +76,21 @@ Fact training_of(const Ledger& ledger, const Ledger::Entry& entry, bool is_reach
     return {"gets gradients and does not move", hindrance->cause.site};
   if (is_reached) return {kTrains, made, true};
   for (const size_t fact : entry.facts) {
-    if (ledger.facts[fact].role == Role::Frozen) return {"is frozen", ledger.facts[fact].site};
+    if (table.facts[fact].role == Role::Frozen) return {"is frozen", table.facts[fact].site};
   }
   return {"gets no gradient", hindrance != nullptr ? hindrance->cause.site : made};
 }
 
 std::map<std::string, Treatment> treatments_in(const Job& job, const Report& report, uint64_t steps,
                                                const std::vector<uint64_t>& whole_steps) {
-  const Ledger ledger(job);
-  std::vector<std::vector<bool>> by_step = reached_in(job, ledger, whole_steps);
-  const std::vector<bool> reached = reached_by(job, ledger, steps);
+  const ParameterTable table(job);
+  std::vector<std::vector<bool>> by_step = reached_in(job, table, whole_steps);
+  const std::vector<bool> reached = reached_by(job, table, steps);
   const std::map<std::string_view, const Finding*> hindrances = hindrances_in(report);
   std::map<std::string, Treatment> all;
   std::map<const Process*, std::map<ParameterId, Switch>> switches;
-  for (size_t index = 0; index < ledger.entries.size(); ++index) {
-    const Ledger::Entry& entry = ledger.entries[index];
+  for (size_t index = 0; index < table.entries.size(); ++index) {
+    const ParameterTable::Entry& entry = table.entries[index];
     const Process& process = *entry.process;
     if (entry.parameter().replaced && entry.parameter().gradients == 0) continue;
     const auto found = hindrances.find(entry.parameter().name);
@@ -98,7 +98,7 @@ std::map<std::string, Treatment> treatments_in(const Job& job, const Report& rep
     std::string key = lasting_name(process, entry.parameter().name);
     while (all.contains(key)) key += "'";
     Treatment& treatment = all[key] = {entry.parameter().name};
-    treatment.facts[About::Training] = training_of(ledger, entry, reached[index], hindrance);
+    treatment.facts[About::Training] = training_of(table, entry, reached[index], hindrance);
     treatment.reached = std::move(by_step[index]);
     const auto [known, is_new] = switches.try_emplace(&process);
     if (is_new) known->second = process.switches_before(process.trace.end());
@@ -109,7 +109,7 @@ std::map<std::string, Treatment> treatments_in(const Job& job, const Report& rep
     Fact &optimizer = treatment.facts[About::Optimizer] = {"is in no optimizer", {}, true},
          &reduction = treatment.facts[About::Reduction] = {"is not averaged", {}, true};
     for (const size_t number : entry.facts) {
-      const Evidence& fact = ledger.facts[number];
+      const Evidence& fact = table.facts[number];
       if (fact.role == Role::Reduced && reduction.is_usual) reduction = {"is averaged " + fact.label, fact.site};
       if (fact.role == Role::Optimizer && optimizer.is_usual)
         optimizer = {"is stepped by " + fact.label.substr(0, fact.label.find(',')), fact.site};

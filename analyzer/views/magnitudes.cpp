@@ -32,7 +32,7 @@ std::string first_parts(const std::string& name, size_t count) {
 
 }  // namespace
 
-Magnitudes magnitudes_of(const Job& job, const Ledger& ledger) {
+Magnitudes magnitudes_of(const Job& job, const ParameterTable& table) {
   uint64_t last = 0;
   for (const auto& process : job.processes) {
     if (!process->backwards.empty() && process->trace.observed(trace::Observation::Values))
@@ -40,7 +40,7 @@ Magnitudes magnitudes_of(const Job& job, const Ledger& ledger) {
   }
   if (last == 0) return {};
   Magnitudes all{columns_up_to(last)};
-  for (const Ledger::Entry& entry : ledger.entries)
+  for (const ParameterTable::Entry& entry : table.entries)
     all.rows.push_back(
         {entry.process->spoken(entry.parameter().name), std::vector(all.steps.size(), Magnitudes::kNoSample)});
   for (size_t number = 0; number < job.processes.size(); ++number) {
@@ -56,7 +56,7 @@ Magnitudes magnitudes_of(const Job& job, const Ledger& ledger) {
       own[meaning->parameters[0]][static_cast<size_t>(column - all.steps.begin())] = cell_of(event);
     });
     for (ParameterId id = 0; id < own.size(); ++id) {
-      if (ledger.entry_of[number][id] != kNone) keep_larger(all.rows[ledger.entry_of[number][id]].cells, own[id]);
+      if (table.entry_of[number][id] != kNone) keep_larger(all.rows[table.entry_of[number][id]].cells, own[id]);
     }
   }
   if (std::ranges::all_of(all.rows,

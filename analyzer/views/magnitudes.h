@@ -1,7 +1,7 @@
 // The size of each parameter's gradient over the run, at steps spaced ever wider.
 #pragma once
 
-#include "analyzer/views/ledger.h"
+#include "analyzer/views/parameter_table.h"
 
 namespace gradblame {
 
@@ -19,8 +19,8 @@ struct Magnitudes {
   std::vector<Row> rows{};        // Empty if values were not checked.
 };
 
-// One row for each entry of the ledger.
-Magnitudes magnitudes_of(const Job& job, const Ledger& ledger);
+// One row for each entry of the table.
+Magnitudes magnitudes_of(const Job& job, const ParameterTable& table);
 
 // Only these entries, joined by module until they fit. Rows without a sample are left out.
 Magnitudes by_layer(const Magnitudes& all, const std::vector<size_t>& entries, size_t most_rows);

@@ -42,15 +42,15 @@ std::set<uint64_t> whole_steps_of(const Job& job) {
   return steps;
 }
 
-std::vector<std::vector<bool>> reached_in(const Job& job, const Ledger& ledger, const std::vector<uint64_t>& steps) {
-  std::vector<std::vector<bool>> reached(ledger.entries.size(), std::vector<bool>(steps.size()));
+std::vector<std::vector<bool>> reached_in(const Job& job, const ParameterTable& table, const std::vector<uint64_t>& steps) {
+  std::vector<std::vector<bool>> reached(table.entries.size(), std::vector<bool>(steps.size()));
   for (size_t number = 0; number < job.processes.size(); ++number) {
     const Process& process = *job.processes[number];
     for (const Backward& backward : process.backwards) {
       const auto step = std::ranges::lower_bound(steps, backward.step);
       if (step == steps.end() || *step != backward.step) continue;
       for (const ParameterId id : process.list(backward.reached)) {
-        if (const uint32_t entry = ledger.entry_of[number][id]; entry != kNone)
+        if (const uint32_t entry = table.entry_of[number][id]; entry != kNone)
           reached[entry][static_cast<size_t>(step - steps.begin())] = true;
       }
     }

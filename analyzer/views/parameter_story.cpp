@@ -18,14 +18,14 @@ namespace {
 constexpr size_t kMostStories = 8, kMostPlaces = 3, kMostRanges = 6, kMostRankGroups = 4, kMostLossesExplained = 4;
 constexpr size_t kMostLayers = 48;
 
-std::vector<size_t> matching(const Ledger& ledger, const std::string& glob) {
+std::vector<size_t> matching(const ParameterTable& table, const std::string& glob) {
   std::vector<std::string> names;
-  for (const Ledger::Entry& entry : ledger.entries) names.push_back(entry.parameter().name);
+  for (const ParameterTable::Entry& entry : table.entries) names.push_back(entry.parameter().name);
   for (const std::string& tried : {glob, literal_pattern(glob), glob + ".*"}) {
     const NamePattern pattern(tried);
     std::vector<size_t> found;
     for (size_t index = 0; index < names.size(); ++index) {
-      const Ledger::Entry& entry = ledger.entries[index];
+      const ParameterTable::Entry& entry = table.entries[index];
       const auto matches = [&](const std::string& name) { return pattern.matches(name); };
       if (matches(names[index]) || matches(entry.process->spoken(names[index])) ||
           std::ranges::any_of(entry.parameter().aliases, matches))
@@ -77,11 +77,11 @@ std::string steps_with_gradient(const Process& process, ParameterId id) {
   return fmt::format("in {} of {}: {}", fed, all, join(parts, ", "));
 }
 
-std::vector<bool> terms_reaching(const Ledger& ledger, const std::vector<std::vector<LossTerm>>& terms,
+std::vector<bool> terms_reaching(const ParameterTable& table, const std::vector<std::vector<LossTerm>>& terms,
                                  const std::string& name) {
   std::vector<bool> reaching;
   for (size_t loss = 0; loss < terms.size(); ++loss) {
-    const auto id = ledger.losses[loss].process->parameter_named(name);
+    const auto id = table.losses[loss].process->parameter_named(name);
     for (const LossTerm& term : terms[loss]) reaching.push_back(id && term.reaches.contains(*id));
   }
   return reaching;
@@ -89,9 +89,9 @@ std::vector<bool> terms_reaching(const Ledger& ledger, const std::vector<std::ve
 
 class Teller {
  public:
-  Teller(const Job& job, const Ledger& ledger, const std::vector<size_t>& group)
-      : job_(job), ledger_(ledger), entry_(ledger.entries[group[0]]), process_(*entry_.process) {
-    for (const size_t index : group) names_.push_back(ledger.entries[index].parameter().name);
+  Teller(const Job& job, const ParameterTable& table, const std::vector<size_t>& group)
+      : job_(job), table_(table), entry_(table.entries[group[0]]), process_(*entry_.process) {
+    for (const size_t index : group) names_.push_back(table.entries[index].parameter().name);
   }
 
   ParameterStory tell(const Report& report, const std::vector<std::vector<LossTerm>>& terms) && {
@@ -103,11 +103,11 @@ class Teller {
       story_.subject += ", which is also " + listed(entry_.parameter().aliases);
     tell_making();
     tell_reading();
-    for (size_t loss = 0; loss < ledger_.losses.size(); ++loss) tell_loss(loss, terms[loss]);
+    for (size_t loss = 0; loss < table_.losses.size(); ++loss) tell_loss(loss, terms[loss]);
     tell_steps();
     tell_facts(Role::Frozen, "");
     tell_facts(Role::Reduced,
-               job_.world_size() > 1 && !ledger_.is_frozen(entry_) ? "by nothing that gradblame saw" : "");
+               job_.world_size() > 1 && !table_.is_frozen(entry_) ? "by nothing that gradblame saw" : "");
     tell_facts(Role::Optimizer,
                entry_.parameter().updated ? fmt::format("none, but other code writes {}", it()) : "none");
     tell_learning();
@@ -176,7 +176,7 @@ class Teller {
   }
 
   void tell_loss(size_t index, const std::vector<LossTerm>& terms) {
-    const Ledger::Loss& loss = ledger_.losses[index];
+    const ParameterTable::Loss& loss = table_.losses[index];
     const uint64_t reached = entry_.reached[index];
     const bool accumulates = loss.process->backwards[loss.backward].accumulates();
     const std::string ranks = job_.processes.size() > 1 ? ", over all ranks" : "";
@@ -188,7 +188,7 @@ class Teller {
         add(Role::Loss,
             fmt::format("{} its term `{}`", term.reaches.contains(*id) ? "- through" : "- not through", term.label));
     }
-    if (reached < loss.count && index < kMostLossesExplained && !ledger_.is_frozen(entry_)) tell_cut(index);
+    if (reached < loss.count && index < kMostLossesExplained && !table_.is_frozen(entry_)) tell_cut(index);
   }
 
   // From the first backward of this loss that passed it by.
@@ -201,7 +201,7 @@ class Teller {
       std::set<ListId> checked;
       for (size_t index = 0; index < process.backwards.size() && !ids.empty(); ++index) {
         const Backward& backward = process.backwards[index];
-        if (!backward.completed() || !backward.accumulates() || ledger_.loss_of[number][index] != loss ||
+        if (!backward.completed() || !backward.accumulates() || table_.loss_of[number][index] != loss ||
             !checked.insert(backward.reached).second || has_parameter(process.list(backward.reached), ids[0]))
           continue;
         for (const LostGradient& lost : explain_lost_gradients(job_, process, index, ids)) {
@@ -255,14 +255,14 @@ class Teller {
   void tell_facts(Role role, const std::string& otherwise) {
     const size_t before = story_.lines.size();
     for (const size_t fact : entry_.facts) {
-      if (ledger_.facts[fact].role == role) story_.lines.push_back(ledger_.facts[fact]);
+      if (table_.facts[fact].role == role) story_.lines.push_back(table_.facts[fact]);
     }
     if (story_.lines.size() == before && !otherwise.empty()) add(role, otherwise);
   }
 
   const Job& job_;
-  const Ledger& ledger_;
-  const Ledger::Entry& entry_;
+  const ParameterTable& table_;
+  const ParameterTable::Entry& entry_;
   const Process& process_;
   std::vector<std::string> names_;
   ParameterStory story_;
@@ -271,38 +271,41 @@ class Teller {
 }  // namespace
 
 ParameterStories stories_of(const Job& job, const Report& report, const std::string& glob) {
-  const Ledger ledger(job);
-  const std::vector<size_t> chosen = matching(ledger, glob);
-  const Activity activity = activity_of(job, ledger);
+  const ParameterTable table(job);
+  const std::vector<size_t> chosen = matching(table, glob);
+  const Activity activity = activity_of(job, table);
   std::map<std::string_view, size_t> first_finding;
   for (size_t index = 0; index < report.findings.size(); ++index) {
     for (const std::string& name : report.findings[index].parameters) first_finding.try_emplace(name, index);
   }
-  std::vector<std::vector<LossTerm>> terms(ledger.losses.size());
+  std::vector<std::vector<LossTerm>> terms(table.losses.size());
   for (size_t loss = 0; loss < std::min(terms.size(), kMostLossesExplained); ++loss)
-    terms[loss] = terms_of(ledger.losses[loss]);
+    terms[loss] = terms_of(table.losses[loss]);
   using Fate =
       std::tuple<size_t, bool, uint64_t, uint32_t, std::vector<uint64_t>, std::vector<size_t>, std::vector<bool>, bool>;
   std::map<Fate, std::vector<size_t>> groups;
   for (const size_t index : chosen) {
-    const Ledger::Entry& entry = ledger.entries[index];
+    const ParameterTable::Entry& entry = table.entries[index];
     const auto finding = first_finding.find(entry.parameter().name);
-    groups[{finding != first_finding.end() ? finding->second : SIZE_MAX, ledger.is_frozen(entry),
+    groups[{finding != first_finding.end() ? finding->second : SIZE_MAX, table.is_frozen(entry),
             std::accumulate(entry.reached.begin(), entry.reached.end(), uint64_t{0}), activity.map_of[index],
-            entry.reached, entry.facts, terms_reaching(ledger, terms, entry.parameter().name),
+            entry.reached, entry.facts, terms_reaching(table, terms, entry.parameter().name),
             entry.parameter().updated}]
         .push_back(index);
   }
   ParameterStories told;
   for (const auto& [fate, group] : groups) {
     if (told.stories.size() < kMostStories) {
-      told.stories.push_back(Teller(job, ledger, group).tell(report, terms));
+      told.stories.push_back(Teller(job, table, group).tell(report, terms));
     } else {
-      for (const size_t index : group) told.untold.push_back(ledger.entries[index].parameter().name);
+      for (const size_t index : group) told.untold.push_back(table.entries[index].parameter().name);
     }
   }
   told.untold = job.spoken(told.untold);
-  told.magnitudes = by_layer(magnitudes_of(job, ledger), chosen, kMostLayers);
+  std::set<std::string> names;
+  for (const size_t index : chosen) names.insert(table.entries[index].parameter().name);
+  told.ledgers = step_ledgers(job, [&](const std::string& name) { return names.contains(name); });
+  told.magnitudes = by_layer(magnitudes_of(job, table), chosen, kMostLayers);
   return told;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "analyzer/views/magnitudes.h"
+#include "analyzer/views/step_ledger.h"
 
 namespace gradblame {
 
@@ -14,6 +15,7 @@ struct ParameterStory {
 struct ParameterStories {
   std::vector<ParameterStory> stories{};  // The worst off first.
   std::vector<std::string> untold{};      // Folded names of those that there was no room for.
+  std::vector<StepLedger> ledgers{};
   Magnitudes magnitudes{};
 };
 

@@ -119,7 +119,7 @@ void Draft::commit(Session& session) {
 }
 
 bool Journal::is_optimizer_at_work(Session& session) const {
-  return !steps.empty() && (!steps.back().is_read_late || has_weight_write ||
+  return !steps.empty() && (!steps.back().is_read_late || steps.back().has_written_weights ||
                             session.table<Stacks>().traits(current_stack(session)).in_optimizer);
 }
 

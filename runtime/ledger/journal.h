@@ -36,7 +36,8 @@ class Draft {
 struct OpenStep {
   uint32_t optimizer;
   bool is_read_late;                              // A closure or a hook runs first.
-  ska::flat_hash_set<trace::TensorId> applied{};  // The owners whose gradient it has read since the last backward.
+  bool has_written_weights = false;  // Since the last backward, as the next.
+  ska::flat_hash_set<trace::TensorId> applied{};  // The owners whose gradient it has read.
 };
 
 // All that lasts for one audit.

@@ -80,7 +80,9 @@ void add_state(Journal& journal, Draft& draft, const Buffer& buffer, uint8_t fla
 }
 
 void note_weight_write(Session& session, Draft& draft) {
-  if (!std::exchange(session.table<Journal>().has_weight_write, true))
+  auto& journal = session.table<Journal>();
+  if (!journal.steps.empty()) journal.steps.back().has_written_weights = true;
+  if (!std::exchange(journal.has_weight_write, true))
     draft.add({.role = AuditRole::WeightWrite, .stack = current_stack(session)});
 }
 

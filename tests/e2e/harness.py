@@ -17,7 +17,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 GRADBLAME = os.environ.get("GRADBLAME_PROGRAM") or str(Path(sys.executable).parent / "gradblame")
 PYTHON = os.environ.get("GRADBLAME_TEST_PYTHON") or sys.executable
-SETTINGS = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
+SETTINGS = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1", "GRADBLAME_KEY": "of the tests"}
 TIME_LIMIT_S = int(os.environ.get("GRADBLAME_TEST_LIMIT", "400"))
 WARM_PYTHON = ROOT / "tests/e2e/warm_python.py"
 WARM_SOCKET = "GRADBLAME_TEST_WARM"

@@ -24,6 +24,7 @@ if (data.timeline) {
   document.querySelector("#parameters .hint").textContent =
     "The graph, the parameters and the timeline took too much time or memory, and were left out. `gradblame why` tells of single parameters.";
 }
+showLedgers(document.getElementById("ledger"));
 showRanks(document.getElementById("ranks"));
 goTo(location.hash.slice(1));
 

@@ -1,5 +1,6 @@
 // A call of torch's clipping that finds no gradient writes nothing, and so leaves no mark in the ledger.
 #include "analyzer/advice/faults/clipping.h"
+#include "analyzer/lore/ops.h"
 #include "analyzer/rules/loop/parts.h"
 
 namespace gradblame {
@@ -11,10 +12,10 @@ constexpr Ordinal kMostEventsSearched = 2'000'000;
 struct ClipCalls {
   StackId stack = 0;
   std::set<const Step*> steps{};
-  bool writes = false;
+  bool has_operands = false;
   bool finds_zeros = false, finds_values = false;
 
-  bool is_idle() const { return !finds_values && (!writes || finds_zeros); }
+  bool is_idle() const { return !finds_values && (!has_operands || finds_zeros); }
 };
 
 void add_calls(const ledger::AuditedStep& step, std::map<StackId, ClipCalls>& by_line) {
@@ -29,7 +30,7 @@ void add_calls(const ledger::AuditedStep& step, std::map<StackId, ClipCalls>& by
     ClipCalls* calls = event.kind == Kind::Op ? calls_at(event.stack) : nullptr;
     if (calls == nullptr) return;
     calls->steps.insert(step.step);
-    calls->writes |= std::ranges::any_of(event.inputs, [](const Operand& each) { return each.has(Operand::kWritten); });
+    calls->has_operands |= ops::has(step.process->trace.text(event.name), ops::Norm) || std::ranges::any_of(event.inputs, [](const Operand& each) { return each.has(Operand::kWritten); });
   });
   for (const ledger::SteppedGradient& gradient : step.gradients) {
     for (const ledger::Change& change : gradient.changes) {

@@ -7,7 +7,7 @@
 
 namespace gradblame {
 
-struct Ledger {
+struct ParameterTable {
   // The backwards of one turn, on all ranks.
   struct Loss {
     std::string label;
@@ -24,7 +24,7 @@ struct Ledger {
     const Parameter& parameter() const { return process->parameters[id]; }
   };
 
-  explicit Ledger(const Job& job);
+  explicit ParameterTable(const Job& job);
 
   bool is_frozen(const Entry& entry) const;
 
@@ -43,6 +43,6 @@ struct LossTerm {
 };
 
 // As in that loss's first backward. Empty unless there are several, and for a step of very many ops.
-std::vector<LossTerm> terms_of(const Ledger::Loss& loss);
+std::vector<LossTerm> terms_of(const ParameterTable::Loss& loss);
 
 }  // namespace gradblame

@@ -1,4 +1,4 @@
-#include "analyzer/views/ledger.h"
+#include "analyzer/views/parameter_table.h"
 
 #include <fmt/core.h>
 
@@ -18,10 +18,10 @@ namespace {
 constexpr size_t kMostLosses = 16, kMostTerms = 8, kRecentBackwards = 4;
 constexpr Ordinal kLongestSplit = 500'000;
 
-void add_entries(Ledger& ledger, const Job& job) {
+void add_entries(ParameterTable& table, const Job& job) {
   std::unordered_map<std::string_view, uint32_t> by_name;
   for (const auto& process : job.processes) {
-    auto& entry_of = ledger.entry_of.emplace_back(process->parameters.size(), kNone);
+    auto& entry_of = table.entry_of.emplace_back(process->parameters.size(), kNone);
     std::set<std::string_view> tied;  // What had such a name before was given up for the shared weight.
     for (const Parameter& parameter : process->parameters)
       tied.insert(parameter.aliases.begin(), parameter.aliases.end());
@@ -29,19 +29,19 @@ void add_entries(Ledger& ledger, const Job& job) {
       const Parameter& parameter = process->parameters[id];
       if (parameter.is_buffer || (parameter.replaced && parameter.gradients == 0 && tied.contains(parameter.name)))
         continue;
-      const auto [known, is_new] = by_name.try_emplace(parameter.name, static_cast<uint32_t>(ledger.entries.size()));
-      if (is_new) ledger.entries.push_back({process.get(), id});
+      const auto [known, is_new] = by_name.try_emplace(parameter.name, static_cast<uint32_t>(table.entries.size()));
+      if (is_new) table.entries.push_back({process.get(), id});
       entry_of[id] = known->second;
-      if (Ledger::Entry& entry = ledger.entries[known->second]; entry.parameter().replaced && !parameter.replaced)
+      if (ParameterTable::Entry& entry = table.entries[known->second]; entry.parameter().replaced && !parameter.replaced)
         entry = {process.get(), id};
     }
   }
 }
 
 // A helper that calls backward for several losses is told apart by its callers.
-void label_losses(Ledger& ledger, const std::vector<std::string>& phrases) {
+void label_losses(ParameterTable& table, const std::vector<std::string>& phrases) {
   std::vector<std::vector<std::string>> lines;
-  for (const Ledger::Loss& loss : ledger.losses) {
+  for (const ParameterTable::Loss& loss : table.losses) {
     const Site site = loss.process->site(loss.process->backwards[loss.backward].stack);
     std::vector<std::string>& own = lines.emplace_back();
     for (const Frame& frame : site.stack) {
@@ -50,7 +50,7 @@ void label_losses(Ledger& ledger, const std::vector<std::string>& phrases) {
     if (own.empty()) own.push_back(site.brief());
   }
   for (size_t index = 0; index < lines.size(); ++index) {
-    Ledger::Loss& loss = ledger.losses[index];
+    ParameterTable::Loss& loss = table.losses[index];
     const std::vector<std::string>& own = lines[index];
     size_t differs = 0;
     for (const std::vector<std::string>& other : lines) {
@@ -65,7 +65,7 @@ void label_losses(Ledger& ledger, const std::vector<std::string>& phrases) {
   }
 }
 
-void add_losses(Ledger& ledger, const Job& job) {
+void add_losses(ParameterTable& table, const Job& job) {
   std::map<std::pair<std::string, uint32_t>, size_t> numbers;
   std::vector<std::string> phrases;
   for (const auto& process : job.processes) {
@@ -76,43 +76,43 @@ void add_losses(Ledger& ledger, const Job& job) {
       const size_t loss =
           numbers.try_emplace({line, turn.optimizer}, std::min(numbers.size(), kMostLosses)).first->second;
       loss_of_turn.push_back(static_cast<uint32_t>(loss));
-      if (loss < ledger.losses.size()) continue;
-      ledger.losses.push_back({"", process.get(), turn.first_backward});
+      if (loss < table.losses.size()) continue;
+      table.losses.push_back({"", process.get(), turn.first_backward});
       phrases.push_back(turn_phrase(*process, turn));
     }
-    std::vector<uint32_t>& loss_of = ledger.loss_of.emplace_back();
-    for (const uint32_t turn : turns.turn) ++ledger.losses[loss_of.emplace_back(loss_of_turn[turn])].count;
+    std::vector<uint32_t>& loss_of = table.loss_of.emplace_back();
+    for (const uint32_t turn : turns.turn) ++table.losses[loss_of.emplace_back(loss_of_turn[turn])].count;
   }
-  label_losses(ledger, phrases);
-  if (ledger.losses.size() > kMostLosses) ledger.losses.back().label = "all other backwards";
+  label_losses(table, phrases);
+  if (table.losses.size() > kMostLosses) table.losses.back().label = "all other backwards";
 }
 
-void count_gradients(Ledger& ledger, const Job& job) {
-  for (Ledger::Entry& entry : ledger.entries) entry.reached.resize(ledger.losses.size());
+void count_gradients(ParameterTable& table, const Job& job) {
+  for (ParameterTable::Entry& entry : table.entries) entry.reached.resize(table.losses.size());
   for (size_t index = 0; index < job.processes.size(); ++index) {
     const Process& process = *job.processes[index];
     std::map<std::pair<size_t, ListId>, uint64_t> times;
     for (size_t backward = 0; backward < process.backwards.size(); ++backward)
-      ++times[{ledger.loss_of[index][backward], process.backwards[backward].reached}];
+      ++times[{table.loss_of[index][backward], process.backwards[backward].reached}];
     for (const auto& [key, count] : times) {
       for (const ParameterId id : process.list(key.second)) {
-        const uint32_t entry = ledger.entry_of[index][id];
+        const uint32_t entry = table.entry_of[index][id];
         if (entry == kNone) continue;
-        uint64_t& reached = ledger.entries[entry].reached[key.first];
-        reached = std::min(reached + count, ledger.losses[key.first].count);
+        uint64_t& reached = table.entries[entry].reached[key.first];
+        reached = std::min(reached + count, table.losses[key.first].count);
       }
     }
   }
 }
 
-void add_facts(Ledger& ledger, const Process& process, const std::vector<uint32_t>& entry_of) {
+void add_facts(ParameterTable& table, const Process& process, const std::vector<uint32_t>& entry_of) {
   std::map<std::pair<std::string, std::string>, size_t> known;
   const auto tell = [&](const ParameterList& about, Role role, const std::string& label, StackId stack) {
-    const auto [fact, is_new] = known.try_emplace({label, process.code.line_key(stack)}, ledger.facts.size());
-    if (is_new) ledger.facts.push_back({role, label, process.site(stack)});
+    const auto [fact, is_new] = known.try_emplace({label, process.code.line_key(stack)}, table.facts.size());
+    if (is_new) table.facts.push_back({role, label, process.site(stack)});
     for (const ParameterId id : about) {
       if (entry_of[id] == kNone) continue;
-      Ledger::Entry& entry = ledger.entries[entry_of[id]];
+      ParameterTable::Entry& entry = table.entries[entry_of[id]];
       if (entry.process == &process && entry.id == id &&
           std::find(entry.facts.begin(), entry.facts.end(), fact->second) == entry.facts.end())
         entry.facts.push_back(fact->second);
@@ -173,7 +173,7 @@ std::vector<NodeId> summands_of(const ValueGraph& graph, NodeId id) {
 
 }  // namespace
 
-Ledger::Ledger(const Job& job) {
+ParameterTable::ParameterTable(const Job& job) {
   add_entries(*this, job);
   add_losses(*this, job);
   count_gradients(*this, job);
@@ -184,12 +184,12 @@ Ledger::Ledger(const Job& job) {
   }
 }
 
-bool Ledger::is_frozen(const Entry& entry) const {
+bool ParameterTable::is_frozen(const Entry& entry) const {
   return std::any_of(entry.facts.begin(), entry.facts.end(),
                      [&](size_t fact) { return facts[fact].role == Role::Frozen; });
 }
 
-std::vector<LossTerm> terms_of(const Ledger::Loss& loss) {
+std::vector<LossTerm> terms_of(const ParameterTable::Loss& loss) {
   const Process& process = *loss.process;
   const EventSpan stretch = span_of(process, {loss.backward, loss.backward});
   if (stretch.length() > kLongestSplit) return {};
