@@ -117,6 +117,13 @@ def test_each_op_has_one_row():
     assert len({name for name, _ in OPS}) == len(OPS)
 
 
+def test_each_op_with_a_known_algebra_exists():
+    lists = re.findall(r'\n      \{((?:"[^"]*"\s*)+)', (LORE / "algebra.cpp").read_text())
+    names = [name for each in lists for name in value(each).split()]
+    assert {"add", "lerp", "cosine_similarity"} <= set(names) and len(set(names)) == len(names)
+    assert not [name for name in names if not is_op(name)]
+
+
 def test_each_op_with_a_hazard_exists():
     source = (LORE / "numerics.cpp").read_text()
     lists = re.findall(r'(?:\n      \{|string_view k\w+ =\s*|(?:kInf|kEither),\s*)((?:"[^"]*"\s*)+)', source)

@@ -29,7 +29,7 @@ Finding describe(const Process& process, const DeadTerm& fault) {
   finding.fixes.emplace_back("if the term is only for the log, leave it out of the loss");
   if (fault.added_at == 0) return finding;
   finding.cut_intent = CutIntent::Accident;
-  finding.story.push_back({Role::Loss, "The term is added here", process.site(fault.added_at)});
+  finding.story.push_back({Role::Loss, "The term enters the loss here", process.site(fault.added_at)});
   return finding;
 }
 

@@ -2,6 +2,7 @@
 
 #include "analyzer/graph/loss_terms.h"
 #include "analyzer/graph/paths.h"
+#include "analyzer/lore/algebra.h"
 #include "analyzer/rules/rule.h"
 
 namespace gradblame {
@@ -47,16 +48,13 @@ class TermSearch {
   DeadTerms search(std::set<StackId>& alive) {
     if (loss_ == kNone || learning_.empty()) return {};
     std::set<StackId> whole;
-    for (const Addition& addition : additions_of(graph_, loss_)) {
-      const ValueNode& node = graph_.node(addition.node);
-      const auto read = graph_.inputs(addition.node);
-      if (read.size() > 1 && std::ranges::all_of(read, &ValueEdge::requires_grad)) whole.insert(node.stack);
-      if (alive.contains(node.stack)) continue;
-      for (const ValueEdge& edge : read) {
-        if (!edge.requires_grad() && edge.from != kNone && edge.floating()) trace_term(addition, edge.from);
-      }
-      const auto is_number = [](const ValueEdge& edge) { return edge.from == kNone && !edge.requires_grad(); };
-      if (read.size() == 1 || std::ranges::any_of(read, is_number)) trace_number(addition);
+    junctions_ = junctions_of(graph_, loss_);
+    for (const Junction& junction : junctions_) {
+      const StackId stack = graph_.node(junction.node).stack;
+      if (junction.is_whole) whole.insert(stack);
+      if (alive.contains(stack)) continue;
+      for (const ConstantTerm& term : junction.constants) trace_term(junction, term.node, term.entry);
+      if (adds_number(junction)) trace_number(junction);
     }
     alive.merge(whole);
     find_dropped_carriers();
@@ -76,7 +74,7 @@ class TermSearch {
                        [](const ValueNode& each) { return each.barrier == Barrier::Exit; });
   }
 
-  void trace_term(const Addition& addition, NodeId term) {
+  void trace_term(const Junction& junction, NodeId term, TermEntry entry) {
     if (term < first_ || (!computed_[term] && !has_exit_before(term)) || ++traced_ > kMostTermsTraced) return;
     const Paths paths(graph_, {term});
     Hop best;
@@ -91,26 +89,40 @@ class TermSearch {
     }
     const std::vector<Hop> path = paths.from(best);
     const std::vector<NodeId> barriers = paths.barriers_on(path);
-    if (barriers.empty() || is_cancelled(barriers[0], addition)) return;
+    if (barriers.empty() || is_cancelled(barriers[0], junction)) return;
     const NodeId cut = barriers[0];
+    if (entry == TermEntry::Factor && !is_cut_when_finished(path, cut)) return;
     const bool applies_network = std::ranges::any_of(path, [&](const Hop& hop) {
       return hop.node > cut && std::ranges::any_of(graph_.inputs(hop.node),
                                                    [](const ValueEdge& edge) { return edge.parameter != kNone; });
     });
     // What a live term takes as its target also gives a divergence its constant.
-    if (!applies_network && feeds_live_term(path, cut, addition.node)) return;
+    if (!applies_network && feeds_live_term(path, cut, junction.node, junction.node)) return;
+    if (entry != TermEntry::Summand && feeds_live_term(path, cut, junction.node, loss_)) return;
     const bool is_weighted = graph_.node(term).has(ops::Scales);
-    const bool may_be_baseline = addition.is_elementwise || graph_.node(cut).barrier == Barrier::NoDerivative;
-    add(describe_cut(graph_, cut), cut, addition.node,
+    const bool may_be_baseline = junction.is_elementwise || graph_.node(cut).barrier == Barrier::NoDerivative;
+    add(describe_cut(graph_, cut), cut, junction.node,
         may_be_baseline && !applies_network && !is_weighted ? Severity::Note : Severity::Warning);
   }
 
+  // A factor that is worked out from a cut value is a weight. A term is finished with its graph, and only then cut.
+  bool is_cut_when_finished(const std::vector<Hop>& path, NodeId cut) const {
+    const auto works_on_it = [&](const Hop& hop) {
+      const ValueNode& node = graph_.node(hop.node);
+      const bool is_first = hop.edge->tensor == graph_.inputs(hop.node)[0].tensor;
+      return hop.node > cut && (!ops::is_linear_in(node.name, is_first ? 0 : 1) || node.has(ops::SumsUp));
+    };
+    const Barrier barrier = graph_.node(cut).barrier;
+    return (barrier == Barrier::Detach || barrier == Barrier::Data) && std::ranges::none_of(path, works_on_it);
+  }
+
   // `x - x.detach()` and `x + (y - x).detach()` keep a gradient and change a value.
-  bool is_cancelled(NodeId cut, const Addition& addition) const {
+  bool is_cancelled(NodeId cut, const Junction& own) const {
     const auto is_term = [&](NodeId id) {
-      return id != kNone && live_[id] && std::ranges::any_of(additions_of(graph_, loss_), [&](const Addition& each) {
-               return std::ranges::count(graph_.inputs(each.node), id, &ValueEdge::from) > 0 ||
-                      (each.node == id && id != addition.node);
+      return id != kNone && live_[id] && std::ranges::any_of(junctions_, [&](const Junction& each) {
+               return each.is_linear && sums_terms(each.node) &&
+                      (std::ranges::count(graph_.inputs(each.node), id, &ValueEdge::from) > 0 ||
+                       (each.node == id && id != own.node));
              });
     };
     return std::ranges::any_of(graph_.inputs(cut), [&](const ValueEdge& edge) {
@@ -119,13 +131,22 @@ class TermSearch {
     });
   }
 
-  bool feeds_live_term(const std::vector<Hop>& path, NodeId cut, NodeId addition) const {
-    std::vector<bool> derived(addition);
+  bool sums_terms(NodeId id) const { return !ops::are_factors(graph_.node(id).name, 0, 1); }
+
+  bool adds_number(const Junction& junction) const {
+    const auto read = graph_.inputs(junction.node);
+    const auto is_number = [](const ValueEdge& edge) { return edge.from == kNone && !edge.requires_grad(); };
+    return junction.is_linear && sums_terms(junction.node) &&
+           (read.size() <= 1 || std::ranges::any_of(read, is_number));
+  }
+
+  // Before `end`, and elsewhere than at the junction.
+  bool feeds_live_term(const std::vector<Hop>& path, NodeId cut, NodeId junction, NodeId end) const {
+    std::vector<bool> derived(end);
     for (const Hop& hop : path) derived[hop.node] = hop.node >= cut;
-    for (NodeId id = cut + 1; id < addition; ++id) {
-      if (std::ranges::none_of(graph_.inputs(id),
-                               [&](const ValueEdge& edge) { return edge.from < id && derived[edge.from]; }))
-        continue;
+    for (NodeId id = cut + 1; id < end; ++id) {
+      const auto is_derived = [&](const ValueEdge& edge) { return edge.from < id && derived[edge.from]; };
+      if (id == junction || std::ranges::none_of(graph_.inputs(id), is_derived)) continue;
       if (live_[id]) return true;
       derived[id] = true;
     }
@@ -133,20 +154,20 @@ class TermSearch {
   }
 
   // `loss + penalty.item()`
-  void trace_number(const Addition& addition) {
-    if (!has_exit_before(addition.node) || ++traced_ > kMostTermsTraced) return;
-    const Paths paths(graph_, {addition.node});
-    for (NodeId id = first_; id < addition.node; ++id) {
+  void trace_number(const Junction& junction) {
+    if (!has_exit_before(junction.node) || ++traced_ > kMostTermsTraced) return;
+    const Paths paths(graph_, {junction.node});
+    for (NodeId id = first_; id < junction.node; ++id) {
       const auto read = graph_.inputs(id);
       if (graph_.node(id).barrier != Barrier::Exit || read.empty() || read[0].from == kNone ||
           !read[0].requires_grad() || live_[read[0].from] || paths.cost(id) != 0 ||
           !process_.code.line_key(graph_.node(paths.from({id, read.data()}, 2).back().node).stack)
-               .starts_with(process_.code.line_key(graph_.node(addition.node).stack)))
+               .starts_with(process_.code.line_key(graph_.node(junction.node).stack)))
         continue;
       const std::vector<bool> sources = graph_.ancestors({read[0].from}, true);
       for (NodeId source = first_; source < id; ++source) {
         if (sources[source] && reads_learner(source))
-          return add(describe_cut(graph_, id), id, addition.node, Severity::Warning);
+          return add(describe_cut(graph_, id), id, junction.node, Severity::Warning);
       }
     }
   }
@@ -206,9 +227,9 @@ class TermSearch {
     }
   }
 
-  void add(Cut cut, NodeId blamed, NodeId addition, Severity severity) {
+  void add(Cut cut, NodeId blamed, NodeId junction, Severity severity) {
     found_.push_back({backward_, std::move(cut), graph_.node(blamed).ordinal, severity,
-                      addition != kNone ? graph_.node(addition).stack : 0});
+                      junction != kNone ? graph_.node(junction).stack : 0});
   }
 
   const Process& process_;
@@ -217,6 +238,7 @@ class TermSearch {
   NodeId loss_, first_ = 0;  // What comes before `first_` was computed from weights that have since moved.
   std::vector<bool> live_, computed_;
   std::set<ParameterId> learning_;  // This backward reaches them, and the next step applies that.
+  std::vector<Junction> junctions_;
   size_t traced_ = 0;
   std::vector<DeadTerm> found_;
 };

@@ -14,7 +14,7 @@ struct DeadTerms {
   size_t suspects = 0;  // Only the first kMostTermsTraced were followed.
 };
 
-// `alive` holds the additions that had only live terms in later steps, as after a warm-up.
+// `alive` holds the junctions that had only live terms in later steps, as after a warm-up.
 DeadTerms search_terms(const Process& process, size_t backward, std::set<StackId>& alive);
 
 }  // namespace gradblame
