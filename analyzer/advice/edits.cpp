@@ -181,6 +181,8 @@ class Editor {
   // No backward goes through a chain that grows, or it would meet a graph that is freed. The line's own op shows that
   // what is detached is a tensor.
   std::optional<Edit> detach_kept() const {
+    if (finding_.cause.is_inferred)
+      return site_->edit(site_->code().detach_only_use(finding_.kept_variable), "what is stored may not be a tensor");
     const syntax::Statement& statement = site_->statement();
     if (statement.targets.size() > 1 || (finding_.severity == Severity::Error && is_read_below(statement)))
       return std::nullopt;

@@ -15,7 +15,6 @@ inline constexpr Name kGrad = "grad", kData = "data", kDetach = "detach", kItem 
 inline constexpr Name kSoftmax = "softmax", kInplace = "inplace", kDtype = "dtype", kRequiresGrad = "requires_grad";
 inline const Names kDetaching = {"detach", "detach_"};
 inline const Names kWithoutHistory = {"detach", "item", "numpy", "tolist"};
-inline const Names kWithHistory = {"cpu", "clone", "mean", "sum"};  // As a value is prepared for a log.
 inline const Names kGivingNumber = {"item", "float"};
 inline const Names kMetadata = {"shape", "size", "dim", "ndim", "dtype", "device"};
 inline const Names kMakingTensor = {"tensor",      "as_tensor",    "new_tensor", "scalar_tensor", "Tensor",
@@ -79,7 +78,13 @@ inline const Names kConverting = {"float", "int", "str", "len", "format"};
 inline const Names kDictionaryViews = {"items", "values", "keys"};
 inline const Names kAddingEntries = {"update", "setdefault"};
 inline const Names kGrowingList = {"append", "extend", "insert"};
-inline const Names kAppending = {"append", "extend", "push_back", "emplace_back"};
-inline const Names kEmptying = {"clear", "pop", "popleft"};
+inline const Names kCollecting = {"append",    "appendleft", "extend",  "extendleft",  "insert",
+                                  "add",       "setdefault", "put",     "put_nowait",  "push",
+                                  "push_back", "push_front", "emplace", "emplace_back"};
+inline const Names kLookingUp = {"get", "setdefault", "pop", "popleft", "at"};
+inline const Names kNumberingValues = {"items", "enumerate"};  // They give pairs, of which the value is the second.
+inline const Names kOnlyLooking = {"print", "repr", "bool", "id", "type", "isinstance", "hasattr"};
+inline constexpr Name kClear = "clear", kMostEntries = "maxlen";
+inline const Names kEmptying = {"clear", "pop", "popleft", "popitem", "pop_back", "pop_front", "erase"};
 
 }  // namespace gradblame::api

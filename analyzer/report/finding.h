@@ -114,6 +114,7 @@ struct Finding {
   std::vector<std::string> accounts_for{};   // Other parameters whose state follows from the same mistake.
   std::string_view rerun_option{};           // Of `gradblame run`, under which a second run would give the line.
   std::optional<NotJudged> open_question{};  // Of a note that is a fault if the values are what they may be.
+  std::string kept_variable{};               // The tensor that the blamed statement stores with its graph.
   CutIntent cut_intent = CutIntent::Unknown;
   bool cuts_way_to_loss = false;     // Values did flow from its parameters to the loss, through the cause.
   bool begins_late = false;          // The same lines ran without it before.

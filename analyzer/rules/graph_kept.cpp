@@ -63,6 +63,13 @@ std::optional<GrowingGraphs> find_growth(const Process& process) {
   return std::nullopt;
 }
 
+StackId last_backward_in(const ValueGraph& graph) {
+  const auto found = std::find_if(graph.nodes().rbegin(), graph.nodes().rend(), [](const ValueNode& node) {
+    return node.kind == Kind::BackwardBegin && (node.flags & (flag::kReturnsGrads | flag::kInBackward)) == 0;
+  });
+  return found != graph.nodes().rend() ? found->stack : graph.process().backwards.back().stack;
+}
+
 void find_keeper(const Process& process, GrowingGraphs& fault) {
   constexpr size_t kStepsCompared = 3;
   std::span<const Step> steps = process.steps;
@@ -74,7 +81,7 @@ void find_keeper(const Process& process, GrowingGraphs& fault) {
   steps = steps.last(kStepsCompared + 1);
   const ValueGraph graph(process, steps.front().ordinal, steps.back().ordinal);
   fault.chain = find_chain(graph, steps[kStepsCompared - 1].ordinal);
-  if (!fault.chain) fault.stores = find_appends(graph, steps.front().ordinal, process.backwards.back().stack);
+  if (!fault.chain) fault.stores = find_stores(graph, last_backward_in(graph), steps.back().stack);
 }
 
 CopiedGraph explain_failed_copy(const Process& process, const Failure& failure) {

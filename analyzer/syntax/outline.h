@@ -9,6 +9,8 @@
 #include <string_view>
 #include <vector>
 
+#include "analyzer/syntax/makeup.h"
+
 namespace gradblame::syntax {
 
 enum class Language : uint8_t { Python, Cpp };
@@ -83,6 +85,8 @@ struct Statement {
   Expression condition{};           // What decides whether its body, or a part of itself, runs.
   std::vector<Expression> parts{};  // If its value is a tuple.
   std::vector<Access> targets{};    // What it assigns. Of a function, its parameters.
+  Makeup makeup{};                  // Of its value, of what a loop runs over, or of a function as a closure.
+  std::vector<Makeup> places{};     // Of the targets of an assignment or a loop.
   std::string name{};               // Of a function.
   uint32_t choice = 0;              // The first line of a conditional expression, or of a comprehension's filter.
   bool short_circuits = false;      // As in `done or call()`.

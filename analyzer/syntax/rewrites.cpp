@@ -238,6 +238,17 @@ Changes Rewriter::detach_variable(std::string_view name) const {
   return found ? wrap(*found, "{}.detach()", false) : Changes();
 }
 
+Changes Rewriter::detach_only_use(std::string_view name) const {
+  std::vector<Node> uses, keywords;
+  has([&](const Node& node) {
+    if (node.is({"keyword_argument", "default_parameter"})) keywords.push_back(node.field("name"));
+    if (node.is({"attribute"})) keywords.push_back(node.field("attribute"));
+    if (node.is({"identifier"}) && node.text() == name && std::ranges::count(keywords, node) == 0) uses.push_back(node);
+    return false;
+  });
+  return uses.size() == 1 ? wrap(uses[0], "{}.detach()", false) : Changes();
+}
+
 std::string Rewriter::receiver_of(std::string_view method) const {
   const std::optional<Node> call = find([&](const Node& node) { return calls_method(node, method); });
   if (!call) return {};

@@ -38,6 +38,7 @@ class Rewriter {
   Changes wrap_appended(std::string_view pattern) const;
   Changes wrap_assigned(std::string_view pattern, bool only_lists = false) const;
   Changes detach_variable(std::string_view name) const;  // Where it is not detached yet.
+  Changes detach_only_use(std::string_view name) const;
 
   // Of the call of that method, as written.
   std::string receiver_of(std::string_view method) const;

@@ -104,12 +104,16 @@ class StatementReader {
       const bool declares = value.is({"init_declarator"});
       const Node left = value.field(declares ? "declarator" : "left");
       statement.targets = reader.targets(left);
+      statement.places = {makeup_of(left)};
       if (!statement.update.sign.empty() || std::ranges::any_of(statement.targets, &Access::is_subscripted))
         statement.value = reader.read(left);
-      for (value = value.field(declares ? "value" : "right"); value.is({"assignment"}); value = value.field("right"))
+      for (value = value.field(declares ? "value" : "right"); value.is({"assignment"}); value = value.field("right")) {
         std::ranges::move(reader.targets(value.field("left")), std::back_inserter(statement.targets));
+        statement.places.push_back(makeup_of(value.field("left")));
+      }
     }
     statement.value.add(reader.read(value));
+    statement.makeup = makeup_of(value);
     if (!value.is({"expression_list", "tuple", "initializer_list"})) return;
     for (const Node& part : value.named_children()) statement.parts.push_back(reader.read(part));
   }
@@ -121,9 +125,12 @@ class StatementReader {
       const std::vector<Access> name = reader.targets(declarator ? declarator : node.field("name"));
       statement.name = name.empty() ? "" : name[0].last_name();
       statement.targets = reader.targets((declarator ? declarator : node).field("parameters"));
+      if (!declarator) statement.makeup = makeup_of(node);
     } else if (statement.type == Type::For && node.field("right")) {
       statement.targets = reader.targets(node.field(node.field("left") ? "left" : "declarator"));
       statement.value = reader.read(node.field("right"));
+      statement.places = {makeup_of(node.field(node.field("left") ? "left" : "declarator"))};
+      statement.makeup = makeup_of(node.field("right"));
     } else {
       statement.counts = statement.type == Type::For;
       if (statement.counts) statement.targets = reader.targets(node.field("initializer"));

@@ -5,6 +5,14 @@
 #include "analyzer/text/wording.h"
 
 namespace gradblame {
+namespace {
+
+const char* label_of_store(const GraphStore& store, bool is_sure) {
+  if (store.is_handed_on) return "This hands a tensor with its graph to code that may keep it";
+  return is_sure ? "This stores a tensor together with its graph" : "This may store a tensor together with its graph";
+}
+
+}  // namespace
 
 Finding describe(const GrowingGraphs& fault) {
   Finding finding{
@@ -23,10 +31,13 @@ Finding describe(const GrowingGraphs& fault) {
     finding.cause = {CauseKind::KeptTensor, "This joins each step's graph to those of all before", *fault.chain};
     finding.fixes = {"take .detach() of this step's value before it goes in here"};
   } else if (!fault.stores.empty()) {
-    finding.cause = {CauseKind::KeptTensor, "This stores a tensor together with its graph", fault.stores[0], {}, true};
+    const GraphStore& likeliest = fault.stores[0];
+    const bool is_sure = fault.stores.size() == 1 && !likeliest.is_guess;
+    finding.cause = {CauseKind::KeptTensor, label_of_store(likeliest, is_sure), likeliest.site, {}, true};
     finding.fixes = {"store its .item() or .detach()"};
-    for (const Site& other : std::span(fault.stores).subspan(1))
-      finding.story.push_back({Role::Carried, "So may this", other});
+    if (is_sure) finding.kept_variable = likeliest.variable;
+    for (const GraphStore& other : std::span(fault.stores).subspan(1))
+      finding.story.push_back({Role::Carried, "This may keep one too", other.site});
   }
   return finding;
 }

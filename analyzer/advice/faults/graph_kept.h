@@ -1,7 +1,7 @@
 // A tensor outlives its step with its graph.
 #pragma once
 
-#include "analyzer/model/process.h"
+#include "analyzer/causes/stores.h"
 
 namespace gradblame {
 
@@ -9,8 +9,8 @@ struct GrowingGraphs {
   uint64_t first_step, last_step;  // Of the samples that show it.
   bool are_dropped;                // Now and then, as at the end of an epoch.
   bool begins_late;
-  std::optional<Site> chain{};  // An op that joins each step's graph to the last; or else
-  std::vector<Site> stores{};   // the calls that may store one.
+  std::optional<Site> chain{};       // An op that joins each step's graph to the last; or else
+  std::vector<GraphStore> stores{};  // the statements that may store one.
 };
 
 struct CopiedGraph {
