@@ -68,9 +68,9 @@ struct SteppedGradient {
   uint64_t part = 0;
   Backwards contents{};  // Of `applied`, as far as the changes tell.
 
-  Sketch carried{};  // What its .grad held at the first backward; if nothing, what the previous step applied.
+  Sketch carried{};  // What the previous step applied, or else what its .grad held at the first backward.
+  bool carries_step = false;  // It is the former.
   bool starts_uncleared = false;  // At the first backward its .grad was as the previous step had left it.
-  bool has_previous = false;
 
   const Account* account = nullptr;
 

@@ -253,8 +253,9 @@ SteppedGradient GradientFlow::take_step(uint32_t optimizer, Ordinal begin) {
   }
   std::ranges::stable_sort(stepped.changes, {}, &Change::at);
   const Sketch found = first != arrivals_.end() ? first->found.value_or(Sketch()) : Sketch();
-  stepped.carried = found.has_values() ? found : own.applied.value_or(own.left.value_or(Sketch()));
-  stepped.has_previous = own.left.has_value();
+  const Sketch previous = own.applied.value_or(own.left.value_or(Sketch()));
+  stepped.carries_step = !found.has_values() || !factors_of(found, std::array{&previous}).empty();
+  stepped.carried = stepped.carries_step ? previous : found;
   stepped.starts_uncleared = own.left && found.has_values() && is_near(found, *own.left, kWideTolerance) &&
                              !(own.applied && is_decayed(*own.left, *own.applied));
   own.applied = reading.sketch;

@@ -10,12 +10,12 @@ std::map<std::string, std::vector<Reduced>> reductions_of(const JobLedger& ledge
   for (const Share& share : account.shares) {
     if (account.is_absent(share)) continue;
     const AuditedBackward& backward = ledger.of(*share.process).backward(share.backward);
-    std::map<StackId, size_t> repeats;  // As in a loop over layers, whose sizes are meant to differ.
+    std::map<std::string_view, size_t> repeats;  // As in a loop over layers, whose sizes are meant to differ.
     for (const LossOp& op : backward.loss_ops) {
       if (!op.is_reduction) continue;
       const auto [line, is_new] = lines.try_emplace({share.process, op.stack});
       if (is_new) line->second = share.process->code.line_key(op.stack);
-      const std::string key = line->second + " " + std::to_string(repeats[op.stack]++);
+      const std::string key = line->second + " " + std::to_string(repeats[line->second]++);
       if (op.inner > 0 && std::isfinite(op.inner)) by_line[key].push_back({&share, &backward, &op});
     }
   }

@@ -21,8 +21,13 @@ Finding describe(const Process& process, const WrongClip& fault) {
                    .severity = Severity::Warning,
                    .message = message,
                    .context = context,
+                   .step = fault.late_step,
                    .cause = {kind, label, process.site(fault.stack)},
-                   .fixes = {fix}};
+                   .fixes = {fix},
+                   .begins_late = fault.late_step != 0,
+                   // A clip by hand computes its factor on other lines.
+                   .has_no_edit = !process.code.is_inside(fault.stack, FrameRole::Clipping) ||
+                                  (fault.reason == WrongClip::Reason::StillScaled && process.scaler_updates == 0)};
   };
   const auto tell_misplaced = [&](CauseKind kind, const char* label) {
     return tell("the gradients that the optimizer applies are not clipped", "Nothing is raised.", kind, label,

@@ -143,6 +143,15 @@ class ClipFinder {
   std::set<StackId> working_, shortening_;  // The lines that change what is then applied, and those that shorten it.
 };
 
+// A line that runs after a step belongs to that one, and shows in the audit of the next.
+uint64_t first_late_run(const AuditedSteps& steps, const WrongClip& fault) {
+  const auto is_there = [&](const SteppedGradient& each) { return std::ranges::count(each.changes, fault.stack, &Change::stack) > 0; };
+  const auto first = std::ranges::find_if(steps, [&](const AuditedStep* each) { return std::ranges::any_of(each->gradients, is_there); });
+  if (first - steps.begin() < 2) return 0;
+  const uint64_t step = ((*first)->follows_change ? (*first)->previous : (*first)->step)->step;
+  return fault.reason == Reason::AfterStep ? step - 1 : step;
+}
+
 // By line, the one factor by which it scaled this rank's shards.
 std::map<std::string, WrongClip> factors_of_shards(const AuditedStep& rank) {
   std::set<StackId> lines;
@@ -189,7 +198,10 @@ void find_wrong_clips(const ledger::ProcessAudits& audits, const Process& proces
         return std::abs(each.factor / habit.first().factor - 1) > ledger::kWideTolerance;
       };
       // A constant factor is no clip.
-      if (std::ranges::any_of(habit.sightings, differs)) result.add(process, describe(process, habit.first()));
+      if (std::ranges::none_of(habit.sightings, differs)) continue;
+      WrongClip fault = habit.first();
+      fault.late_step = first_late_run(steps, fault);
+      result.add(process, describe(process, fault));
     }
   }
 }
