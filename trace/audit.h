@@ -68,4 +68,6 @@ struct AuditEntry {
 std::string encode_audit(std::span<const AuditEntry> entries);
 std::vector<AuditEntry> decode_audit(std::string_view bytes);  // Throws FormatError.
 
+inline bool begins_audit(std::string_view bytes) { return bytes.starts_with(static_cast<char>(AuditRole::Begin)); }
+
 }  // namespace gradblame::trace

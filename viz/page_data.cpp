@@ -169,8 +169,11 @@ PageJson ledger_data(const StepLedger& ledger, Places& places) {
   }
   for (const StepLedger::Link& link : ledger.chain)
     chain.push_back({{"factor", link.factor}, {"label", link.label}, {"site", places.shared_site(link.site)}});
-  return {{"title", printable(ledger.title)}, {"summary", ledger.summary}, {"columns", ledger.columns},
-          {"rows", std::move(rows)}, {"chain", std::move(chain)}};
+  return {{"title", printable(ledger.title)},
+          {"summary", ledger.summary},
+          {"columns", ledger.columns},
+          {"rows", std::move(rows)},
+          {"chain", std::move(chain)}};
 }
 
 class Views {

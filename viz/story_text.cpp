@@ -48,7 +48,9 @@ void draw(Terminal& out, const StepLedger& ledger) {
   if (ledger.rows.size() * ledger.columns.size() > 1) draw_grid(out, ledger);
   for (const StepLedger::Link& link : ledger.chain) {
     out.paragraph(fmt::format("  {:<{}} ", link.factor, kIndent - 3), style::kBlue, link.label, kIndent);
+    const Frame* own = link.site.user_frame();
     if (link.site.location() != nullptr) quote(out, *link.site.location());
+    if (own != nullptr && own != link.site.location()) quote(out, *own);
   }
 }
 

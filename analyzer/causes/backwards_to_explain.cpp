@@ -42,7 +42,7 @@ BackwardsToExplain backwards_to_explain(const Process& process, Ordinal from, co
       continue;
     const bool is_early = kinds.emplace(backward.stack, backward.reached).second && kinds.size() <= kAlwaysExplained;
     const bool is_searched =
-        !unread.empty() && forwards.emplace(backward.stack, backward.reached, backward.begin - start).second;
+        !unread.empty() && forwards.emplace(backward.stack, backward.reached, backward.work_before).second;
     searched += is_searched ? backward.begin - start : 0;
     const bool reads_more = is_searched && strike_off_reads(process, start, backward.begin, unread);
     if (is_early || reads_more) chosen.backwards.push_back(index);

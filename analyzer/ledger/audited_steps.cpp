@@ -20,8 +20,9 @@ class AuditReader {
     if (begun_at_ == 0) return;
     if (entry.parameter == 0) return add_to_backward(entry);
     const Meaning* meaning = process_.meaning(entry.parameter);
-    if (meaning != nullptr && meaning->parameters.size() == 1)
-      flows_.try_emplace(meaning->parameters[0], process_).first->second.add(entry);
+    if (meaning == nullptr || meaning->parameters.size() != 1) return;
+    flows_.try_emplace(meaning->parameters[0], process_).first->second.add(entry);
+    if (entry.role == AuditRole::Applied) read_by_[entry.subject].insert(meaning->parameters[0]);
   }
 
   void end_audit() {
@@ -60,7 +61,10 @@ class AuditReader {
     const bool is_whole =
         begin >= begun_at_ || process_.backward_before(begin) == process_.backward_before(begun_at_ - 1);
     AuditedStep audited{&process_, previous, &step, begin, follows_change_ && begin < begun_at_};
-    for (const ParameterId id : std::set(process_.list(step.trainable).begin(), process_.list(step.trainable).end())) {
+    // An optimizer of master copies holds other parameters than those whose gradients it reads.
+    std::set<ParameterId> ids = std::exchange(read_by_[step.optimizer], {});
+    ids.insert(process_.list(step.trainable).begin(), process_.list(step.trainable).end());
+    for (const ParameterId id : ids) {
       const auto flow = flows_.find(id);
       if (flow == flows_.end()) continue;
       audited.gradients.push_back(flow->second.take_step(step.optimizer, begin));
@@ -87,18 +91,42 @@ class AuditReader {
   ProcessAudits& audits_;
   std::map<ParameterId, GradientFlow> flows_;
   std::set<ParameterId> touched_;
+  std::map<uint32_t, std::set<ParameterId>> read_by_;  // By optimizer, since its last step.
   std::map<uint32_t, const Step*> previous_steps_;
   size_t next_step_ = 0;
   Ordinal begun_at_ = 0;
   bool follows_change_ = false;
 };
 
+// Which Audit events to read: the start of the first audit, and as many of the last ones as fit.
+std::vector<bool> events_within(const Process& process, size_t most_bytes) {
+  constexpr size_t kFewestEvents = 3;
+  std::vector<std::pair<size_t, bool>> events;
+  process.trace.visit_landmarks_of({Kind::Audit}, [&](Ordinal, const Event& event) {
+    events.emplace_back(event.payload.size(), trace::begins_audit(event.payload));
+  });
+  std::vector<bool> chosen(events.size());
+  size_t bytes = 0, first = 0;
+  for (; first < events.size() && (first < kFewestEvents || bytes < most_bytes / 2); ++first) {
+    bytes += events[first].first;
+    chosen[first] = true;
+  }
+  for (size_t index = events.size(), end = index; index-- > first && (bytes += events[index].first) <= most_bytes;) {
+    if (!events[index].second && index != first) continue;
+    for (; end > index; --end) chosen[end - 1] = true;
+  }
+  return chosen;
+}
+
 }  // namespace
 
-ProcessAudits::ProcessAudits(const Process& process) {
+ProcessAudits::ProcessAudits(const Process& process, size_t most_bytes) {
   AuditReader reader(process, *this);
+  const std::vector<bool> chosen = events_within(process, most_bytes);
+  is_abridged = std::ranges::count(chosen, false) > 0;
   try {
-    process.trace.visit_landmarks_of({Kind::Audit}, [&](Ordinal, const Event& event) {
+    process.trace.visit_landmarks_of({Kind::Audit}, [&, next = size_t{0}](Ordinal, const Event& event) mutable {
+      if (!chosen[next++]) return reader.end_audit();
       for (const AuditEntry& entry : trace::decode_audit(event.payload)) reader.add(entry);
     });
   } catch (const trace::FormatError&) {

@@ -68,8 +68,8 @@ struct SteppedGradient {
   uint64_t part = 0;
   Backwards contents{};  // Of `applied`, as far as the changes tell.
 
-  Sketch carried{};  // What the previous step applied, or else what its .grad held at the first backward.
-  bool carries_step = false;  // It is the former.
+  Sketch carried{};               // What the previous step applied, or else what its .grad held at the first backward.
+  bool carries_step = false;      // It is the former.
   bool starts_uncleared = false;  // At the first backward its .grad was as the previous step had left it.
 
   const Account* account = nullptr;
@@ -104,12 +104,12 @@ struct AuditedBackward {
 };
 
 struct ProcessAudits {
-  explicit ProcessAudits(const Process& process);
+  ProcessAudits(const Process& process, size_t most_bytes);  // Of its Audit events.
 
   std::vector<AuditedStep> steps;
   std::map<uint32_t, AuditedBackward> backwards;
   std::set<ParameterId> piled_up;  // Their gradients were only ever added to.
-  bool is_damaged = false;
+  bool is_damaged = false, is_abridged = false;
 
   const AuditedBackward& backward(uint32_t index) const;
 };

@@ -12,6 +12,7 @@ constexpr size_t kMostUnknowns = 72, kEquationsPerUnknown = 2, kMostOutliers = 8
 constexpr double kWorstOverTypical = 5;  // How far one parameter's residual may exceed the tolerance.
 // One backward stands out if its coefficient is off by a quarter, and by so many standard deviations.
 constexpr double kLeastDeparture = 0.25, kLeastZScore = 7;
+constexpr double kMostOfNil = 0.3;
 constexpr double kMostCancelled = 4;  // How much shorter than its terms a sum may be taken to be.
 constexpr double kLeastGain = 2;      // By which more unknowns must shrink a residual that rounding may explain.
 
@@ -53,8 +54,18 @@ struct Solution {
   std::vector<double> scales{}, lengths{};  // By equation, as the next two, which are divided by its length.
   std::vector<Row> sums{}, residuals{};
   double residual = 0, worst = 0;
+  uint32_t outliers = 0;  // The last classes, of one column each.
 
   double factor_of(size_t column) const { return factors[hypothesis.classes[column]]; }
+  // The coefficient of an outlier is known only to within about its inverse z-score.
+  bool is_nil(size_t column) const {
+    return hypothesis.classes[column] >= hypothesis.count - outliers &&
+           std::abs(factor_of(column)) < kMostOfNil * typical();
+  }
+  double typical() const {
+    return std::abs(std::ranges::max(std::span(factors).first(hypothesis.count - outliers), {},
+                                     [](double each) { return std::abs(each); }));
+  }
   bool is_within(double tolerance) const { return residual <= tolerance && worst <= kWorstOverTypical * tolerance; }
 };
 
@@ -127,6 +138,7 @@ class Solver {
       finer.classes[*outlier] = finer.count++;
       if (!can_solve(finer)) break;
       solution = solve(std::move(finer));
+      solution.outliers = round + 1;
     }
     return solution;
   }
@@ -188,8 +200,7 @@ class Solver {
   std::optional<size_t> outlier_of(const Solution& solution) const {
     double unexplained = 0;
     for (const Row& each : solution.residuals) unexplained += row_dot(each, each);
-    const double typical = std::abs(*std::ranges::max_element(
-        std::span(solution.factors).first(solution.hypothesis.count), {}, [](double each) { return std::abs(each); }));
+    const double typical = solution.typical();
     std::optional<size_t> found;
     double highest = kLeastZScore;
     for (size_t column = 0; column < solution.hypothesis.classes.size(); ++column) {
@@ -221,7 +232,7 @@ Fit fit_from(const Solution& solution, std::span<const Equation* const> equation
   const double scale = scales[scales.size() / 2];
   Fit fit{.coefficients = {}, .residual = solution.residual};
   for (size_t column = 0; column < solution.hypothesis.classes.size(); ++column)
-    fit.coefficients.push_back(scale * solution.factor_of(column));
+    fit.coefficients.push_back(solution.is_nil(column) ? 0 : scale * solution.factor_of(column));
   double carried_part = 0;
   for (size_t index = 0; index < equations.size(); ++index) {
     if (!equations[index]->applied.is_telling()) continue;

@@ -99,6 +99,7 @@ void GradientFlow::find_gradient(const AuditEntry& entry, const Sketch& found) {
   } else if (earlier == entry.buffer) {
     find_buffer(buffers_[earlier], found, entry.at);
   } else {
+    const bool was_spent = is_applied(buffers_[earlier]);
     Change change{.kind = found.is_zero() ? Change::Kind::Cleared : Change::Kind::Assigned,
                   .at = replacement ? replacement->at : entry.at,
                   .stack = replacement ? replacement->stack : 0,
@@ -107,6 +108,7 @@ void GradientFlow::find_gradient(const AuditEntry& entry, const Sketch& found) {
     if (entry.buffer == 0) buffers_[0] = {};
     Held& assigned = buffers_[entry.buffer];
     find_buffer(assigned, found, change.at);
+    change.is_spent = was_spent;
     change.lost = without(buffers_[earlier].contents, assigned.contents);
     if (change.before.size == 0 || (change.before.is_zero() && found.is_zero())) return;
     if (!found.is_zero()) assigned.path.push_back(changes_.size());
@@ -176,7 +178,7 @@ void GradientFlow::apply(Change change, Held& target, std::vector<Held*> sources
   if (target.sketch.size != 0) terms.insert(terms.begin(), &target);
   std::erase_if(terms, [](const Held* each) { return each->sketch.is_zero(); });
   change.after = after;
-  change.is_spent = is_spent(target);
+  change.is_spent = is_applied(target) && (&target == &buffers_[gradient_] || &target == &buffers_[last_applied_]);
   if (after.is_zero() || terms.empty()) {
     change.kind = !after.is_zero() ? Change::Kind::NotLinear
                   : terms.empty()  ? Change::Kind::Scaled
@@ -226,13 +228,14 @@ void GradientFlow::note_added_to(const Held& held) {
     changes_[*index].is_added_to = true;
 }
 
-bool GradientFlow::is_spent(const Held& held) const {
-  return &held == &buffers_.at(gradient_) && !held.contents.empty() && without(held.contents, applied_).empty();
+bool GradientFlow::is_applied(const Held& held) const {
+  return !held.contents.empty() && without(held.contents, applied_).empty();
 }
 
 void GradientFlow::add_applied(const AuditEntry& entry) {
   add_state(entry);
-  const Held& held = buffers_[gradient_];
+  const Held& held = buffers_[last_applied_ = entry.buffer];
+  if (!entry.has(audit_flag::kIsGrad)) applied_ = united(applied_, held.contents);
   for (const size_t index : held.path) changes_[index].is_used = true;
   optimizers_[entry.subject].reading = {entry.buffer != 0 ? Sketch::of(entry) : Sketch(), entry.flags, entry.part,
                                         held};

@@ -52,11 +52,11 @@ class GradientFlow {
   void apply(Change change, Held& target, std::vector<Held*> sources, const Sketch& after);
   void record(Change change, Held& target, Backwards contents, std::vector<size_t> path);
   void note_added_to(const Held& held);
-  bool is_spent(const Held& held) const;
+  bool is_applied(const Held& held) const;
 
   const Process* process_;
   std::map<trace::BufferId, Held> buffers_{{0, {}}};  // At 0: a .grad that is None, or has yet to be seen.
-  trace::BufferId gradient_ = 0;
+  trace::BufferId gradient_ = 0, last_applied_ = 0;   // They differ where the optimizer steps a master copy.
   std::vector<TimedArrival> arrivals_;
   size_t arrivals_taken_in_ = 0;
   std::vector<Change> changes_;

@@ -10,6 +10,7 @@ namespace {
 constexpr double kLeastShare = 0.02;  // Of the largest coefficient.
 // Where every rank applies another gradient, a few of them show whose went into it.
 constexpr size_t kMostFittedToAllRanks = 4;
+constexpr size_t kMostBytesRead = 32 << 20;  // Of all ranks' audits. In memory they take several times that.
 
 // One rank's gradient of one parameter.
 struct Replica {
@@ -207,7 +208,8 @@ JobLedger::JobLedger(const Job& job) {
     const std::string_view key = process->trace.property(trace::kKeyFingerprint);
     if (!key.empty()) keys.insert(key);
     std::map<std::pair<uint64_t, size_t>, size_t> repeats;
-    for (AuditedStep& each : audits_.try_emplace(process.get(), *process).first->second.steps) {
+    for (AuditedStep& each :
+         audits_.try_emplace(process.get(), *process, kMostBytesRead / job.processes.size()).first->second.steps) {
       const size_t optimizer = process->optimizers.at(each.step->optimizer).order;
       joint[{each.step->step, optimizer, repeats[{each.step->step, optimizer}]++, key}].push_back(&each);
     }

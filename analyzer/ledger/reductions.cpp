@@ -27,7 +27,8 @@ double clipping_factor(const Account& account) {
   double product = 1;
   for (const Change& each : gradient.changes) {
     const bool is_of_whole =
-        !gradient.arrivals.empty() && (each.scaled.size() >= gradient.arrivals.size() || !gradient.is_followed());
+        !gradient.arrivals.empty() && (each.at > account.process().backwards[gradient.arrivals.back().backward].begin &&
+                                       (each.scaled.size() >= gradient.arrivals.size() || each.is_in_place));
     if (each.is_on_path && each.is_scaling() && is_of_whole && each.factor < 1 && !each.divides_by_count())
       product *= each.factor;
   }

@@ -29,6 +29,7 @@ void ProcessBuilder::begin_backward(const Event& event) {
   ++process_.backward_count;
   process_.backwards.push_back(
       {.begin = ordinal_, .stack = event.stack, .flags = event.flags, .step = process_.step_count + 1});
+  process_.backwards.back().work_before = ordinal_ - readings_and_waits_ - work_at_last_backward_;
   if (!event.has(flag::kReturnsGrads)) return;
   for (const Operand& requested : event.outputs) {
     const Meaning* meaning = process_.meaning(requested.id);
@@ -83,6 +84,7 @@ void ProcessBuilder::end_backward(const Event& event) {
   if (event.has(flag::kInBackward) || open == nullptr) return;
   Backward& backward = process_.backwards[open->index];
   backward.end = ordinal_;
+  work_at_last_backward_ = ordinal_ - readings_and_waits_;
   process_.ends_light = event.has(flag::kLight);
   note_told_values();
   if (event.has(flag::kFailed)) {

@@ -91,6 +91,7 @@ struct Backward {
   ListId non_finite = 0;       // Reached with NaN or Inf.
   Turned turned{};             // For the first of those.
   Ordinal values_told_by = 0;  // A device's readings up to its end lie before this; 0 if some are missing.
+  uint64_t work_before = 0;    // The events since the backward before it, less those that only some steps have.
   bool reaches_input = false;  // It gave a gradient to a leaf that is no parameter.
 
   bool is_non_finite() const { return loss_classes != 0 || non_finite != 0; }

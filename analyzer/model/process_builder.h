@@ -125,7 +125,7 @@ class ProcessBuilder {
   bool has_light_backwards_ = false;
   uint32_t non_finite_in_ = kNone;  // The backward whose list is still growing.
   ParameterList non_finite_;
-  uint64_t readings_and_waits_ = 0;
+  uint64_t readings_and_waits_ = 0, work_at_last_backward_ = 0;
   size_t told_backwards_ = 0;  // All of whose readings have come.
 
   bool world_is_declared_ = false;

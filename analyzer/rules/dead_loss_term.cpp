@@ -28,7 +28,7 @@ std::vector<size_t> sampled_backwards(const Process& process, RuleResult& result
         backward.begin - (index > 0 ? std::min(process.backwards[index - 1].end, backward.begin) : 0);
     if (length > kLongestForwardSearched) {
       if (searched == 1) result.skip("loss terms, in so long a forward");
-    } else if (kinds.emplace(backward.stack, length).second) {
+    } else if (kinds.emplace(backward.stack, backward.work_before).second) {
       if (!result.is_within(kinds.size(), kMostForwards, "loss terms, in kinds of forward")) break;
       chosen.push_back(index);
     }

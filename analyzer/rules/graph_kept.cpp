@@ -110,6 +110,8 @@ RuleResult check<FindingKind::GraphKept>(const Job& job) {
       result.add(*process, explanations.get("", explain)[0]);
     }
   }
+  if (!job.observed(trace::Observation::GradientHistory) && job.processes[0]->step_count > 0)
+    result.skip("kept graphs, which an older version did not record");
   if (job.processes[0]->old_graphs.size() >= kLastSamples && job.processes[0]->step_count >= kFewestStepsOfGrowth)
     result.cover("kept graphs");
   return result;

@@ -68,7 +68,8 @@ std::map<std::string_view, const Finding*> hindrances_in(const Report& report) {
   return hindrances;
 }
 
-Fact training_of(const ParameterTable& table, const ParameterTable::Entry& entry, bool is_reached, const Finding* hindrance) {
+Fact training_of(const ParameterTable& table, const ParameterTable::Entry& entry, bool is_reached,
+                 const Finding* hindrance) {
   const Site made = entry.process->site(entry.parameter().declared_at);
   const FindingKind kind = hindrance != nullptr ? hindrance->kind : FindingKind::IdleParameter;
   if (is_reached && kind == FindingKind::ZeroGradient) return {"gets only zero gradients", hindrance->cause.site};

@@ -42,7 +42,8 @@ std::set<uint64_t> whole_steps_of(const Job& job) {
   return steps;
 }
 
-std::vector<std::vector<bool>> reached_in(const Job& job, const ParameterTable& table, const std::vector<uint64_t>& steps) {
+std::vector<std::vector<bool>> reached_in(const Job& job, const ParameterTable& table,
+                                          const std::vector<uint64_t>& steps) {
   std::vector<std::vector<bool>> reached(table.entries.size(), std::vector<bool>(steps.size()));
   for (size_t number = 0; number < job.processes.size(); ++number) {
     const Process& process = *job.processes[number];

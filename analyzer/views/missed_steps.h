@@ -11,7 +11,8 @@ namespace gradblame {
 std::set<uint64_t> whole_steps_of(const Job& job);
 
 // By entry of the table: for each of `steps`, whether a backward of any rank reached it.
-std::vector<std::vector<bool>> reached_in(const Job& job, const ParameterTable& table, const std::vector<uint64_t>& steps);
+std::vector<std::vector<bool>> reached_in(const Job& job, const ParameterTable& table,
+                                          const std::vector<uint64_t>& steps);
 
 // "gets no gradient from step 5 on". Empty unless it pauses in a way that `other` does not. A layer that is chosen by
 // chance pauses in both runs, so only a longer pause at the start or the end tells them apart.

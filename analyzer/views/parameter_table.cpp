@@ -32,7 +32,8 @@ void add_entries(ParameterTable& table, const Job& job) {
       const auto [known, is_new] = by_name.try_emplace(parameter.name, static_cast<uint32_t>(table.entries.size()));
       if (is_new) table.entries.push_back({process.get(), id});
       entry_of[id] = known->second;
-      if (ParameterTable::Entry& entry = table.entries[known->second]; entry.parameter().replaced && !parameter.replaced)
+      if (ParameterTable::Entry& entry = table.entries[known->second];
+          entry.parameter().replaced && !parameter.replaced)
         entry = {process.get(), id};
     }
   }

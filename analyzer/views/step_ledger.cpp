@@ -29,15 +29,19 @@ std::string ratio_text(double ratio, double rounding = 0) {
 
 // The products and quotients between the loss as it was computed and the call of backward, outermost first.
 std::span<const ledger::LossOp> scalings_of(const ledger::AuditedBackward& backward) {
-  const auto is_other = [](const ledger::LossOp& op) { return op.is_reduction || !ops::has(op.op, ops::Scales) || op.outer == 0; };
+  const auto is_other = [](const ledger::LossOp& op) {
+    return op.is_reduction || !ops::has(op.op, ops::Scales) || op.outer == 0;
+  };
   return {backward.loss_ops.begin(), std::ranges::find_if(backward.loss_ops, is_other)};
 }
 
 std::optional<StepLedger::Link> link_of(const Process& process, const Change& change) {
   const auto link = [&](std::string factor, const char* label) {
-    return StepLedger::Link{std::move(factor), change.stack != 0 ? label : "changed by a write that was not seen", process.site(change.stack)};
+    return StepLedger::Link{std::move(factor), change.stack != 0 ? label : "changed by a write that was not seen",
+                            process.site(change.stack)};
   };
-  const std::string factor = "x " + ratio_text(change.factor, change.after.is_narrow ? change.after.tolerance() / 4 : 0);
+  const std::string factor =
+      "x " + ratio_text(change.factor, change.after.is_narrow ? change.after.tolerance() / 4 : 0);
   if (!change.is_on_path) {
     const bool drops = change.kind == Change::Kind::Cleared && !change.is_spent && !change.lost.empty();
     return drops ? std::optional(link("x 0", "cleared")) : std::nullopt;
@@ -66,7 +70,11 @@ std::optional<StepLedger::Link> link_of(const Process& process, const Change& ch
 class LedgerWriter {
  public:
   LedgerWriter(const Job& job, const Account& account)
-      : job_(job), ledger_(ledger::ledger_of(job)), account_(account), process_(account.process()), clip_(ledger::clipping_factor(account)) {}
+      : job_(job),
+        ledger_(ledger::ledger_of(job)),
+        account_(account),
+        process_(account.process()),
+        clip_(ledger::clipping_factor(account)) {}
 
   StepLedger write() const {
     const Step& step = *account_.ranks[0]->step;
@@ -78,8 +86,11 @@ class LedgerWriter {
     std::map<int, std::vector<StepLedger::Cell>> by_rank;
     std::map<std::string, size_t> times;
     for (const ledger::Share& share : account_.shares) ++times[weight_of(share)];
-    const std::string usual = std::ranges::max_element(times, {}, [](const auto& each) { return std::pair(each.first != "0", each.second); })->first;
-    for (const ledger::Share& share : account_.shares) by_rank[share.process->rank].push_back({weight_of(share), weight_of(share) == usual});
+    const std::string usual = std::ranges::max_element(times, {}, [](const auto& each) {
+                                return std::pair(each.first != "0", each.second);
+                              })->first;
+    for (const ledger::Share& share : account_.shares)
+      by_rank[share.process->rank].push_back({weight_of(share), weight_of(share) == usual});
     shown.summary = summary(times, by_rank.size());
     add_grid(by_rank, shown);
     return shown;
@@ -94,18 +105,26 @@ class LedgerWriter {
     // A fused optimizer divides by the scaler's factor itself.
     const bool is_fused = process_.scaler_updates > 0 && std::ranges::none_of(account_.example().changes, unscales);
     const std::span<const ledger::LossOp> scalings = scalings_of(ledger_.of(*share.process).backward(share.backward));
-    for (const ledger::LossOp& op : scalings.subspan(is_fused && !scalings.empty() ? 1 : 0)) weight *= op.inner / op.outer;
+    for (const ledger::LossOp& op : scalings.subspan(is_fused && !scalings.empty() ? 1 : 0))
+      weight *= op.inner / op.outer;
     return ratio_text(weight, account_.residual);
   }
 
   std::string summary(const std::map<std::string, size_t>& times, size_t ranks) const {
     const size_t count = account_.shares.size(), absent = times.contains("0") ? times.at("0") : 0;
     const std::string where = ranks > 1 ? fmt::format(" on {} ranks", ranks) : "";
-    std::string text = count == 1 ? "Its backward entered the step once" : absent == 0 ? fmt::format("Each of {} backwards{} entered the step{}", count, where, times.size() == 1 ? " once" : "")
-                                  : fmt::format("{} of {} backwards{} entered the step", count - absent, count, where);
-    text += times.size() - (absent > 0 ? 1 : 0) == 1 ? ", with weight " + std::prev(times.end())->first + "." : ", with unequal weights.";
-    if (account_.carry != 0) text += fmt::format(" So did {} times what was left of the step before.", ratio_text(account_.carry / clip_, account_.residual));
-    if (std::abs(clip_ - 1) > ledger::kWideTolerance) text += fmt::format(" The sum was then scaled by {}.", ratio_text(clip_));
+    std::string text =
+        count == 1 ? "Its backward entered the step once"
+        : absent == 0
+            ? fmt::format("Each of {} backwards{} entered the step{}", count, where, times.size() == 1 ? " once" : "")
+            : fmt::format("{} of {} backwards{} entered the step", count - absent, count, where);
+    text += times.size() - (absent > 0 ? 1 : 0) == 1 ? ", with weight " + std::prev(times.end())->first + "."
+                                                     : ", with unequal weights.";
+    if (account_.carry != 0)
+      text += fmt::format(" So did {} times what was left of the step before.",
+                          ratio_text(account_.carry / clip_, account_.residual));
+    if (std::abs(clip_ - 1) > ledger::kWideTolerance)
+      text += fmt::format(" The sum was then scaled by {}.", ratio_text(clip_));
     if (!account_.has_one_scale) text += " Some parameters were scaled apart from the rest.";
     return text;
   }
@@ -124,7 +143,8 @@ class LedgerWriter {
         rows.push_back({{rank}, cells});
       }
     }
-    for (const auto& [ranks, cells] : rows) shown.rows.push_back({job_.world_size() > 1 ? rank_phrase(ranks) : "weight", {}});
+    for (const auto& [ranks, cells] : rows)
+      shown.rows.push_back({job_.world_size() > 1 ? rank_phrase(ranks) : "weight", {}});
     for (size_t first = 0, end = 0; first < width && shown.columns.size() < kMostLedgerColumns; first = end) {
       const auto repeats = [&](const auto& row) { return row.second[end] == row.second[first]; };
       for (++end; end < width && width > kMostLedgerColumns && std::ranges::all_of(rows, repeats);) ++end;
@@ -141,15 +161,19 @@ class LedgerWriter {
       const Backward& backward = process_.backwards[each.backward];
       const std::span<const ledger::LossOp> scalings = scalings_of(ledger_.of(process_).backward(each.backward));
       for (auto op = scalings.rbegin(); op != scalings.rend(); ++op)
-        links.push_back({backward.begin, {"x " + ratio_text(op->inner / op->outer), "the loss is scaled", process_.site(op->stack)}});
+        links.push_back({backward.begin,
+                         {"x " + ratio_text(op->inner / op->outer), "the loss is scaled", process_.site(op->stack)}});
       links.push_back({backward.begin, {"", "the gradients arrive", process_.site(backward.stack)}});
     }
     for (const Change& change : gradient.changes) {
-      if (std::optional<StepLedger::Link> link = link_of(process_, change)) links.emplace_back(change.at, std::move(*link));
+      if (std::optional<StepLedger::Link> link = link_of(process_, change))
+        links.emplace_back(change.at, std::move(*link));
     }
     std::ranges::stable_sort(links, {}, [](const auto& each) { return each.first; });
     for (auto& [at, link] : links) {
-      const auto is_same = [&own = link](const StepLedger::Link& each) { return each.label == own.label && each.site.is_on_line_of(own.site); };
+      const auto is_same = [&own = link](const StepLedger::Link& each) {
+        return each.label == own.label && each.site.is_on_line_of(own.site);
+      };
       if (const auto known = std::ranges::find_if(shown.chain, is_same); known != shown.chain.end()) {
         known->factor = link.factor;
       } else if (shown.chain.size() < kMostLinks) {
@@ -176,9 +200,12 @@ std::vector<StepLedger> step_ledgers(const Job& job, const std::function<bool(co
     std::tuple<bool, size_t, size_t> best{false, 1, 0};
     for (const ledger::JointStep* step : steps) {
       for (const Account& account : step->accounts) {
-        const auto count = static_cast<size_t>(std::ranges::count_if(account.process().names(account.parameters), wanted));
+        const auto count =
+            static_cast<size_t>(std::ranges::count_if(account.process().names(account.parameters), wanted));
         const std::tuple score(step->has_all_ranks, count, account.shares.size());
-        if (count == 0 || score < best || (score == best && chosen != nullptr && chosen->ranks[0]->step->step == account.ranks[0]->step->step)) continue;
+        if (count == 0 || score < best ||
+            (score == best && chosen != nullptr && chosen->ranks[0]->step->step == account.ranks[0]->step->step))
+          continue;
         chosen = &account;
         best = score;
       }

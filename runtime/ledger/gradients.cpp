@@ -11,10 +11,11 @@ namespace {
 const at::Tensor& (*torch_grad)(const c10::TensorImpl*) = nullptr;
 at::Tensor& (*torch_mutable_grad)(c10::TensorImpl*) = nullptr;
 
-// FSDP's gathered weights get the gradients, and its shards keep them. 0 if this tensor keeps none for an optimizer.
+// FSDP's gathered weights get the gradients, and its shards keep them. 0 if autograd brings none to this tensor.
 trace::TensorId owner_id(Session& session, const c10::TensorImpl* tensor) {
   const Identities::Entry* entry = session.table<Identities>().find(tensor);
-  const bool is_owner = entry != nullptr && entry->declared && !entry->is_gathered && compat::requires_grad(tensor);
+  const bool is_owner = entry != nullptr && entry->declared && !entry->is_gathered && compat::requires_grad(tensor) &&
+                        (entry->got_gradient || session.table<Placements>().by_tensor.count(entry->id) > 0);
   return is_owner ? entry->id : 0;
 }
 
@@ -56,6 +57,16 @@ void add_state_before_backward(Session& session, Draft& draft, trace::TensorId o
   auto& journal = session.table<Journal>();
   if (std::exchange(journal.gradients[owner].sketched_in, journal.backward) != journal.backward)
     add_gradient(session, draft, owner, tensor, {.flags = audit_flag::kBeforeBackward});
+}
+
+// The .grad of a master copy, as in 32 bits beside a model in 16, is a buffer of the parameter that it was made from.
+void add_master_gradient(Journal& journal, Draft& draft, const WithGradient& master, AuditEntry entry) {
+  if (entry.role != AuditRole::Applied || master.numbers == nullptr) return;
+  for (const Buffer& buffer : journal.buffers.overlapping(master.numbers)) {
+    entry.buffer = buffer.id;
+    if (buffer.place.is_same(Place(master.numbers)) && journal.take_for_step(buffer.owner, entry.subject))
+      draft.add_sketches(entry, *buffer.contents, buffer.place);
+  }
 }
 
 void before_replacing(const c10::TensorImpl* tensor) {
@@ -104,8 +115,8 @@ void add_gradient(Draft& draft, const c10::TensorImpl* tensor, AuditEntry entry)
   const WithGradient both(tensor);
   with_session([&](Session& session) {
     const trace::TensorId owner = owner_id(session, tensor);
-    if (owner == 0) return;
     auto& journal = session.table<Journal>();
+    if (owner == 0) return add_master_gradient(journal, draft, both, entry);
     if (entry.role == AuditRole::Applied && !journal.take_for_step(owner, entry.subject)) return;
     add_gradient(session, draft, owner, both, std::move(entry));
   });

@@ -1,4 +1,4 @@
-# Four programs that are broken on purpose. Each is healthy when given --fixed.
+# Five programs that are broken on purpose. Each is healthy when given --fixed.
 cmake_minimum_required(VERSION 3.22)
 project(gradblame_samples LANGUAGES CXX)
 
@@ -11,7 +11,7 @@ if(PROJECT_IS_TOP_LEVEL)
   find_package(gradblame REQUIRED)
 endif()
 
-foreach(sample detach frozen_layer inplace_write reducer_branch)
+foreach(sample detach frozen_layer inplace_write lost_micro_batches reducer_branch)
   add_executable(${sample} ${sample}.cpp)
   target_link_libraries(${sample} PRIVATE ${TORCH_LIBRARIES} gradblame::runtime)
   # Only to build faster.

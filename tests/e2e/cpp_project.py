@@ -126,6 +126,7 @@ SAMPLES = {
     "detach": ("unused-parameter", "detach", ENCODER),
     "frozen_layer": ("loss-without-grad", "requires-grad-off", sorted(ENCODER + layers("head"))),
     "inplace_write": ("inplace-modification", "inplace-op", []),
+    "lost_micro_batches": ("gradient-handling", "gradient-cleared", sorted(ENCODER + layers("head"))),
     "reducer_branch": ("unused-parameter", "branch", layers("extra_head")),
 }
 

@@ -1,7 +1,7 @@
 """DeepSpeed's ZeRO stages and torch's pipelines, judged by the program's own parameters."""
 
 import pytest
-from harness import assert_step_and_edit
+from harness import assert_step_and_edit, gradblame
 from recordings import replay
 
 pytestmark = pytest.mark.recorded
@@ -45,6 +45,8 @@ def test_healthy_zero(tmp_path, stage):
     run = replay(tmp_path, ZERO, stage, "none", ranks=2)
     run.assert_silent()
     assert [rank["steps"] for rank in run.report()["ranks"]] == [4, 4]
+    told = " ".join(gradblame("why", "*", folder=tmp_path).stdout.split())
+    assert "(6 parameters) Each of 4 backwards on 2 ranks entered the step once, with weight" in told
 
 
 @pytest.mark.parametrize(

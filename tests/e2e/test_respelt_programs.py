@@ -15,7 +15,7 @@ ALL_PARAMETERS = expanded(["a.*", "b.*", "c.*"])
 def cases(way):
     for each in variations():
         source = each.values[0]
-        if words(source, "finds")[:1] != ["gradient-handling"] and (way != "late" or can_begin_late(code_of(source))):
+        if way != "late" or can_begin_late(code_of(source)):
             yield pytest.param(way, *each.values, id=f"{way}-{each.id}")
 
 

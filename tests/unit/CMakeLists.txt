@@ -1,7 +1,8 @@
 find_package(doctest REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 set(session ${PROJECT_SOURCE_DIR}/runtime/core/session.cpp)
-add_executable(unit_tests EXCLUDE_FROM_ALL ${sources} ${session} ${PROJECT_SOURCE_DIR}/runtime/values/scan.cpp)
+add_executable(unit_tests EXCLUDE_FROM_ALL ${sources} ${session} ${PROJECT_SOURCE_DIR}/runtime/values/scan.cpp
+               ${PROJECT_SOURCE_DIR}/runtime/ledger/key.cpp)
 target_link_libraries(unit_tests PRIVATE gradblame_trace gradblame_analyzer gradblame_viz gradblame_resolver doctest::doctest)
 target_compile_definitions(unit_tests PRIVATE GRADBLAME_TEST_DATA="${PROJECT_SOURCE_DIR}/tests/data")
 add_test(NAME unit_tests COMMAND unit_tests)

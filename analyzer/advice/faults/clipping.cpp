@@ -52,6 +52,16 @@ Finding describe(const Process& process, const WrongClip& fault) {
                   fmt::format("Nothing is raised. In one step they became {:.3g} times as long.", fault.factor),
                   CauseKind::Rescaled, "This multiplies them by a factor that is never below 1",
                   "bound the factor from above: min(1, limit / norm)");
+    case WrongClip::Reason::LengthensAlways: {
+      Finding finding = tell(
+          "the gradients are lengthened in every step, by a factor that varies",
+          fmt::format("In one step they became {:.3g} times as long. That is right if they are meant to be normalised.",
+                      fault.factor),
+          CauseKind::Rescaled, "This multiplies them by more than 1",
+          "if it is meant to clip, bound the factor: min(1, limit / norm)");
+      finding.severity = Severity::Note;
+      return finding;
+    }
     case WrongClip::Reason::PerShard:
       return tell("each rank clips by the norm of its own shard of the gradient",
                   fmt::format("In one step the shards were scaled by {:.3g} and by {:.3g}, which turns the whole.",

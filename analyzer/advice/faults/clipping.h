@@ -6,7 +6,7 @@
 namespace gradblame {
 
 struct WrongClip {
-  enum class Reason : uint8_t { BeforeBackward, AfterStep, StillScaled, Lengthens, PerShard };
+  enum class Reason : uint8_t { BeforeBackward, AfterStep, StillScaled, Lengthens, LengthensAlways, PerShard };
   Reason reason;
   StackId stack;
   double factor = 1;                 // In one step.

@@ -65,6 +65,15 @@ Finding describe(const Process& process, const DroppedBackwards& fault, HabitOns
   return finding;
 }
 
+Finding describe_occasional(const Process& process, const DroppedBackwards& fault) {
+  Finding finding = describe(process, fault, {});
+  finding.severity = Severity::Note;
+  finding.step = fault.step->step;
+  finding.context = "That happens in some steps only, as at the end of an epoch, and may be meant.";
+  finding.fixes = {"if it is not, clear the gradients only after a step has applied them"};
+  return finding;
+}
+
 Finding describe(const Process& process, const LeakedGradient& fault) {
   return {.kind = FindingKind::GradientHandling,
           .severity = fault.is_spent || fault.is_opposed ? Severity::Warning : Severity::Note,

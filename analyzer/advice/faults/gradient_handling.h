@@ -33,6 +33,7 @@ struct LeakedGradient {
 
 Finding describe(const Process& process, const NeverCleared& fault, HabitOnset onset);
 Finding describe(const Process& process, const DroppedBackwards& fault, HabitOnset onset);
+Finding describe_occasional(const Process& process, const DroppedBackwards& fault);
 Finding describe(const Process& process, const LeakedGradient& fault);
 
 }  // namespace gradblame

@@ -85,6 +85,13 @@ Finding describe(const UndividedSum& fault) {
               ? "divide a sum by num_items_in_batch, or set the Trainer's model_accepts_loss_kwargs to False"
               : fmt::format("divide each loss by {}", fault.times)};
       break;
+    case UndividedSum::Of::MicroBatchesTwice:
+      finding.message = fmt::format("each step's gradient is 1/{} as long as that of the mean loss", fault.times);
+      finding.cause.kind = CauseKind::Rescaled;
+      finding.cause.label = fmt::format("This divides the loss by the {} micro-batches", fault.times);
+      finding.story = {{Role::Loss, "and so does this", process.site(fault.second_division)}};
+      finding.fixes = {"divide only once"};
+      break;
     case UndividedSum::Of::Ranks:
       finding.cause.label =
           fmt::format("The means of {} ranks are added up, and nothing divides by their number", fault.times);

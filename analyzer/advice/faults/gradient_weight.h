@@ -32,12 +32,13 @@ struct MeanOfMeans {
 };
 
 struct UndividedSum {
-  enum class Of : uint8_t { MicroBatches, Ranks, Group, GroupDividedByLess };
+  enum class Of : uint8_t { MicroBatches, MicroBatchesTwice, Ranks, Group, GroupDividedByLess };
   Of of;
   const Process* process;
   StackId stack;
   size_t times;
   ParameterList parameters{};  // Of a group.
+  StackId second_division = 0;
 };
 
 Finding describe(const Process& process, const UnevenSum& fault, HabitOnset onset, bool is_large);

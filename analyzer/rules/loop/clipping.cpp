@@ -91,7 +91,7 @@ class ClipFinder {
     if (!change.is_on_path || gradient.arrivals.empty()) return std::nullopt;
     if (shortens(change))
       return is_still_scaled(step, gradient, change) ? std::optional(Reason::StillScaled) : std::nullopt;
-    return lengthens(step, gradient, change) ? std::optional(Reason::Lengthens) : std::nullopt;
+    return how_it_lengthens(step, gradient, change);
   }
 
   // The factor of the loss that a later write, or a fused optimizer, takes out again; 0 if there is none.
@@ -121,12 +121,13 @@ class ClipFinder {
                                                   !has_op_between(process_, step.begin, clip.at, asks_scaler));
   }
 
-  // To a fixed length is a method of its own. With a bound on the factor, one that never shortens is a clip in reverse.
-  bool lengthens(const AuditedStep& step, const SteppedGradient& gradient, const Change& change) const {
+  // With a bound on its factor, a line that never shortens is a clip in reverse. Without one, it may normalise.
+  std::optional<Reason> how_it_lengthens(const AuditedStep& step, const SteppedGradient& gradient,
+                                         const Change& change) const {
     const Ordinal backward = process_.backwards[gradient.arrivals.back().backward].end;
     if (!change.is_scaling() || shortening_.contains(change.stack) || backward == 0 || backward > change.at ||
         !audits_.backward(gradient.arrivals.back().backward).is_read || factors_at(step, change.stack).size() != 1)
-      return false;
+      return std::nullopt;
     const auto is_bound = [&](const Event& op) {
       return ops::has(process_.trace.text(op.name), ops::Bounds) &&
              !process_.code.is_inside(op.stack, FrameRole::Clipping);
@@ -135,7 +136,9 @@ class ClipFinder {
       const std::vector<double> factors = factors_at(other, change.stack);
       return other.step->optimizer == step.step->optimizer && (factors.empty() || factors == std::vector{1.0});
     };
-    return has_op_between(process_, backward, change.at, is_bound) || std::ranges::any_of(audits_.steps, leaves_as_is);
+    const bool is_bounded =
+        has_op_between(process_, backward, change.at, is_bound) || std::ranges::any_of(audits_.steps, leaves_as_is);
+    return is_bounded ? Reason::Lengthens : Reason::LengthensAlways;
   }
 
   const ledger::ProcessAudits& audits_;
@@ -145,8 +148,11 @@ class ClipFinder {
 
 // A line that runs after a step belongs to that one, and shows in the audit of the next.
 uint64_t first_late_run(const AuditedSteps& steps, const WrongClip& fault) {
-  const auto is_there = [&](const SteppedGradient& each) { return std::ranges::count(each.changes, fault.stack, &Change::stack) > 0; };
-  const auto first = std::ranges::find_if(steps, [&](const AuditedStep* each) { return std::ranges::any_of(each->gradients, is_there); });
+  const auto is_there = [&](const SteppedGradient& each) {
+    return std::ranges::count(each.changes, fault.stack, &Change::stack) > 0;
+  };
+  const auto first = std::ranges::find_if(
+      steps, [&](const AuditedStep* each) { return std::ranges::any_of(each->gradients, is_there); });
   if (first - steps.begin() < 2) return 0;
   const uint64_t step = ((*first)->follows_change ? (*first)->previous : (*first)->step)->step;
   return fault.reason == Reason::AfterStep ? step - 1 : step;

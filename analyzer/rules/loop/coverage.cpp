@@ -12,8 +12,10 @@ using ledger::Change;
 
 struct Audited {
   std::set<std::string> stepped, summed;
-  std::map<std::string, std::set<std::string>> not_linear;  // By the line that made it so, if one was seen.
+  std::map<std::string, std::set<std::pair<uint64_t, std::string>>>
+      not_linear;  // By the line that made it so, if one was seen.
   std::set<uint64_t> steps;
+  std::set<std::pair<uint64_t, std::string>> linear;  // By step. One optimizer may hand its work on to another.
 
   void add(const ledger::JointStep& step) {
     for (const ledger::AuditedStep* rank : step.ranks) {
@@ -24,9 +26,13 @@ struct Audited {
       steps.insert(step.ranks[0]->step->step);
       const std::vector<std::string> names = account.process().names(account.parameters);
       summed.insert(names.begin(), names.end());
-      // Another rank's backwards may be all that is missing.
-      if (!account.is_linear && step.has_all_ranks && account.example().applied.is_telling())
-        not_linear[line_that_bends(account)].insert(names.begin(), names.end());
+      const uint64_t number = step.ranks[0]->step->step;
+      for (const std::string& name : names) {
+        if (account.is_linear) linear.emplace(number, name);
+        // Another rank's backwards may be all that is missing.
+        if (!account.is_linear && step.has_all_ranks && account.example().applied.is_telling())
+          not_linear[line_that_bends(account)].emplace(number, name);
+      }
     }
   }
 
@@ -65,12 +71,19 @@ void tell_coverage(const Job& job, RuleResult& result) {
   }
   result.cover(
       fmt::format("clearing, clipping and weights of backwards in {}", counted(audited.steps.size(), "audited step")));
-  for (const auto& [line, names] : audited.not_linear)
-    result.skip(fmt::format("weights of backwards in {}, which are no plain sum{}",
-                            subject_of(job, {names.begin(), names.end()}), line.empty() ? "" : " after " + line));
+  for (const auto& [line, steps] : audited.not_linear) {
+    std::set<std::string> names;
+    for (const auto& each : steps) {
+      if (!audited.linear.contains(each)) names.insert(each.second);
+    }
+    if (!names.empty())
+      result.skip(fmt::format("weights of backwards in {}, which are no plain sum{}",
+                              subject_of(job, {names.begin(), names.end()}), line.empty() ? "" : " after " + line));
+  }
   if (const std::vector<std::string> names = never_sketched(job, audited); !names.empty())
     result.skip(fmt::format("weights of backwards in {}, whose sampled gradients were zero or unreadable",
                             subject_of(job, names)));
+  if (ledger.of(*job.processes[0]).is_abridged) result.skip("some audited steps, of a job this large");
   if (ledger.has_several_keys()) result.skip("gradients across ranks, which had different keys (set GRADBLAME_KEY)");
   if (std::ranges::any_of(job.processes, [&](const auto& each) { return ledger.of(*each).is_damaged; }))
     result.skip("the audited steps after a damaged one");

@@ -109,8 +109,22 @@ class DropFinder {
 
 void find_dropped_backwards(const ledger::ProcessAudits& audits, const AuditedSteps& steps, RuleResult& result) {
   const Process& process = *steps[0]->process;
-  for (const auto& habit : find_habits(steps, [&](const AuditedStep& step) { return DropFinder(audits, step).find(); }))
+  std::map<StackId, std::vector<DroppedBackwards>> unread;
+  const auto examine = [&](const AuditedStep& step) {
+    Sightings<DroppedBackwards> found = DropFinder(audits, step).find();
+    for (const auto& [line, fault] : found.value_or(std::map<StackId, DroppedBackwards>())) {
+      if (line != 0 && !audits.backward(fault.backward).is_read) unread[line].push_back(fault);
+    }
+    return found;
+  };
+  for (const Habit<DroppedBackwards>& habit : find_habits(steps, examine)) {
+    unread.erase(habit.first().stack);
     result.add_about_parameters(process, describe(process, habit.first(), habit.onset), {.same_parameters = true});
+  }
+  for (const auto& [line, faults] : unread) {
+    if (faults.size() > 1)
+      result.add_about_parameters(process, describe_occasional(process, faults[0]), {.same_parameters = true});
+  }
 }
 
 }  // namespace gradblame

@@ -30,7 +30,9 @@ void add_calls(const ledger::AuditedStep& step, std::map<StackId, ClipCalls>& by
     ClipCalls* calls = event.kind == Kind::Op ? calls_at(event.stack) : nullptr;
     if (calls == nullptr) return;
     calls->steps.insert(step.step);
-    calls->has_operands |= ops::has(step.process->trace.text(event.name), ops::Norm) || std::ranges::any_of(event.inputs, [](const Operand& each) { return each.has(Operand::kWritten); });
+    calls->has_operands |=
+        ops::has(step.process->trace.text(event.name), ops::Norm) ||
+        std::ranges::any_of(event.inputs, [](const Operand& each) { return each.has(Operand::kWritten); });
   });
   for (const ledger::SteppedGradient& gradient : step.gradients) {
     for (const ledger::Change& change : gradient.changes) {

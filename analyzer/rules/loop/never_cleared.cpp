@@ -57,8 +57,8 @@ Sightings<NeverCleared> carried_into(const AuditedStep& step, const AuditedStep*
     const bool has_carry = gradient.account != nullptr && gradient.account->carry != 0;
     const bool is_in_grad = gradient.starts_uncleared && survives_in_grad(gradient);
     const bool is_carried =
-        is_in_grad ||
-        (has_carry && gradient.carries_step && is_carried_whole(gradient, earlier != nullptr ? earlier->gradient_of(gradient.id) : nullptr));
+        is_in_grad || (has_carry && gradient.carries_step &&
+                       is_carried_whole(gradient, earlier != nullptr ? earlier->gradient_of(gradient.id) : nullptr));
     can_tell = can_tell || is_carried || !has_carry || earlier != nullptr;
     if (!is_carried) continue;
     const StackId own_sum = is_in_grad ? 0 : add_to_older_sum(gradient);

@@ -1,5 +1,5 @@
-// A whole step, or a group of its parameters, is as many times too long as there are micro-batches or ranks. A rate or
-// an adaptive optimizer may make up for that, so these are notes.
+// A whole step, or a group of its parameters, is as many times too long or short as there are micro-batches or ranks. A
+// rate or an adaptive optimizer may make up for that, so these are notes.
 #include <cmath>
 
 #include "analyzer/advice/faults/gradient_weight.h"
@@ -35,10 +35,13 @@ StackId last_write_by(const Account& account, std::initializer_list<Change::Kind
   return found;
 }
 
-bool divides_by(const ledger::AuditedBackward& backward, double count) {
-  return std::ranges::any_of(backward.loss_ops, [&](const ledger::LossOp& op) {
-    return !op.is_reduction && is_about(op.outer / op.inner, count);
-  });
+// The lines that divide the loss by `count`, the last first.
+std::vector<StackId> divisions_by(const ledger::AuditedBackward& backward, size_t count) {
+  std::vector<StackId> lines;
+  for (const ledger::LossOp& op : backward.loss_ops) {
+    if (!op.is_reduction && is_about(op.outer / op.inner, static_cast<double>(count))) lines.push_back(op.stack);
+  }
+  return lines;
 }
 
 std::optional<UndividedSum> undivided_means(const ledger::JobLedger& ledger, const ledger::JointStep& step,
@@ -48,14 +51,19 @@ std::optional<UndividedSum> undivided_means(const ledger::JobLedger& ledger, con
   const auto own = static_cast<size_t>(std::ranges::count_if(term, is_own));
   if (own == 0 || !term[0].op->is_mean || term[0].op->outer <= term[0].op->inner) return std::nullopt;
   double total = 0;
-  for (const Reduced& each : term) total += each.weight() / ledger::clipping_factor(account);
+  for (const Reduced& each : term) total += each.weight();
+  total /= ledger::clipping_factor(account);
   const auto is_total = [&](size_t count) {
     return is_about(total, static_cast<double>(count)) ||
            (total < static_cast<double>(count) && total > kLeastOfMain * static_cast<double>(count));
   };
   const Reduced& first = *std::ranges::find_if(term, is_own);
-  if (own > 1 && is_total(own) && !divides_by(*first.backward, static_cast<double>(own)))
+  const std::vector<StackId> divisions = divisions_by(*first.backward, own);
+  if (own > 1 && is_total(own) && divisions.empty())
     return UndividedSum{UndividedSum::Of::MicroBatches, &account.process(), first.op->stack, own};
+  if (own > 1 && is_about(total * static_cast<double>(own), 1) && divisions.size() > 1)
+    return UndividedSum{
+        UndividedSum::Of::MicroBatchesTwice, &account.process(), divisions.back(), own, {}, divisions.front()};
   const size_t ranks = term.size() / own;
   const bool is_data_parallel =
       std::ranges::all_of(step.accounts, [&](const Account& each) { return each.ranks.size() == ranks; }) &&
