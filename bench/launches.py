@@ -1,4 +1,7 @@
-"""launches.py WORKLOAD: what a steady step asks of the device. It needs the stand-in, with STAND_IN_COUNT=1."""
+"""launches.py WORKLOAD [STEPS]: what a steady step asks of the device, or all of so many steps.
+
+It needs the stand-in, with STAND_IN_COUNT=1.
+"""
 
 import json
 import sys
@@ -11,8 +14,10 @@ STEADY_STEP = 50  # Past the first steps, and none that is sampled.
 
 model, loss_of = WORKLOADS[sys.argv[1]]("cuda")
 optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-for _ in range(STEADY_STEP):
-    before = cuda_stand_in.counts()
+total = int(sys.argv[2]) if len(sys.argv) > 2 else 0
+for step in range(total or STEADY_STEP):
+    if step == 0 or not total:
+        before = cuda_stand_in.counts()
     with torch.autocast("cuda", torch.bfloat16):
         loss = loss_of(model)
     loss.backward()

@@ -82,9 +82,13 @@ void before_replacing(const c10::TensorImpl* tensor) {
         add_gradient(session, draft, owner, both, {.role = AuditRole::Applied, .subject = optimizer});
       return;
     }
-    add_gradient(session, draft, owner, both, {});
+    // Most loops clear what the step has just left, and on a device each sketch is a launch.
+    const Journal::Gradient known = session.table<Journal>().gradients[owner];
+    const std::optional<Buffer> buffer = buffer_of(session, owner, both);
+    if (!buffer || buffer->id != known.buffer || known.left_after != session.table<Journal>().backward)
+      add_gradient(session, draft, owner, both, {});
     add_for_owner(session, draft, owner, {.role = AuditRole::Replace, .stack = current_stack(session)});
-    session.table<Journal>().gradients[owner].buffer = 0;
+    session.table<Journal>().gradients[owner] = {.sketched_in = known.sketched_in};
   });
   draft.commit();
 }
@@ -118,6 +122,7 @@ void add_gradient(Draft& draft, const c10::TensorImpl* tensor, AuditEntry entry)
     auto& journal = session.table<Journal>();
     if (owner == 0) return add_master_gradient(journal, draft, both, entry);
     if (entry.role == AuditRole::Applied && !journal.take_for_step(owner, entry.subject)) return;
+    if (entry.role == AuditRole::State) journal.gradients[owner].left_after = journal.backward;
     add_gradient(session, draft, owner, both, std::move(entry));
   });
 }

@@ -45,6 +45,7 @@ struct Journal {
   struct Gradient {
     trace::BufferId buffer = 0;  // What its .grad was when that was last seen.
     uint64_t sketched_in = 0;    // The last backward that found its State.
+    uint64_t left_after = 0;  // The last backward before the step that left it so.
   };
 
   Buffers buffers;

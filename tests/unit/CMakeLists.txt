@@ -1,5 +1,7 @@
 find_package(doctest REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+# It must be the first to include doctest.
+set_source_files_properties(main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 set(session ${PROJECT_SOURCE_DIR}/runtime/core/session.cpp)
 add_executable(unit_tests EXCLUDE_FROM_ALL ${sources} ${session} ${PROJECT_SOURCE_DIR}/runtime/values/scan.cpp
                ${PROJECT_SOURCE_DIR}/runtime/ledger/key.cpp)
