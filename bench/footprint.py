@@ -1,6 +1,6 @@
 """Start-up, memory, trace size and the speed of analysis.
 
-python bench/footprint.py [startup] [long_run] [sizes] [large_step] [many_ranks] [hang] [page] [growth] [heap]
+python bench/footprint.py [startup] [long_run] [sizes] [audits] [large_step] [many_ranks] [hang] [page] [growth] [heap]
 """
 
 from __future__ import annotations
@@ -122,6 +122,14 @@ def sizes(folder: Path) -> None:
         print(f"{workload}: {(stored[1] - stored[0]) / (2 * steps):.0f} bytes a step, {extra:.1f} MB beyond plain")
 
 
+def audits(folder: Path) -> None:
+    steps, stored = 10_000, []
+    for name, options in [("with", []), ("without", ["--values", "off"])]:
+        run(GRADBLAME, "run", "-o", folder / name, *options, "--", sys.executable, LONG_RUN, "gpt2-16", steps)
+        stored.append(next((folder / name).rglob("*.gbt")).stat().st_size)
+    print(f"gpt2-16: values and sketches take {(stored[0] - stored[1]) / steps:.0f} bytes a step, over {steps} steps")
+
+
 def large_step(folder: Path) -> None:
     for ops in (100_000, 1_000_000):
         (folder / "large.py").write_text(LARGE_STEP.format(ops=ops))
@@ -176,7 +184,9 @@ def heap(folder: Path) -> None:
     print(f"peak memory of gpt2-256 over 300 steps: {extra:.0f} MB beyond plain")
 
 
-PARTS = {part.__name__: part for part in (startup, long_run, sizes, large_step, many_ranks, hang, page, growth, heap)}
+PARTS = {
+    part.__name__: part for part in (startup, long_run, sizes, audits, large_step, many_ranks, hang, page, growth, heap)
+}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or PARTS:

@@ -57,15 +57,17 @@ void take_sample(PendingEntry& pending) {
   values::exchange_if_full();
 }
 
-AuditEntry with_numbers(const PendingEntry& pending) {
-  AuditEntry entry = pending.entry;
+// Leaves only the entry, which is far smaller than its sample.
+void fill_in_numbers(PendingEntry& pending) {
+  if (pending.readings.empty()) return;
+  std::vector<float>& numbers = pending.entry.numbers;
   if (!pending.piece.whole.empty()) {
     if (const std::vector<double>* sample = pending.readings[0].sample())
-      entry.numbers = Key::of_user().sketch(pending.slots, *sample, count_of(pending.piece));
+      numbers = Key::of_user().sketch(pending.slots, *sample, count_of(pending.piece));
   } else if (std::ranges::all_of(pending.readings, &Reading::is_known)) {
-    for (const Reading& each : pending.readings) entry.numbers.push_back(static_cast<float>(each.number()));
+    for (const Reading& each : pending.readings) numbers.push_back(static_cast<float>(each.number()));
   }
-  return entry;
+  pending = {std::move(pending.entry)};
 }
 
 }  // namespace
@@ -116,6 +118,9 @@ void Draft::commit(Session& session) {
     all.push_back(std::move(each));
   }
   entries_.clear();
+  size_t& filled = session.table<Journal>().filled_in;
+  for (; filled < all.size() && std::ranges::all_of(all[filled].readings, &Reading::is_ready); ++filled)
+    fill_in_numbers(all[filled]);
 }
 
 bool Journal::is_optimizer_at_work(Session& session) const {
@@ -138,13 +143,17 @@ void Journal::note_read(Session& session) {
 void Journal::write_out(Session& session) {
   buffers.sweep();
   if (entries.empty()) return;
+  filled_in = 0;
   Readings readings;
   for (const PendingEntry& each : entries) readings.insert(readings.end(), each.readings.begin(), each.readings.end());
   session.table<PendingReadings>().when_ready(
-      session, std::move(readings), [pending = std::exchange(entries, {})](Session& later, const Readings&) {
+      session, std::move(readings), [pending = std::exchange(entries, {})](Session& later, const Readings&) mutable {
         std::vector<AuditEntry> ready;
         ready.reserve(pending.size());
-        for (const PendingEntry& each : pending) ready.push_back(with_numbers(each));
+        for (PendingEntry& each : pending) {
+          fill_in_numbers(each);
+          ready.push_back(std::move(each.entry));
+        }
         later.emit({.kind = Kind::Audit, .payload = trace::encode_audit(ready)});
       });
 }

@@ -45,12 +45,13 @@ struct Journal {
   struct Gradient {
     trace::BufferId buffer = 0;  // What its .grad was when that was last seen.
     uint64_t sketched_in = 0;    // The last backward that found its State.
-    uint64_t left_after = 0;  // The last backward before the step that left it so.
+    uint64_t left_after = 0;     // The last backward before the step that left it so.
   };
 
   Buffers buffers;
   ska::flat_hash_map<trace::TensorId, Gradient> gradients;  // By owner.
   std::vector<PendingEntry> entries;
+  size_t filled_in = 0;         // So many of them have their numbers.
   std::vector<OpenStep> steps;  // One optimizer may call another.
   uint64_t backward = 1;
   StackId backward_stack = 0;

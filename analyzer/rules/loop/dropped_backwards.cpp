@@ -23,6 +23,8 @@ class DropFinder {
   }
 
   Sightings<DroppedBackwards> find() {
+    if (std::ranges::any_of(step_.gradients, [&](const SteppedGradient& each) { return has_overflow(each); }))
+      return std::nullopt;
     std::map<StackId, DroppedBackwards> found;
     for (const SteppedGradient& gradient : step_.gradients) {
       if (std::optional<DroppedBackwards> fault = dropped_from(gradient))
@@ -32,6 +34,13 @@ class DropFinder {
   }
 
  private:
+  // A scaler or a guard then drops the finite backwards of that group too.
+  bool has_overflow(const SteppedGradient& gradient) const {
+    return std::ranges::any_of(gradient.arrivals, [&](const ledger::Arrival& each) {
+      return process_.backwards[each.backward].is_non_finite() || (each.sketch.size != 0 && !each.sketch.is_usable());
+    });
+  }
+
   std::optional<DroppedBackwards> dropped_from(const SteppedGradient& gradient) const {
     if (!gradient.applied.has_values()) return std::nullopt;
     std::vector<uint32_t> kept, dropped;
@@ -55,7 +64,7 @@ class DropFinder {
   bool is_wasted(const SteppedGradient& gradient, uint32_t index, const std::vector<uint32_t>& kept) const {
     const Backward& backward = process_.backwards[index];
     const bool is_read = audits_.backward(index).is_read;
-    if (backward.is_non_finite() || (is_read && backward.reaches_input)) return false;
+    if (is_read && backward.reaches_input) return false;
     // What went through a flat tensor may have been weighed, and found wanting.
     if (is_read && !gradient.is_followed()) return false;
     const auto is_its_like = [&](uint32_t other) {

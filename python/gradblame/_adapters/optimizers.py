@@ -33,6 +33,12 @@ def _rate_of(group: dict[str, Any]) -> float:
     return rate if isinstance(rate, (int, float)) else -1
 
 
+def _has_foreign_hooks(optimizer: Optimizer) -> bool:
+    """One may change the gradients after gradblame's own has run."""
+    hooks = [*_global_optimizer_pre_hooks.values(), *optimizer._optimizer_step_pre_hooks.values()]
+    return any(getattr(hook, "__module__", None) != AdapterPatches.__module__ for hook in hooks)
+
+
 class Optimizers:
     def __init__(self, patches: AdapterPatches, before_new: Callable[[], None]) -> None:
         self._native = patches.native
@@ -47,9 +53,7 @@ class Optimizers:
         patches.watch(LRScheduler, "__init__", before=self._scheduled)
         patches.watch(Optimizer, "__init__", after=self._built)
         patches.watch(Optimizer, "__setstate__", after=self._restored)
-        before_step = register_optimizer_step_pre_hook(patches.guarded(self._stepping))
-        self._own_hook = before_step.id
-        patches.on_removal(before_step.remove)
+        patches.on_removal(register_optimizer_step_pre_hook(patches.guarded(self._stepping)).remove)
         patches.on_removal(register_optimizer_step_post_hook(patches.guarded(self.stepped)).remove)
         watch_replays(patches, self._replayed)
 
@@ -119,8 +123,7 @@ class Optimizers:
             return
         held = _held_by(optimizer.param_groups)
         place_distributed(self._native, held)
-        hooks_follow = bool(optimizer._optimizer_step_pre_hooks) or max(_global_optimizer_pre_hooks) > self._own_hook
-        is_read_late = hooks_follow or any(map(callable, (*args[1:], *kwargs.values())))
+        is_read_late = _has_foreign_hooks(optimizer) or any(map(callable, (*args[1:], *kwargs.values())))
         self._native.before_update(self._number(optimizer), held, with_partial_gradient(held), is_read_late)
 
     def stepped(self, optimizer: Optimizer, *_: object) -> None:
