@@ -9,7 +9,7 @@ template <>
 RuleResult check<FindingKind::GradientHandling>(const Job& job) {
   if (job.hides_training() || job.processes[0]->step_count == 0) return {};
   if (const std::string why = why_no_ledger(job); !why.empty())
-    return {.skipped = {"clearing, clipping and weights of backwards, " + why}};
+    return {.skipped = {"clearing, clipping and accumulation, " + why}};
   RuleResult result;
   const ledger::JobLedger& ledger = ledger::ledger_of(job);
   for (const auto& process : job.processes) {

@@ -168,7 +168,7 @@ def test_a_limit_that_bites_is_named(tmp_path):
     """
     report = replay(tmp_path, source).report()
     assert "learning to the end (17 of 17 parameters)" in report["checked"]
-    assert "clearing, for optimizers beyond the first 16" in report["not_checked"]
+    assert "stale copies, for optimizers beyond the first 8" in report["not_checked"]
 
 
 def test_light_samples_whole_steps_however_many_batches_they_accumulate(tmp_path):

@@ -20,7 +20,7 @@ HEALTHY = {
         wrapped_but_unused = DDP(net)
         def average():
             for parameter in net.parameters():
-                dist.all_reduce(parameter.grad.data)
+                dist.all_reduce(parameter.grad.data.div_(2))
         train(net, sgd(net), after_backward=average)
     """,
     "flattened_all_reduce_under_no_sync": """
@@ -37,7 +37,7 @@ HEALTHY = {
     "reduced_in_gradient_hooks": """
         model = DDP(mlp())
         for parameter in model.parameters():
-            parameter.register_post_accumulate_grad_hook(lambda each: dist.all_reduce(each.grad))
+            parameter.register_post_accumulate_grad_hook(lambda each: dist.all_reduce(each.grad.div_(2)))
         train(model.module, sgd(model))
     """,
     "communication_hooks": """
@@ -132,7 +132,7 @@ HEALTHY = {
         train(model, sgd(model))
     """,
     "private_head_for_each_rank": """
-        body, head = DDP(mlp()), nn.Linear(4, 2 + rank)
+        body, head = DDP(mlp()), nn.Sequential(nn.Linear(4, 2 + rank), nn.Linear(2 + rank, 2))
         model = nn.Sequential(body, head)
         train(model, sgd(model))
     """,

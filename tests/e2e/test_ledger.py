@@ -64,7 +64,7 @@ def test_ranks_with_other_keys_are_judged_one_by_one(tmp_path):
 def test_without_values_there_is_no_sketch_and_the_summary_says_so(tmp_path):
     run = record(tmp_path, ACCUMULATES, "plain", options=["--values", "off"])
     run.assert_silent()
-    assert "weights of backwards, as no values were read" in " ".join(run.result.stderr.split())
+    assert "accumulation, as no values were read" in " ".join(run.result.stderr.split())
     assert " Audit " not in gradblame("dump", "gradblame-out/run-1/process-1.gbt", folder=tmp_path).stdout
 
 
@@ -119,6 +119,6 @@ for _ in range(8):
 print([weight.tolist() for weight in net.parameters()], torch.rand(1).item())
 """
     recorded = record(tmp_path, program).result
-    assert "in 6 audited steps" in " ".join(recorded.stderr.split())
+    assert "(6 audited steps)" in " ".join(recorded.stderr.split())
     assert "True" in recorded.stdout
     assert recorded.stdout == execute(launcher(1), tmp_path).stdout

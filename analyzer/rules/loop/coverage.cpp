@@ -65,23 +65,23 @@ void tell_coverage(const Job& job, RuleResult& result) {
   for (const ledger::JointStep& step : ledger.steps()) audited.add(step);
   if (audited.steps.size() < 2) {
     result.skip(audited.steps.empty() && job.processes[0]->step_count > 1
-                    ? "clearing, clipping and weights of backwards, as no step's gradients could be sketched"
-                    : "clearing, clipping and weights of backwards, after so few steps");
+                    ? "clearing, clipping and accumulation, as no step's gradients could be sketched"
+                    : "clearing, clipping and accumulation, after so few steps");
     return;
   }
   result.cover(
-      fmt::format("clearing, clipping and weights of backwards in {}", counted(audited.steps.size(), "audited step")));
+      fmt::format("clearing, clipping and accumulation ({})", counted(audited.steps.size(), "audited step")));
   for (const auto& [line, steps] : audited.not_linear) {
     std::set<std::string> names;
     for (const auto& each : steps) {
       if (!audited.linear.contains(each)) names.insert(each.second);
     }
     if (!names.empty())
-      result.skip(fmt::format("weights of backwards in {}, which are no plain sum{}",
+      result.skip(fmt::format("accumulation in {}, whose step is no plain sum of backwards{}",
                               subject_of(job, {names.begin(), names.end()}), line.empty() ? "" : " after " + line));
   }
   if (const std::vector<std::string> names = never_sketched(job, audited); !names.empty())
-    result.skip(fmt::format("weights of backwards in {}, whose sampled gradients were zero or unreadable",
+    result.skip(fmt::format("accumulation in {}, whose sampled gradients were zero or unreadable",
                             subject_of(job, names)));
   if (ledger.of(*job.processes[0]).is_abridged) result.skip("some audited steps, of a job this large");
   if (ledger.has_several_keys()) result.skip("gradients across ranks, which had different keys (set GRADBLAME_KEY)");

@@ -128,7 +128,7 @@ void find_dropped_backwards(const ledger::ProcessAudits& audits, const AuditedSt
   };
   for (const Habit<DroppedBackwards>& habit : find_habits(steps, examine)) {
     unread.erase(habit.first().stack);
-    result.add_about_parameters(process, describe(process, habit.first(), habit.onset), {.same_parameters = true});
+    result.add_about_parameters(process, describe(process, habit.first(), habit.onset), {.stop_by_step = habit.onset.step, .same_parameters = true});
   }
   for (const auto& [line, faults] : unread) {
     if (faults.size() > 1)
