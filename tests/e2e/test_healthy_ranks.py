@@ -132,7 +132,7 @@ HEALTHY = {
         train(model, sgd(model))
     """,
     "private_head_for_each_rank": """
-        body, head = DDP(mlp()), nn.Sequential(nn.Linear(4, 2 + rank), nn.Linear(2 + rank, 2))
+        body, head = DDP(mlp()), nn.Sequential(nn.Linear(4, 2 + rank), nn.Linear(2 + rank, 2, bias=False))
         model = nn.Sequential(body, head)
         train(model, sgd(model))
     """,
