@@ -76,7 +76,7 @@ void before_replacing(const c10::TensorImpl* tensor) {
     const trace::TensorId owner = owner_id(session, tensor);
     if (owner == 0) return;
     if (in_backward()) return add_state_before_backward(session, draft, owner, both);
-    if (auto& journal = session.table<Journal>(); journal.is_optimizer_at_work(session)) {
+    if (auto& journal = session.table<Journal>(); journal.is_optimizer_at_work(session, /*clears=*/true)) {
       const uint32_t optimizer = journal.steps.back().optimizer;
       if (journal.take_for_step(owner, optimizer))
         add_gradient(session, draft, owner, both, {.role = AuditRole::Applied, .subject = optimizer});

@@ -123,9 +123,9 @@ void Draft::commit(Session& session) {
     fill_in_numbers(all[filled]);
 }
 
-bool Journal::is_optimizer_at_work(Session& session) const {
+bool Journal::is_optimizer_at_work(Session& session, bool clears) const {
   return !steps.empty() && (!steps.back().is_read_late || steps.back().has_written_weights ||
-                            session.table<Stacks>().traits(current_stack(session)).in_optimizer);
+                            (!clears && session.table<Stacks>().traits(current_stack(session)).in_optimizer));
 }
 
 bool Journal::take_for_step(trace::TensorId owner, uint32_t optimizer) {

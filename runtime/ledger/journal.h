@@ -57,8 +57,9 @@ struct Journal {
   StackId backward_stack = 0;
   bool has_weight_write = false, has_read = false;  // Since the last backward.
 
-  // What an optimizer does with gradients once it has read them is its own business.
-  bool is_optimizer_at_work(Session& session) const;
+  // What an optimizer does with gradients once it has read them is its own business. A closure may call its
+  // zero_grad(), so a line that `clears` is not known by lying in an optimizer.
+  bool is_optimizer_at_work(Session& session, bool clears) const;
   bool take_for_step(trace::TensorId owner, uint32_t optimizer);  // False if its open step has read it already.
   void note_read(Session& session);
   void write_out(Session& session);

@@ -157,7 +157,8 @@ void before_op(const c10::FunctionSchema& schema, const at::RecordFunction& reco
     FollowedOp op;
     find_buffers(session, draft, arguments, op);
     if (op.sources.empty() && op.targets.empty()) return;
-    if (journal.is_optimizer_at_work(session)) return keep_what_optimizer_read(journal, draft, op);
+    if (journal.is_optimizer_at_work(session, schema.name().ends_with("zero_")))
+      return keep_what_optimizer_read(journal, draft, op);
     if (!op.sources.empty()) journal.note_read(session);
     const bool is_exchange = schema.name().find("c10d") != std::string::npos;
     op.write = {.role = is_exchange ? AuditRole::Exchange : AuditRole::Write,

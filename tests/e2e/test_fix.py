@@ -33,7 +33,7 @@ USUAL = {
     "forward": 'net["act"](hidden)',
     "end": "loss.backward()\n    opt.step()",
 }
-CLIP = "nn.utils.clip_grad_norm_(net.parameters(), 1.0)"
+CLIP = "nn.utils.clip_grad_norm_(net.parameters(), 0.01)"
 # What differs from the usual program, and a line that the edit must leave.
 FAULTS = {
     "update": ({"middle": "hidden += 1 if step else 2  # why"}, "hidden = hidden + (1 if step else 2)  # why"),
@@ -255,7 +255,7 @@ def test_a_layer_stays_in_place_where_a_loop_keeps_what_it_overwrites(tmp_path, 
 
 
 NEAR_MISSES = {
-    "limit-set-between": {"end": USUAL["end"] + "\n    limit = step + 1\n    " + CLIP.replace("1.0", "limit")},
+    "limit-set-between": {"end": USUAL["end"] + "\n    limit = (step + 1) / 100\n    " + CLIP.replace("0.01", "limit")},
     "clip-with-else": {"end": USUAL["end"] + f"\n    if step < 9:\n        {CLIP}\n    else:\n        total += 1"},
     "cut-exported": {"middle": "hidden = hidden.detach()\n    total = (hidden * 2).numpy()"},
     "cut-written": {"middle": "hidden = hidden.detach()\n    hidden += 1"},
@@ -426,7 +426,7 @@ def test_sarif_makes_the_same_change_as_fix(tmp_path, source, ending):
     text = source.replace("hidden", "größe").rstrip().replace("\n", ending)
     (tmp_path / "train.py").write_bytes(text.encode())
     run_again(tmp_path)
-    [result] = json.loads(gradblame("report", "--format", "sarif", folder=tmp_path).stdout)["runs"][0]["results"]
+    result = json.loads(gradblame("report", "--format", "sarif", folder=tmp_path).stdout)["runs"][0]["results"][0]
     assert gradblame("fix", "--apply", "--unsafe", folder=tmp_path).returncode == 0
     fixed = (tmp_path / "train.py").read_bytes().decode()
     assert with_sarif_fix(text, result["fixes"][0]["artifactChanges"][0]["replacements"]).rstrip() == fixed.rstrip()

@@ -47,5 +47,6 @@ def test_values(check, source, wrapper, lags):
 
 
 @pytest.mark.parametrize(("source", "wrapper"), sampled(portable(sorted(set(FOLDER.glob("*.txt")) - set(OF_VALUES)))))
-def test_others(check, source, wrapper):
-    check(source, wrapper, lags=True)
+def test_others(request, check, source, wrapper):
+    """A fault that begins late may have fewer steps after it than the readings lag, and then has no line."""
+    check(source, wrapper, lags="[late-" not in request.node.name)

@@ -41,6 +41,12 @@ Finding describe(const Process& process, const WrongClip& fault) {
                             "This runs before backward, when the step's gradients do not exist yet");
     case WrongClip::Reason::AfterStep:
       return tell_misplaced(CauseKind::ClippedTooLate, "This runs after the step has applied them");
+    case WrongClip::Reason::AfterStepInVain: {
+      Finding finding = tell_misplaced(CauseKind::ClippedTooLate, "This finds only gradients that a step has applied");
+      finding.severity = Severity::Note;
+      finding.context = "No audited step reached its limit, so it may be there only to measure the norm.";
+      return finding;
+    }
     case WrongClip::Reason::StillScaled:
       return tell("the gradients are clipped while they still carry the scaler's factor",
                   "The scaler divides them afterwards, so each step is far too short.", CauseKind::ClippedTooEarly,

@@ -6,7 +6,15 @@
 namespace gradblame {
 
 struct WrongClip {
-  enum class Reason : uint8_t { BeforeBackward, AfterStep, StillScaled, Lengthens, LengthensAlways, PerShard };
+  enum class Reason : uint8_t {
+    BeforeBackward,
+    AfterStep,
+    AfterStepInVain,
+    StillScaled,
+    Lengthens,
+    LengthensAlways,
+    PerShard
+  };
   Reason reason;
   StackId stack;
   double factor = 1;                 // In one step.

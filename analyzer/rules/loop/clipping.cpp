@@ -18,7 +18,7 @@ constexpr double kLeastLossScale = 64, kSameFactor = 5e-3;
 
 bool may_be_clip(const Change& change) {
   const bool keeps_direction = change.is_scaling() && change.factor > 0 && !change.divides_by_count();
-  return change.stack != 0 && change.before.is_telling() && change.after.has_values() &&
+  return change.stack != 0 && change.before.has_values() && change.after.has_values() &&
          ((keeps_direction && change.has_factor()) || (change.kind == Change::Kind::NotLinear && change.is_in_place));
 }
 

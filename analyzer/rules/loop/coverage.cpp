@@ -69,8 +69,7 @@ void tell_coverage(const Job& job, RuleResult& result) {
                     : "clearing, clipping and accumulation, after so few steps");
     return;
   }
-  result.cover(
-      fmt::format("clearing, clipping and accumulation ({})", counted(audited.steps.size(), "audited step")));
+  result.cover(fmt::format("clearing, clipping and accumulation ({})", counted(audited.steps.size(), "audited step")));
   for (const auto& [line, steps] : audited.not_linear) {
     std::set<std::string> names;
     for (const auto& each : steps) {
@@ -81,8 +80,8 @@ void tell_coverage(const Job& job, RuleResult& result) {
                               subject_of(job, {names.begin(), names.end()}), line.empty() ? "" : " after " + line));
   }
   if (const std::vector<std::string> names = never_sketched(job, audited); !names.empty())
-    result.skip(fmt::format("accumulation in {}, whose sampled gradients were zero or unreadable",
-                            subject_of(job, names)));
+    result.skip(
+        fmt::format("accumulation in {}, whose sampled gradients were zero or unreadable", subject_of(job, names)));
   if (ledger.of(*job.processes[0]).is_abridged) result.skip("some audited steps, of a job this large");
   if (ledger.has_several_keys()) result.skip("gradients across ranks, which had different keys (set GRADBLAME_KEY)");
   if (std::ranges::any_of(job.processes, [&](const auto& each) { return ledger.of(*each).is_damaged; }))

@@ -16,7 +16,7 @@ class DropFinder {
       : audits_(audits), step_(step), process_(*step.process) {
     for (const SteppedGradient& gradient : step.gradients) {
       for (const ledger::Arrival& arrival : gradient.arrivals) {
-        if (gradient.applied.is_telling() && ledger::has_entered(process_, gradient, arrival.backward))
+        if (gradient.applied.has_values() && ledger::has_entered(process_, gradient, arrival.backward))
           entered_.insert(arrival.backward);
       }
     }
@@ -128,7 +128,8 @@ void find_dropped_backwards(const ledger::ProcessAudits& audits, const AuditedSt
   };
   for (const Habit<DroppedBackwards>& habit : find_habits(steps, examine)) {
     unread.erase(habit.first().stack);
-    result.add_about_parameters(process, describe(process, habit.first(), habit.onset), {.stop_by_step = habit.onset.step, .same_parameters = true});
+    result.add_about_parameters(process, describe(process, habit.first(), habit.onset),
+                                {.stop_by_step = habit.onset.step, .same_parameters = true});
   }
   for (const auto& [line, faults] : unread) {
     if (faults.size() > 1)

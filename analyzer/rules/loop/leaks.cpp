@@ -71,7 +71,7 @@ Sightings<LeakedGradient> leaks_into(const AuditedStep& step) {
   std::set<uint32_t> entered;
   for (const SteppedGradient& gradient : step.gradients) {
     for (const ledger::Arrival& each : gradient.arrivals) {
-      if (each.sketch.is_telling() && ledger::has_entered(*step.process, gradient, each.backward))
+      if (each.sketch.has_values() && ledger::has_entered(*step.process, gradient, each.backward))
         entered.insert(each.backward);
     }
   }
