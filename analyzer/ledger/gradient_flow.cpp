@@ -36,8 +36,8 @@ bool is_decayed(const Sketch& left, const Sketch& applied) {
 }  // namespace
 
 bool Change::divides_by_count() const {
-  constexpr double kOfTolerance = 0.01;  // One product rounds far less than a whole step does.
-  return is_scaling() && factor > 0 && std::abs(1 - std::round(1 / factor) * factor) < kOfTolerance * after.tolerance();
+  constexpr double kWide = 5e-7, kNarrow = 2e-3;  // How well the factor of one product is known.
+  return is_scaling() && factor > 0 && is_whole_number(1 / factor, after.is_narrow ? kNarrow : kWide);
 }
 
 bool Change::has_factor() const { return std::abs(factor - 1) > std::max(before.tolerance(), after.tolerance()); }

@@ -36,6 +36,13 @@ bool is_near(const Sketch& one, const Sketch& other, double tolerance) {
          ones + others - 2 * dot(one, other) <= tolerance * tolerance * std::max(ones, others);
 }
 
+bool is_whole_number(double number, double tolerance) {
+  constexpr double kMostByChance = 0.25;
+  const bool is_large = 2 * tolerance * number > kMostByChance;
+  const double nearest = is_large ? std::exp2(std::round(std::log2(number))) : std::round(number);
+  return std::abs(nearest - number) < tolerance * number;
+}
+
 // By Cholesky's factorisation, with the vectors scaled to length 1 and a ridge just above a float's rounding.
 std::vector<double> solve_normal_equations(std::vector<std::vector<double>> gram, std::vector<double> right) {
   constexpr double kRidge = 1e-11;

@@ -36,6 +36,9 @@ struct Sketch {
 double dot(const Sketch& one, const Sketch& other);
 bool is_near(const Sketch& one, const Sketch& other, double tolerance);
 
+// Any large number is within rounding of a whole one, so of those only powers of two count.
+bool is_whole_number(double number, double tolerance);
+
 // Solves `gram` x = `right`, where `gram` holds the products of some vectors. Those that are alike get equal shares.
 std::vector<double> solve_normal_equations(std::vector<std::vector<double>> gram, std::vector<double> right);
 

@@ -19,11 +19,11 @@ constexpr size_t kMostLedgers = 4, kMostLedgerColumns = 12, kMostLedgerRows = 16
 
 // "1/8", "2" or "0.437"
 std::string ratio_text(double ratio, double rounding = 0) {
-  constexpr double kExact = 5e-4;
+  constexpr double kExact = 1e-4;
   const double tolerance = std::max(kExact, rounding), size = std::abs(ratio);
-  const auto is_whole = [&](double number) { return std::abs(std::round(number) / number - 1) < tolerance; };
-  if (size > 0 && is_whole(size)) return fmt::format("{:.0f}", ratio);
-  if (size > 0 && is_whole(1 / size)) return fmt::format("{}1/{:.0f}", ratio < 0 ? "-" : "", 1 / size);
+  if (size > 0 && ledger::is_whole_number(size, tolerance)) return fmt::format("{:.0f}", ratio);
+  if (size > 0 && ledger::is_whole_number(1 / size, tolerance))
+    return fmt::format("{}1/{:.0f}", ratio < 0 ? "-" : "", 1 / size);
   return fmt::format("{:.3g}", ratio);
 }
 

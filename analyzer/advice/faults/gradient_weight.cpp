@@ -12,7 +12,8 @@ std::string relative_weights(const std::vector<double>& coefficients) {
   std::vector<std::string> shown;
   for (size_t index = 0; index < coefficients.size(); ++index) {
     if (index + 1 < kMostShown || index + 1 == coefficients.size()) {
-      shown.push_back(fmt::format("{:.2g}", coefficients[index] / coefficients.back()));
+      const double ratio = coefficients[index] / coefficients.back();
+      shown.push_back(ratio < 2 * kLeastKnownShare ? "nearly 0" : fmt::format("{:.2g}", ratio));
     } else if (index + 1 == kMostShown) {
       shown.emplace_back("...");
     }

@@ -12,6 +12,9 @@ namespace gradblame {
 // rounding in a factor of 2.
 inline constexpr double kLeastSpread = 1.1, kLargeSpread = 1.98;
 
+// Of the largest coefficient. One that is smaller is lost in rounding, and counts as this.
+inline constexpr double kLeastKnownShare = 1e-3;
+
 double spread_of(const std::vector<double>& weights);  // 1 unless all are positive.
 
 struct UnevenSum {

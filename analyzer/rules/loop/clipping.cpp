@@ -113,6 +113,13 @@ class ClipFinder {
     constexpr double kClearlyShorter = 0.5;
     const double scale = scale_undone_after(gradient, clip);
     if (scale < kLeastLossScale || clip.factor > kClearlyShorter) return false;
+    // A division by the number of tokens shortens as much, and looks at no gradient first.
+    const auto sums_up = [&](const Event& op) {
+      const std::string_view name = process_.trace.text(op.name);
+      return ops::has(name, ops::Norm) || ops::has(name, ops::Statistic) || ops::has(name, ops::SumsUp);
+    };
+    const Ordinal backward = process_.backwards[gradient.arrivals.back().backward].end;
+    if (clip.is_scaling() && !has_op_between(process_, backward, clip.at, sums_up)) return false;
     const auto asks_scaler = [&](const Event& op) {
       return ops::has(process_.trace.text(op.name), ops::GivesNumber) &&
              process_.code.has_file(op.stack, FrameRole::GradScaler);

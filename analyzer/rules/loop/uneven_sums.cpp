@@ -1,5 +1,7 @@
 // The backwards of one line enter a step with different coefficients, because a write scaled the sum so far, or added
 // to it what it had already. Weights that a loop gives each backward by itself, as in PCGrad, are its own choice.
+#include <cmath>
+
 #include "analyzer/advice/faults/gradient_weight.h"
 #include "analyzer/rules/loop/parts.h"
 
@@ -11,6 +13,7 @@ using ledger::SteppedGradient;
 
 // Of those on the line of the last, in their order.
 std::vector<double> coefficients_of_like_backwards(const Process& process, const SteppedGradient& gradient) {
+  const double least = kLeastKnownShare * gradient.account->largest;
   std::vector<double> coefficients;
   for (const ledger::Arrival& each : gradient.arrivals) {
     const ledger::Share* share = gradient.account->share_of(process, each.backward);
@@ -18,7 +21,7 @@ std::vector<double> coefficients_of_like_backwards(const Process& process, const
         process.backwards[each.backward].stack == process.backwards[gradient.arrivals.back().backward].stack;
     if (share != nullptr && is_alike && each.sketch.has_values() &&
         ledger::has_backward(gradient.contents, each.backward))
-      coefficients.push_back(share->coefficient);
+      coefficients.push_back(std::abs(share->coefficient) < least ? least : share->coefficient);
   }
   return coefficients;
 }
