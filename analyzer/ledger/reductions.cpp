@@ -4,8 +4,8 @@
 
 namespace gradblame::ledger {
 
-std::map<std::string, std::vector<Reduced>> reductions_of(const JobLedger& ledger, const Account& account) {
-  std::map<std::string, std::vector<Reduced>> by_line;
+std::map<std::string, std::vector<LossShare>> reductions_of(const JobLedger& ledger, const Account& account) {
+  std::map<std::string, std::vector<LossShare>> by_line;
   std::map<std::pair<const Process*, StackId>, std::string> lines;
   for (const Share& share : account.shares) {
     if (account.is_absent(share)) continue;

@@ -6,7 +6,7 @@
 namespace gradblame::ledger {
 
 // One reduction in one backward.
-struct Reduced {
+struct LossShare {
   const Share* share;
   const AuditedBackward* backward;
   const LossOp* op;
@@ -16,7 +16,7 @@ struct Reduced {
 };
 
 // By their lines, which are the same on every rank. Weights can be compared only within one.
-std::map<std::string, std::vector<Reduced>> reductions_of(const JobLedger& ledger, const Account& account);
+std::map<std::string, std::vector<LossShare>> reductions_of(const JobLedger& ledger, const Account& account);
 
 // The product of the factors by which the step was clipped on its way.
 double clipping_factor(const Account& account);

@@ -35,7 +35,8 @@ std::span<const ledger::LossOp> scalings_of(const ledger::AuditedBackward& backw
   return {backward.loss_ops.begin(), std::ranges::find_if(backward.loss_ops, is_other)};
 }
 
-std::optional<StepLedger::Link> link_of(const Process& process, const Change& change) {
+std::optional<StepLedger::Link> link_of(const Process& process, const ledger::SteppedGradient& gradient,
+                                        const Change& change) {
   const auto link = [&](std::string factor, const char* label) {
     return StepLedger::Link{std::move(factor), change.stack != 0 ? label : "changed by a write that was not seen",
                             process.site(change.stack)};
@@ -43,7 +44,8 @@ std::optional<StepLedger::Link> link_of(const Process& process, const Change& ch
   const std::string factor =
       "x " + ratio_text(change.factor, change.after.is_narrow ? change.after.tolerance() / 4 : 0);
   if (!change.is_on_path) {
-    const bool drops = change.kind == Change::Kind::Cleared && !change.is_spent && !change.lost.empty();
+    const bool drops = change.kind == Change::Kind::Cleared && !change.is_spent && !change.lost.empty() &&
+                       !ledger::has_entered(process, gradient, change.lost[0]);
     return drops ? std::optional(link("x 0", "cleared")) : std::nullopt;
   }
   switch (change.kind) {
@@ -166,7 +168,7 @@ class LedgerWriter {
       links.push_back({backward.begin, {"", "the gradients arrive", process_.site(backward.stack)}});
     }
     for (const Change& change : gradient.changes) {
-      if (std::optional<StepLedger::Link> link = link_of(process_, change))
+      if (std::optional<StepLedger::Link> link = link_of(process_, gradient, change))
         links.emplace_back(change.at, std::move(*link));
     }
     std::ranges::stable_sort(links, {}, [](const auto& each) { return each.first; });

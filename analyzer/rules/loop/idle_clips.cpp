@@ -7,7 +7,7 @@ namespace gradblame {
 namespace {
 
 constexpr size_t kFewestIdleSteps = 2, kMostStepsSearched = 8;
-constexpr Ordinal kMostEventsSearched = 2'000'000;
+constexpr Ordinal kLongestStepSearched = 2'000'000;
 
 struct ClipCalls {
   StackId stack = 0;
@@ -63,7 +63,7 @@ RuleResult find_idle_clips(const Job& job, const Process& process) {
   std::map<StackId, ClipCalls> by_line;
   for (size_t index = 0; index < steps.size(); ++index) {
     const bool is_at_end = std::min(index, steps.size() - 1 - index) < kMostStepsSearched;
-    if (is_at_end && steps[index].step->ordinal - steps[index].begin <= kMostEventsSearched)
+    if (is_at_end && steps[index].step->ordinal - steps[index].begin <= kLongestStepSearched)
       add_calls(steps[index], by_line);
   }
   // Beside a call that does clip, an idle one is there for the norm that it returns, or for parameters at rest.

@@ -37,7 +37,8 @@ bool is_carried_whole(const SteppedGradient& gradient, const SteppedGradient* ea
       is_one(account.carry / (account.largest * static_cast<double>(account.ranks.size()))))
     return true;
   const Account* before = earlier != nullptr ? earlier->account : nullptr;
-  return before != nullptr && before->is_linear && is_one(account.carry * before->largest / account.largest);
+  const bool knows_before = before != nullptr && before->is_linear;
+  return is_one(account.carry * (knows_before ? before->largest / account.largest : 1));
 }
 
 // The line that adds to a sum of the loop's own, if one was seen to; else 0.
@@ -59,7 +60,9 @@ Sightings<NeverCleared> carried_into(const AuditedStep& step, const AuditedStep*
     const bool is_carried =
         is_in_grad || (has_carry && gradient.carries_step &&
                        is_carried_whole(gradient, earlier != nullptr ? earlier->gradient_of(gradient.id) : nullptr));
-    can_tell = can_tell || is_carried || !has_carry || earlier != nullptr;
+    const bool lacks_previous =
+        gradient.carried.size == 0 && gradient.account != nullptr && !gradient.account->is_linear;
+    can_tell = can_tell || is_carried || (!lacks_previous && (!has_carry || earlier != nullptr));
     if (!is_carried) continue;
     const StackId own_sum = is_in_grad ? 0 : add_to_older_sum(gradient);
     const bool is_in_own_sum = !is_in_grad && !gradient.has(trace::audit_flag::kShard);

@@ -11,7 +11,7 @@ namespace {
 
 using ledger::Account;
 using ledger::Change;
-using ledger::Reduced;
+using ledger::LossShare;
 
 bool is_about(double number, double wanted) {
   constexpr double kClose = 0.02;
@@ -45,19 +45,19 @@ std::vector<StackId> divisions_by(const ledger::AuditedBackward& backward, size_
 }
 
 std::optional<UndividedSum> undivided_means(const ledger::JobLedger& ledger, const ledger::JointStep& step,
-                                            const Account& account, const std::vector<Reduced>& term) {
+                                            const Account& account, const std::vector<LossShare>& term) {
   constexpr double kLeastOfMain = 0.75;  // Label smoothing takes a part of the main term's weight.
-  const auto is_own = [&](const Reduced& each) { return each.share->process == &account.process(); };
+  const auto is_own = [&](const LossShare& each) { return each.share->process == &account.process(); };
   const auto own = static_cast<size_t>(std::ranges::count_if(term, is_own));
   if (own == 0 || !term[0].op->is_mean || term[0].op->outer <= term[0].op->inner) return std::nullopt;
   double total = 0;
-  for (const Reduced& each : term) total += each.weight();
+  for (const LossShare& each : term) total += each.weight();
   total /= ledger::clipping_factor(account);
   const auto is_total = [&](size_t count) {
     return is_about(total, static_cast<double>(count)) ||
            (total < static_cast<double>(count) && total > kLeastOfMain * static_cast<double>(count));
   };
-  const Reduced& first = *std::ranges::find_if(term, is_own);
+  const LossShare& first = *std::ranges::find_if(term, is_own);
   const std::vector<StackId> divisions = divisions_by(*first.backward, own);
   if (own > 1 && is_total(own) && divisions.empty())
     return UndividedSum{UndividedSum::Of::MicroBatches, &account.process(), first.op->stack, own};

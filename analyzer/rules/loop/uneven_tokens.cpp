@@ -10,7 +10,7 @@ namespace gradblame {
 namespace {
 
 using ledger::LossOp;
-using ledger::Reduced;
+using ledger::LossShare;
 
 // A loss may be divided by its own size or by a deviation too, and those are no whole numbers.
 bool is_count(const LossOp& op) {
@@ -20,9 +20,9 @@ bool is_count(const LossOp& op) {
 }
 
 // The op at the same place in each backward, if that divides by a count in all of them.
-std::vector<const LossOp*> divisions_at(const std::vector<Reduced>& term, size_t ops_before) {
+std::vector<const LossOp*> divisions_at(const std::vector<LossShare>& term, size_t ops_before) {
   std::vector<const LossOp*> divisions;
-  for (const Reduced& each : term) {
+  for (const LossShare& each : term) {
     if (ops_before > static_cast<size_t>(each.op - each.backward->loss_ops.data())) return {};
     const LossOp& op = *(each.op - ops_before);
     const bool divides = ops_before == 0
@@ -35,10 +35,10 @@ std::vector<const LossOp*> divisions_at(const std::vector<Reduced>& term, size_t
 }
 
 // The weights must differ because of the counts, and not by the program's own choice of factors.
-std::optional<MeanOfMeans> own_counts_in(const std::vector<Reduced>& term, const Step* step) {
+std::optional<MeanOfMeans> own_counts_in(const std::vector<LossShare>& term, const Step* step) {
   std::vector<double> weights;
   weights.reserve(term.size());
-  for (const Reduced& each : term) weights.push_back(each.token_weight());
+  for (const LossShare& each : term) weights.push_back(each.token_weight());
   const double spread = spread_of(weights);
   if (spread < kLeastSpread) return std::nullopt;
   for (size_t ops_before = 0; ops_before < term[0].backward->loss_ops.size(); ++ops_before) {
@@ -51,7 +51,7 @@ std::optional<MeanOfMeans> own_counts_in(const std::vector<Reduced>& term, const
     if (divisions.empty() || spread_of(totals) > std::sqrt(spread)) continue;
     MeanOfMeans fault{term[0].share->process,  step, divisions[0]->stack, spread, std::ranges::min(counts),
                       std::ranges::max(counts)};
-    for (const Reduced& each : term) fault.ranks.insert(each.share->process->rank);
+    for (const LossShare& each : term) fault.ranks.insert(each.share->process->rank);
     fault.has_micro_batches = term.size() > fault.ranks.size();
     return fault;
   }
