@@ -57,7 +57,8 @@ void ProcessBuilder::add_weight_values(const Event& event) {
     ParameterValues& values = process_.parameters[id].values;
     if (event.has(flag::kMoved)) {
       values.moved_digest = static_cast<uint32_t>(event.other);
-      const uint32_t backward = process_.backward_before(back(event.value));
+      values.moved_by = back(event.value);
+      const uint32_t backward = process_.backward_before(values.moved_by);
       process_.parameters[id].history.moved.add(true, backward != kNone ? backward : 0);
     }
     if (event.has(flag::kUnreadResult)) {

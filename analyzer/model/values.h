@@ -21,6 +21,7 @@ struct ParameterValues {
   Turned zeroed{};
 
   uint32_t digest = 0, moved_digest = 0;  // Before the first step, and after the first that moved it; 0 if not read.
+  trace::Ordinal moved_by = 0;            // That step; 0 if none was seen to.
   uint16_t first_classes = 0;
   trace::Ordinal spoiled_by = 0;  // The step after which it was first seen not to be finite.
   uint16_t spoiled_classes = 0;

@@ -8,6 +8,7 @@ namespace {
 
 std::string fix_for(const Process& process, const NeverCleared& fault, HabitOnset onset) {
   if (fault.is_in_own_sum) return "zero the loop's own sums after each step: zero_grad() does not reach them";
+  if (fault.defers_updates) return "call the optimizer's zero_grad() after each step() that updates the weights";
   if (onset.is_late)
     return fmt::format("see why, from step {} on, zero_grad() is not reached or misses them", onset.step);
   if (fault.parameters.size() < process.list(fault.step->with_gradient).size())
@@ -32,13 +33,13 @@ Finding describe(const Process& process, const NeverCleared& fault, HabitOnset o
       .story = {{Role::Backward, "so this adds to them", process.site(process.backwards[fault.backward].stack)}},
       .fixes = {fix_for(process, fault, onset)},
       .focus = {.backward = process.with_ops_like(fault.backward)},
-      .begins_late = onset.is_late};
+      .begins_late = onset.is_late,
+      .has_no_edit = fault.is_in_own_sum || fault.defers_updates};
   if (!fault.is_in_own_sum) return finding;
   finding.story.clear();
   finding.cause.label = fault.own_sum != 0 ? "This adds to a sum that still holds the earlier steps' gradients"
                                            : "This applies a sum of the loop's own, which nothing empties";
   if (fault.own_sum != 0) finding.cause.site = process.site(fault.own_sum);
-  finding.has_no_edit = true;
   return finding;
 }
 

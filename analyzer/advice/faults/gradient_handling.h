@@ -12,6 +12,7 @@ struct NeverCleared {
   size_t backward;              // The first between them.
   bool is_in_own_sum;           // The loop keeps the sum in tensors of its own.
   StackId own_sum;              // The line that adds to those, if it was seen.
+  bool defers_updates = false;  // The optimizer does not update the weights at every step().
 };
 
 struct DroppedBackwards {

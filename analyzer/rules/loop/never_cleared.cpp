@@ -72,6 +72,30 @@ Sightings<NeverCleared> carried_into(const AuditedStep& step, const AuditedStep*
   return can_tell ? std::optional(std::move(found)) : std::nullopt;
 }
 
+// Its first step on gradients, at a rate above zero, left every weight as it was. Rounding may do that to 16 bits.
+bool defers_updates(const Process& process, uint32_t optimizer) {
+  const auto first = std::ranges::find_if(
+      process.steps, [&](const Step& each) { return each.optimizer == optimizer && each.has_rate; });
+  return first != process.steps.end() && std::ranges::all_of(process.list(first->with_gradient), [&](ParameterId id) {
+           const Parameter& parameter = process.parameters[id];
+           const Ordinal moved_by = parameter.values.moved_by;
+           return parameter.values.digest != 0 && !parameter.is_narrow() &&
+                  (moved_by == 0 || moved_by > first->ordinal);
+         });
+}
+
+// Clearing that begins outside an audit is a change of the loop, and starts one.
+bool may_clear_after_updates(const AuditedSteps& steps) {
+  const Process& process = *steps[0]->process;
+  const auto is_cleared_or_unmoved = [&](const SteppedGradient& each) {
+    return process.parameters[each.id].values.moved_by == 0 ||
+           std::ranges::count(each.changes, Change::Kind::Cleared, &Change::kind) > 0;
+  };
+  return std::ranges::any_of(steps, [&](const AuditedStep* step) {
+    return step->follows_change || std::ranges::any_of(step->gradients, is_cleared_or_unmoved);
+  });
+}
+
 }  // namespace
 
 void find_never_cleared(const AuditedSteps& steps, RuleResult& result) {
@@ -80,8 +104,16 @@ void find_never_cleared(const AuditedSteps& steps, RuleResult& result) {
     const AuditedStep* earlier = std::exchange(last, &step);
     return carried_into(step, earlier != nullptr && earlier->step == step.previous ? earlier : nullptr);
   };
-  for (const Habit<NeverCleared>& habit : find_habits(steps, examine))
-    result.add_about_parameters(*steps[0]->process, describe(*steps[0]->process, habit.first(), habit.onset));
+  const std::vector<Habit<NeverCleared>> habits = find_habits(steps, examine);
+  const Process& process = *steps[0]->process;
+  const bool defers = !habits.empty() && defers_updates(process, steps[0]->step->optimizer);
+  if (defers && may_clear_after_updates(steps))
+    return result.skip("clearing, for an optimizer that does not update the weights at every step()");
+  for (const Habit<NeverCleared>& habit : habits) {
+    NeverCleared fault = habit.first();
+    fault.defers_updates = defers;
+    result.add_about_parameters(process, describe(process, fault, habit.onset));
+  }
 }
 
 }  // namespace gradblame
