@@ -64,6 +64,7 @@ class AuditReader {
     // An optimizer of master copies holds other parameters than those whose gradients it reads.
     std::set<ParameterId> ids = std::exchange(read_by_[step.optimizer], {});
     ids.insert(process_.list(step.trainable).begin(), process_.list(step.trainable).end());
+    audited.gradients.reserve(ids.size());
     for (const ParameterId id : ids) {
       const auto flow = flows_.find(id);
       if (flow == flows_.end()) continue;
