@@ -73,7 +73,7 @@ class Accountant {
         same->appliers.push_back(replica);
         continue;
       }
-      if (sums_.size() > first) add_difference(sums_[first].appliers[0], replica);
+      if (sums_.size() > first) add_disagreement(sums_[first].appliers[0], replica);
       sums_.push_back({{replica}, &replicas, {own.applied, own.carried, {}}});
     }
   }
@@ -89,14 +89,14 @@ class Accountant {
         sum.equation.applied += own.applied;
         sum.equation.carried += own.carried;
       } else if (!is_near(first->second.gradient->applied, own.applied, kReplicaTolerance)) {
-        add_difference(first->second, replica);
+        add_disagreement(first->second, replica);
       }
     }
     if (sum.equation.applied.has_values()) sums_.push_back(std::move(sum));
   }
 
-  void add_difference(const Replica& one, const Replica& other) {
-    step_.differences.push_back({{one.rank, other.rank}, {one.gradient, other.gradient}});
+  void add_disagreement(const Replica& one, const Replica& other) {
+    step_.disagreements.push_back({{one.rank, other.rank}, {one.gradient, other.gradient}});
   }
 
   // Fills in the arrivals. One that is not finite cannot be in a finite sum, as after a scaler's overflow.

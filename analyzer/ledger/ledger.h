@@ -36,7 +36,7 @@ struct Account {
 };
 
 // The same parameter, or the same shard of it, with other gradients on two ranks.
-struct Difference {
+struct Disagreement {
   std::array<const AuditedStep*, 2> ranks;
   std::array<const SteppedGradient*, 2> gradients;
 };
@@ -45,7 +45,7 @@ struct Difference {
 struct JointStep {
   std::vector<const AuditedStep*> ranks{};
   std::deque<Account> accounts{};
-  std::vector<Difference> differences{};
+  std::vector<Disagreement> disagreements{};
   bool has_all_ranks = false;
 
   const Account* main_account() const;  // The linear one with the most backwards, then parameters. Null if none is.

@@ -10,7 +10,7 @@ namespace {
 
 using ledger::AuditedStep;
 using ledger::Change;
-using ledger::Difference;
+using ledger::Disagreement;
 using ledger::Sketch;
 using ledger::SteppedGradient;
 using Parting = PartedReplicas::Reason;
@@ -38,8 +38,8 @@ std::optional<size_t> last_with(const SteppedGradient& gradient, const Sketch& v
 }
 
 // Where the two were last the same, as an index into each one's changes.
-std::optional<std::array<size_t, 2>> last_agreement(const Difference& difference) {
-  const auto [one, other] = difference.gradients;
+std::optional<std::array<size_t, 2>> last_agreement(const Disagreement& disagreement) {
+  const auto [one, other] = disagreement.gradients;
   std::vector<const Sketch*> values{&one->applied};
   for (auto change = one->changes.rbegin(); change != one->changes.rend(); ++change) {
     if (change->is_on_path) values.insert(values.end(), {&change->after, &change->before});
@@ -87,30 +87,30 @@ class ReplicaJudge {
     }
   }
 
-  std::optional<PartedReplicas> judge(const Difference& difference) {
-    const AuditedStep& rank = *difference.ranks[0];
+  std::optional<PartedReplicas> judge(const Disagreement& disagreement) {
+    const AuditedStep& rank = *disagreement.ranks[0];
     const Process& process = *rank.process;
     const auto is_by_optimizer = [&](const Collective* call) {
       return process.code.has_file(call->stack, FrameRole::OptimizerStep) && (call->flags & flag::kInBackward) == 0;
     };
     const std::vector<const Collective*> calls = calls_in(rank);
-    if (!start_alike(difference) || std::ranges::any_of(calls, is_by_optimizer)) return std::nullopt;
-    std::optional<PartedReplicas> fault = calls.empty() ? std::nullopt : after_agreement(difference);
-    if (!fault) fault = without_agreement(difference, calls);
-    if (!fault || rejoin(process, difference.gradients[0]->id)) return std::nullopt;
+    if (!start_alike(disagreement) || std::ranges::any_of(calls, is_by_optimizer)) return std::nullopt;
+    std::optional<PartedReplicas> fault = calls.empty() ? std::nullopt : after_agreement(disagreement);
+    if (!fault) fault = without_agreement(disagreement, calls);
+    if (!fault || rejoin(process, disagreement.gradients[0]->id)) return std::nullopt;
     const size_t side = fault->process == &process ? 0 : 1;
-    fault->step = difference.ranks.at(side)->step;
-    fault->id = difference.gradients.at(side)->id;
-    fault->ranks = {process.rank, difference.ranks[1]->process->rank};
+    fault->step = disagreement.ranks.at(side)->step;
+    fault->id = disagreement.gradients.at(side)->id;
+    fault->ranks = {process.rank, disagreement.ranks[1]->process->rank};
     if (fault->culprits.empty()) fault->culprits = fault->ranks;
     return fault;
   }
 
  private:
   // Else they are shards or experts that share a name.
-  static bool start_alike(const Difference& difference) {
+  static bool start_alike(const Disagreement& disagreement) {
     const auto digest = [&](size_t side) {
-      return difference.ranks.at(side)->process->parameters[difference.gradients.at(side)->id].values.digest;
+      return disagreement.ranks.at(side)->process->parameters[disagreement.gradients.at(side)->id].values.digest;
     };
     return digest(0) != 0 && digest(0) == digest(1);
   }
@@ -122,21 +122,23 @@ class ReplicaJudge {
     return known->second[id];
   }
 
-  static std::optional<PartedReplicas> after_agreement(const Difference& difference) {
-    const std::optional<std::array<size_t, 2>> agreement = last_agreement(difference);
+  static std::optional<PartedReplicas> after_agreement(const Disagreement& disagreement) {
+    const std::optional<std::array<size_t, 2>> agreement = last_agreement(disagreement);
     if (!agreement) return std::nullopt;
-    std::optional<PartedReplicas> one = first_change(*difference.ranks[0], *difference.gradients[0], (*agreement)[0]),
-                                  other = first_change(*difference.ranks[1], *difference.gradients[1], (*agreement)[1]);
+    std::optional<PartedReplicas> one =
+                                      first_change(*disagreement.ranks[0], *disagreement.gradients[0], (*agreement)[0]),
+                                  other =
+                                      first_change(*disagreement.ranks[1], *disagreement.gradients[1], (*agreement)[1]);
     if (one && other) return one;
     std::optional<PartedReplicas> only = one ? one : other;
     if (only) only->culprits = {only->process->rank};
     return only;
   }
 
-  std::optional<PartedReplicas> without_agreement(const Difference& difference,
+  std::optional<PartedReplicas> without_agreement(const Disagreement& disagreement,
                                                   const std::vector<const Collective*>& calls) {
-    const SteppedGradient& gradient = *difference.gradients[0];
-    const Process& process = *difference.ranks[0]->process;
+    const SteppedGradient& gradient = *disagreement.gradients[0];
+    const Process& process = *disagreement.ranks[0]->process;
     const Parameter& parameter = process.parameters[gradient.id];
     if (gradient.account == nullptr || !gradient.account->is_linear || parameter.wrap != kNone || parameter.is_sharded)
       return std::nullopt;
@@ -155,15 +157,15 @@ class ReplicaJudge {
     if (const auto earlier = averaged_at_.find({&process, gradient.id});
         earlier != averaged_at_.end() && !gradient.account->mixes_ranks())
       return PartedReplicas{Parting::AveragedOnlySometimes, &process, earlier->second};
-    return beside_shards(difference, calls);
+    return beside_shards(disagreement, calls);
   }
 
   static bool has_fewer_bytes(const Collective* one, const Collective* other) { return one->bytes < other->bytes; }
 
   // Under tensor parallelism a replicated parameter may see only this rank's heads or tokens.
-  std::optional<PartedReplicas> beside_shards(const Difference& difference,
+  std::optional<PartedReplicas> beside_shards(const Disagreement& disagreement,
                                               const std::vector<const Collective*>& calls) const {
-    const AuditedStep& rank = *difference.ranks[0];
+    const AuditedStep& rank = *disagreement.ranks[0];
     const Process& process = *rank.process;
     const auto has_call = [&](ops::Property property) {
       return std::ranges::any_of(
@@ -173,12 +175,12 @@ class ReplicaJudge {
       return each.has(trace::audit_flag::kShard) && !process.parameters[each.id].is_sharded &&
              each.has(trace::audit_flag::kDistributed);
     };
-    const bool is_declared = difference.gradients[0]->has(trace::audit_flag::kDistributed);
+    const bool is_declared = disagreement.gradients[0]->has(trace::audit_flag::kDistributed);
     const bool has_declared_shards = std::ranges::any_of(rank.gradients, is_split);
     if (!is_declared && (calls.empty() || has_call(ops::Sends) || has_call(ops::Receives))) return std::nullopt;
-    const Parameter& parameter = process.parameters[difference.gradients[0]->id];
-    const auto [same, other] = siblings_of(difference, parameter.module);
-    const bool splits_by_hand = std::ranges::any_of(calls, is_in_model) && siblings_of(difference, 0).other;
+    const Parameter& parameter = process.parameters[disagreement.gradients[0]->id];
+    const auto [same, other] = siblings_of(disagreement, parameter.module);
+    const bool splits_by_hand = std::ranges::any_of(calls, is_in_model) && siblings_of(disagreement, 0).other;
     if (!is_declared && (other || (!has_declared_shards && !splits_by_hand))) return std::nullopt;
     // A constant start, as of a norm's weight, is the same for shards and experts too.
     const bool is_certain = is_declared || ((has_declared_shards || same) && !has_call(ops::AllToAll));
@@ -195,8 +197,8 @@ class ReplicaJudge {
   struct Starts {
     bool same = false, other = false;
   };
-  static Starts siblings_of(const Difference& difference, ModuleId module) {
-    const Process &one = *difference.ranks[0]->process, &another = *difference.ranks[1]->process;
+  static Starts siblings_of(const Disagreement& disagreement, ModuleId module) {
+    const Process &one = *disagreement.ranks[0]->process, &another = *disagreement.ranks[1]->process;
     Starts starts;
     for (const Parameter& own : one.parameters) {
       const std::optional<ParameterId> twin = another.parameter_named(own.name);
@@ -213,13 +215,13 @@ class ReplicaJudge {
 };
 
 // Rounding alone makes up a gradient whose true value is zero, such as that of a bias before a softmax.
-bool is_only_rounding(const Difference& difference) {
+bool is_only_rounding(const Disagreement& disagreement) {
   constexpr double kOfLongest = 1e-5;
   double longest = 0;
-  for (const SteppedGradient& each : difference.ranks[0]->gradients) {
+  for (const SteppedGradient& each : disagreement.ranks[0]->gradients) {
     if (each.applied.is_usable()) longest = std::max(longest, each.applied.length());
   }
-  return difference.gradients[0]->applied.length() < kOfLongest * longest;
+  return disagreement.gradients[0]->applied.length() < kOfLongest * longest;
 }
 
 }  // namespace
@@ -232,7 +234,7 @@ RuleResult find_parted_replicas(const Job& job, const std::set<std::string>& kno
   for (const ledger::JointStep& step : ledger.steps()) judge.note_averaged(step);
   // Once the weights have parted, all that is computed from them differs too.
   for (const ledger::JointStep& step : ledger.steps()) {
-    for (const Difference& each : step.differences) {
+    for (const Disagreement& each : step.disagreements) {
       const std::string& name = each.ranks[0]->process->parameters[each.gradients[0]->id].name;
       if (known.contains(name) || is_only_rounding(each)) continue;
       if (const std::optional<PartedReplicas> fault = judge.judge(each))
