@@ -1,6 +1,7 @@
 #include "runtime/values/batches.h"
 
 #include <ATen/ops/_foreach_norm.h>
+#include <ATen/ops/addcmul.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/index_select.h>
@@ -196,6 +197,20 @@ void reduce_larger(std::vector<HeldTensor*>& held) {
   }
 }
 
+// As sum_of_bits(). Mixing takes a temporary, so a large tensor goes in pieces.
+at::Tensor sum_of_bits_on_device(const at::Tensor& tensor) {
+  const size_t width = tensor.itemsize();
+  const ScalarType integer = width == 2 ? ScalarType::Short : width == 4 ? ScalarType::Int : ScalarType::Long;
+  const auto pieces = static_cast<int64_t>((tensor.nbytes() + kMostBytesHeld - 1) / kMostBytesHeld);
+  const int64_t longest_axis = std::ranges::max_element(tensor.sizes()) - tensor.sizes().begin();
+  at::Tensor total;
+  for (const at::Tensor& bits : tensor.view(integer).chunk(pieces, longest_axis)) {
+    const at::Tensor sum = at::sum(at::addcmul(bits, bits, bits, 2), integer);
+    total = total.defined() ? total.add_(sum) : sum;
+  }
+  return total;
+}
+
 // It runs on the stream that made or used each tensor. No use is recorded with the allocator, as the CUDA graphs of
 // torch.compile fail on a block that has one.
 void start_copy(OpenBatch& batch, SentBatch& sent) {
@@ -230,7 +245,7 @@ double measured(const SentBatch::Piece& piece, const char* first) {
   }
   static constexpr int64_t kAdjacent = 1;
   const Strided numbers{first, format_of(piece.type).value_or(FloatFormat::Float), {&piece.count, 1}, {&kAdjacent, 1}};
-  return piece.measure == Measure::Digest ? shortened_digest(sum_of_bits(numbers, true), width)
+  return piece.measure == Measure::Digest ? shortened_digest(sum_of_bits(numbers), width)
                                           : largest_magnitude(numbers);
 }
 
@@ -297,16 +312,11 @@ Reading ask_magnitude(const WeakNumbers& numbers) {
   });
 }
 
-Reading ask_digest(const c10::TensorImpl* numbers, bool is_mixed) {
+Reading ask_digest(const c10::TensorImpl* numbers) {
   return unless_it_fails([&] {
     if (numbers->is_non_overlapping_and_dense_ && numbers->numel_ <= kMostCopiedWhole)
       return hold(numbers, numbers->numel_, Measure::Digest, kOfWeight, format_flag(type_of(numbers)));
-    const size_t width = numbers->dtype().itemsize();
-    const ScalarType integer = width == 2 ? ScalarType::Short : width == 4 ? ScalarType::Int : ScalarType::Long;
-    return hold_result(numbers, Measure::DigestOfSum, [&](const at::Tensor& tensor) {
-      const at::Tensor bits = tensor.view(integer);
-      return at::sum(is_mixed ? bits.add(bits).add_(1).mul_(bits) : bits, integer);
-    });
+    return hold_result(numbers, Measure::DigestOfSum, sum_of_bits_on_device);
   });
 }
 

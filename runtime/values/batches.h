@@ -17,7 +17,7 @@ inline constexpr int64_t kMostCopiedWhole = 1024;
 
 Reading ask_magnitude(const c10::TensorImpl* numbers, Request request);
 Reading ask_first_numbers(const c10::TensorImpl* numbers);  // Their magnitude.
-Reading ask_digest(const c10::TensorImpl* numbers, bool is_mixed);
+Reading ask_digest(const c10::TensorImpl* numbers);
 
 WeakNumbers weak_numbers(const c10::TensorImpl* numbers);
 Reading ask_magnitude(const WeakNumbers& numbers);  // Unknown if the program has freed it.

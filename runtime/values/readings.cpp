@@ -98,11 +98,8 @@ Reading read_digest(const c10::TensorImpl* numbers) {
   if (numbers == nullptr || c10::isComplexType(type_of(numbers))) return {};
   if (numbers->numel_ == 0) return {0, format_flag(type_of(numbers))};
   if (would_page_in(numbers)) return {};
-  // Mixing takes temporaries on a device. Among more numbers than this, so many move that no sum stays the same.
-  constexpr int64_t kMostMixed = 65'536;
-  const bool is_mixed = numbers->numel_ <= kMostMixed;
-  if (is_on_device(numbers)) return batches::ask_digest(numbers, is_mixed);
-  return {shortened_digest(sum_of_bits(on_host(numbers), is_mixed), numbers->dtype().itemsize()),
+  if (is_on_device(numbers)) return batches::ask_digest(numbers);
+  return {shortened_digest(sum_of_bits(on_host(numbers)), numbers->dtype().itemsize()),
           format_flag(type_of(numbers))};
 }
 

@@ -105,7 +105,7 @@ Bits largest_bits_of(const Strided& numbers) {
 }
 
 template <class Bits>
-uint64_t sum_of(const Strided& numbers, bool is_mixed) {
+uint64_t sum_of(const Strided& numbers) {
   using Lanes [[gnu::vector_size(16)]] = Bits;
   constexpr int64_t kLanes = sizeof(Lanes) / sizeof(Bits);
   Lanes sums{};
@@ -114,11 +114,11 @@ uint64_t sum_of(const Strided& numbers, bool is_mixed) {
     int64_t index = 0;
     for (Lanes next; index + kLanes <= count; index += kLanes) {
       std::memcpy(&next, first + index * sizeof(Bits), sizeof(Lanes));
-      sums += is_mixed ? next * (next + next + 1) : next;
+      sums += next * (next + next + 1);
     }
     for (; index < count; ++index) {
       const uint64_t next = bits_at<Bits>(first, index);
-      sum += static_cast<Bits>(is_mixed ? next * (next + next + 1) : next);
+      sum += static_cast<Bits>(next * (next + next + 1));
     }
   });
   for (int64_t lane = 0; lane < kLanes; ++lane) sum += sums[lane];
@@ -149,10 +149,10 @@ double largest_magnitude(const Strided& numbers) {
   return from_half(largest_bits_of<int16_t>(numbers));
 }
 
-uint64_t sum_of_bits(const Strided& numbers, bool is_mixed) {
-  if (numbers.format == FloatFormat::Double) return sum_of<uint64_t>(numbers, is_mixed);
-  return numbers.format == FloatFormat::Float ? sum_of<uint32_t>(numbers, is_mixed)
-                                              : sum_of<uint16_t>(numbers, is_mixed);
+uint64_t sum_of_bits(const Strided& numbers) {
+  if (numbers.format == FloatFormat::Double) return sum_of<uint64_t>(numbers);
+  return numbers.format == FloatFormat::Float ? sum_of<uint32_t>(numbers)
+                                              : sum_of<uint16_t>(numbers);
 }
 
 }  // namespace gradblame::runtime

@@ -213,3 +213,27 @@ def test_a_steady_step_adds_little_to_the_trace(tmp_path):
         record(tmp_path, FADING, str(steps))
     short, long = (path.stat().st_size for path in sorted(tmp_path.glob("gradblame-out/run-*/*.gbt")))
     assert (long - short) / 1000 <= 200
+
+
+# One step moves the weight's last two numbers by one in their last place: one up, and the other down.
+TWO_NUMBERS_MOVE = """
+import sys, torch
+model = torch.nn.Linear(int(sys.argv[1]), 1024, bias=False, dtype=torch.bfloat16)
+torch.nn.init.constant_(model.weight, 1.5)
+optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+slope = torch.full_like(model.weight, 1e-6)
+for step in range(9):
+    if step == 7:
+        slope[-1, -2:] = torch.tensor([1.0, -1.0]) / 128
+    optimizer.zero_grad()
+    (model.weight * slope).sum().backward()
+    optimizer.step()
+    slope.fill_(1e-6)
+print(int((model.weight != 1.5).sum()))
+"""
+
+
+def test_a_large_weight_of_which_two_numbers_move_has_moved(tmp_path):
+    run = record(tmp_path, TWO_NUMBERS_MOVE, "128")
+    assert run.result.stdout == "2\n"
+    run.assert_healthy()

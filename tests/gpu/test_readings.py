@@ -45,6 +45,13 @@ def test_a_placeholder_is_not_judged(cuda, tmp_path, given, kept):
     cuda.record_moved(tmp_path, test_values.PLACEHOLDER, given, kept).assert_healthy()
 
 
+@pytest.mark.parametrize("columns", [128, 8200], ids=["whole", "in-pieces"])
+def test_a_large_weight_of_which_two_numbers_move_has_moved(cuda, tmp_path, columns):
+    run = cuda.record_moved(tmp_path, test_values.TWO_NUMBERS_MOVE, columns)
+    assert run.result.stdout == "2\n"
+    run.assert_healthy()
+
+
 LAST_STEP = """
 def main():
     model, optimizer = make()

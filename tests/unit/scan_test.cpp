@@ -55,14 +55,18 @@ TEST_CASE("the sum of bits wraps at the format's width, and sees the last number
   std::vector<float> numbers(37, -1.5F);
   numbers.back() = 2;
   const std::array<int64_t, 1> sizes = {37}, strides = {1};
-  const uint32_t expected = 36 * std::bit_cast<uint32_t>(-1.5F) + std::bit_cast<uint32_t>(2.0F);
-  CHECK(sum_of_bits({numbers.data(), FloatFormat::Float, sizes, strides}, false) == expected);
+  const auto mixed = [](float number) {
+    const auto bits = std::bit_cast<uint32_t>(number);
+    return bits * (2 * bits + 1);
+  };
+  const uint32_t expected = 36 * mixed(-1.5F) + mixed(2);
+  CHECK(sum_of_bits({numbers.data(), FloatFormat::Float, sizes, strides}) == expected);
 }
 
-TEST_CASE("a step up and a step down do not cancel in the mixed sum") {
+TEST_CASE("a step up and a step down do not cancel in the sum of bits") {
   const std::array<int64_t, 1> sizes = {19}, strides = {1};
   std::vector<uint16_t> numbers(19, 0x3F80);
-  const auto sum = [&] { return sum_of_bits({numbers.data(), FloatFormat::BFloat, sizes, strides}, true); };
+  const auto sum = [&] { return sum_of_bits({numbers.data(), FloatFormat::BFloat, sizes, strides}); };
   const uint64_t before = sum();
   ++numbers.front();
   --numbers.back();
