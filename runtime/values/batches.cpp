@@ -245,8 +245,7 @@ double measured(const SentBatch::Piece& piece, const char* first) {
   }
   static constexpr int64_t kAdjacent = 1;
   const Strided numbers{first, format_of(piece.type).value_or(FloatFormat::Float), {&piece.count, 1}, {&kAdjacent, 1}};
-  return piece.measure == Measure::Digest ? shortened_digest(sum_of_bits(numbers), width)
-                                          : largest_magnitude(numbers);
+  return piece.measure == Measure::Digest ? shortened_digest(sum_of_bits(numbers), width) : largest_magnitude(numbers);
 }
 
 void read_copy(SentBatch& batch) {

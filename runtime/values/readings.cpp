@@ -99,8 +99,7 @@ Reading read_digest(const c10::TensorImpl* numbers) {
   if (numbers->numel_ == 0) return {0, format_flag(type_of(numbers))};
   if (would_page_in(numbers)) return {};
   if (is_on_device(numbers)) return batches::ask_digest(numbers);
-  return {shortened_digest(sum_of_bits(on_host(numbers)), numbers->dtype().itemsize()),
-          format_flag(type_of(numbers))};
+  return {shortened_digest(sum_of_bits(on_host(numbers)), numbers->dtype().itemsize()), format_flag(type_of(numbers))};
 }
 
 Reading read_sample(const WeakNumbers& numbers, const std::vector<int64_t>& offsets) {

@@ -151,8 +151,7 @@ double largest_magnitude(const Strided& numbers) {
 
 uint64_t sum_of_bits(const Strided& numbers) {
   if (numbers.format == FloatFormat::Double) return sum_of<uint64_t>(numbers);
-  return numbers.format == FloatFormat::Float ? sum_of<uint32_t>(numbers)
-                                              : sum_of<uint16_t>(numbers);
+  return numbers.format == FloatFormat::Float ? sum_of<uint32_t>(numbers) : sum_of<uint16_t>(numbers);
 }
 
 }  // namespace gradblame::runtime
