@@ -24,8 +24,10 @@ uint32_t context_flags(const ThreadState& thread);
 void begin_node(const at::RecordFunction& record);
 bool is_node_wanted_when_light(const compat::Node* node);
 void end_node(const at::RecordFunction& record);
+
+// saved_reads.cpp
 void check_recomputed_input(Session& session, const c10::TensorImpl* tensor, Ordinal saved_by);
-std::vector<SymbolPatch> backward_patches();
+std::vector<SymbolPatch> saved_read_patches();
 
 // switches.cpp
 StackId grad_off_site(const ThreadState& thread);

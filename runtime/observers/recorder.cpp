@@ -125,7 +125,7 @@ struct Capability {
 };
 
 std::vector<Capability> capabilities() {
-  return {{backward_patches(), trace::Observation::SavedReads},
+  return {{saved_read_patches(), trace::Observation::SavedReads},
           {switch_patches(), trace::Observation::Switches},
           {reducer_patches(), trace::Observation::Reducer},
           {values::gradient_patches(), std::nullopt},
