@@ -202,7 +202,8 @@ at::Tensor sum_of_bits_on_device(const at::Tensor& tensor) {
   const size_t width = tensor.itemsize();
   const ScalarType integer = width == 2 ? ScalarType::Short : width == 4 ? ScalarType::Int : ScalarType::Long;
   const auto pieces = static_cast<int64_t>((tensor.nbytes() + kMostBytesHeld - 1) / kMostBytesHeld);
-  const int64_t longest_axis = std::ranges::max_element(tensor.sizes()) - tensor.sizes().begin();
+  const at::IntArrayRef sizes = tensor.sizes();
+  const int64_t longest_axis = std::ranges::max_element(sizes) - sizes.begin();
   at::Tensor total;
   for (const at::Tensor& bits : tensor.view(integer).chunk(pieces, longest_axis)) {
     const at::Tensor sum = at::sum(at::addcmul(bits, bits, bits, 2), integer);
