@@ -7,6 +7,7 @@
 #include "cli/command.h"
 #include "cli/output.h"
 #include "trace/audit.h"
+#include "trace/snapshot.h"
 #include "viz/plain_text.h"
 
 namespace gradblame::cli {
@@ -19,7 +20,8 @@ constexpr std::array kKindNames = {
     "Armed",      "Marked",       "Reduced",    "Unit",         "UnitState",     "UnitOutput",     "StandIn",
     "Failure",    "Exit",         "Unobserved", "Label",        "Branch",        "Members",        "Left",
     "Recomputed", "OldGraphs",    "Schedule",   "OpValues",     "LossValues",    "GradientValues", "WeightValues",
-    "ValuesLag",  "Synchronized", "Moves",      "Changed",      "Rate",          "Audit",          "PiledGraphs"};
+    "ValuesLag",  "Synchronized", "Moves",      "Changed",      "Rate",          "Audit",          "PiledGraphs",
+    "Resumed",    "Surge",        "Snapshot"};
 static_assert(kKindNames.size() == static_cast<size_t>(Kind::Unknown));
 
 std::string operand_list(const Process& process, const std::vector<Operand>& operands) {
@@ -53,6 +55,20 @@ void dump_audit(const Process& process, std::string_view payload) {
   }
 }
 
+void dump_snapshot(const Process& process, std::string_view payload) {
+  constexpr std::array kRoleNames = {"Weight", "Gradient", "Updated", "Frozen",     "Data",
+                                     "Draw",   "Input",    "Result",  "Derivative", "Unknown"};
+  static_assert(kRoleNames.size() == static_cast<size_t>(trace::SnapshotRole::Unknown) + 1);
+  for (size_t index = 0; const trace::SnapshotEntry& entry : trace::decode_snapshot(payload)) {
+    const std::string line =
+        fmt::format("  {} {}{} flags={:x} op={} part={} count={} from=({}) norm={} numbers={}", index++,
+                    kRoleNames.at(static_cast<size_t>(entry.role)),
+                    entry.parameter != 0 ? operand_list(process, {{entry.parameter}}) : "", entry.flags, entry.op,
+                    entry.part, entry.count, fmt::join(entry.sources, " "), entry.norm, entry.numbers.size());
+    print(stdout, printable(line) + "\n");
+  }
+}
+
 void dump(const std::string& file) {
   const Process process(trace::Trace::open(file), file);
   process.trace.visit(1, process.trace.end(), [&](Ordinal ordinal, const Event& event) {
@@ -65,6 +81,7 @@ void dump(const std::string& file) {
                     operand_list(process, event.outputs), process.code.display_path(call.file), call.line);
     print(stdout, printable(line) + "\n");
     if (event.kind == Kind::Audit) dump_audit(process, event.payload);
+    if (event.kind == Kind::Snapshot) dump_snapshot(process, event.payload);
   });
 }
 

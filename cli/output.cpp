@@ -31,6 +31,13 @@ void print(std::FILE* stream, std::string_view text) {
 
 void say(std::string_view message) { print(stderr, "gradblame: " + printable(message) + "\n"); }
 
+std::string format_by_ending(std::string_view file, const std::vector<std::string>& formats) {
+  for (const std::string& name : formats) {
+    if (file.ends_with("." + name) || (name == "markdown" && file.ends_with(".md"))) return name;
+  }
+  return "text";
+}
+
 void write_file(const std::filesystem::path& path, std::string_view text, mode_t mode) {
   std::error_code ignored;
   const auto existing = std::filesystem::symlink_status(path, ignored);

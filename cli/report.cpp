@@ -26,7 +26,7 @@ class ReportCommand : public Command {
   }
 
   int execute() override {
-    const std::string format = chosen_format();
+    const std::string format = format_.empty() ? format_by_ending(output_, format_names()) : format_;
     const bool chooses_picture = !graph_.empty() || !unfold_.empty() || std::max({finding_, step_, rank_}) >= 0;
     if (chooses_picture && format != "dot" && format != "svg")
       throw std::invalid_argument("--graph, --finding, --step, --rank and --unfold need --format dot or svg");
@@ -42,14 +42,6 @@ class ReportCommand : public Command {
   }
 
  private:
-  std::string chosen_format() const {
-    if (!format_.empty()) return format_;
-    for (const std::string& name : format_names()) {
-      if (output_.ends_with("." + name) || (name == "markdown" && output_.ends_with(".md"))) return name;
-    }
-    return "text";
-  }
-
   PictureChoice chosen_picture() const {
     PictureChoice choice{.every_op = graph_ == "full", .unfolded = unfold_};
     if (finding_ >= 0) choice.finding = finding_;

@@ -13,17 +13,19 @@ class WhyCommand : public Command {
     arguments.text("parameter", "PARAMETER", glob_, "A parameter's name, a module's path, or a glob in quotes");
     arguments.require("parameter");
     selection_.declare(arguments);
+    arguments.choice("--format", {"text", "json"}, format_, "Default: text");
   }
 
   int execute() override {
     const Job job = load_selected_job(selection_);
-    print(stdout, render_stories(stories_of(job, analyze(job), glob_), screen_of(stdout)));
+    const ParameterStories stories = stories_of(job, analyze(job), glob_);
+    print(stdout, format_ == "json" ? render_stories_json(stories) : render_stories(stories, screen_of(stdout)));
     return 0;
   }
 
  private:
   Selection selection_;
-  std::string glob_;
+  std::string glob_, format_;
 };
 
 const bool kWhyAdded =

@@ -42,13 +42,10 @@ struct Progress {
 };
 Progress take_progress(Session& session);
 
-// Emits an Optimizer or a Step event. `at_zero_rate` is a part of `held`, in the same order.
+// Emits an Optimizer event; see record_step() for the other kind. `at_zero_rate` is a part of `held`, in the same
+// order.
 Ordinal record_optimizer(Session& session, Kind kind, uint32_t optimizer, std::string_view name, Tensors held,
                          Tensors at_zero_rate, uint32_t flags = 0);
-
-// Before a Step: the highest rate of its groups, or a negative number if that is not known. Only a change by about a
-// factor of two is told, so that steps still repeat.
-void record_rate(Session& session, uint32_t optimizer, double rate);
 
 // An exception that nothing catches ends a C++ program without leaving the op that threw it.
 void record_op_as_failed(Session& session);
@@ -64,8 +61,8 @@ struct Piece {
   int64_t first = 0;
 };
 
-// For a DTensor or a flat parameter, whose gradient has `count` numbers on this rank.
-void place_pieces(Session& session, c10::TensorImpl* tensor, int64_t count, std::vector<Piece> pieces, bool is_shard);
+// For a DTensor or a flat parameter, whose gradient has `count` numbers on this rank, and is split into `shards`.
+void place_pieces(Session& session, c10::TensorImpl* tensor, int64_t count, std::vector<Piece> pieces, int64_t shards);
 
 // A front end that has no wrapper to watch describes the model when a c10d::Reducer takes these parameters.
 inline void (*before_new_reducer)(Session& session, Tensors parameters) = nullptr;
@@ -77,16 +74,7 @@ void* python_object_of(const c10::TensorImpl* tensor);
 // These read values, and so take the lock themselves. An engine steps copies, and leaves no .grad: `in_engine` then has
 // the tensor that holds the numbers of each of `held`.
 void read_first_weights(Tensors held, Tensors in_engine = {});
-void read_stepped_weights(uint32_t optimizer, Ordinal step, Tensors held, Tensors in_engine = {});
 void read_resting_weights(Tensors parameters);  // Of these, it follows those that have got no gradient.
-
-// These sketch gradients, and take the lock too. The first two stand around an optimizer's own step(), and are given
-// the tensors that it updates. The gradients of `partial` are DTensors that it has yet to sum over the ranks. With
-// `is_read_late`, a closure or a hook runs first. The third comes after the Step event.
-bool is_step_audited();
-void audit_before_update(uint32_t optimizer, Tensors held, Tensors partial, bool is_read_late);
-void audit_after_update(uint32_t optimizer, Tensors held, Tensors partial);
-void audit_next_step(uint32_t optimizer, Tensors held);
 
 // Brackets one call of backward() or grad() on the calling thread. Takes the lock itself.
 class BackwardCall {

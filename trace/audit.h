@@ -11,6 +11,7 @@
 namespace gradblame::trace {
 
 // A sketch is so many keyed linear combinations of a sample of a tensor's numbers; fewer if it has fewer numbers.
+inline constexpr int64_t kSampleSize = 256;  // A sketch is made of so many of a tensor's numbers.
 inline constexpr size_t kSketchSize = 16;
 
 // The property that says which traces' sketches can be compared.

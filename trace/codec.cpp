@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 
 namespace gradblame::trace {
 namespace {
@@ -88,6 +89,14 @@ void append_varint(std::string& out, uint64_t value) {
 void append_text(std::string& out, std::string_view text) {
   append_varint(out, text.size());
   out += text;
+}
+
+void append_float(std::string& out, float number) { out.append(reinterpret_cast<const char*>(&number), sizeof number); }
+
+float Cursor::float32() {
+  float number = 0;
+  std::memcpy(&number, bytes(sizeof number).data(), sizeof number);
+  return number;
 }
 
 std::string_view Cursor::bytes(uint64_t count) {

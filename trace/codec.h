@@ -25,6 +25,7 @@ inline char* put_varint(char* out, uint64_t value) {
 
 void append_varint(std::string& out, uint64_t value);
 void append_text(std::string& out, std::string_view text);
+void append_float(std::string& out, float number);
 
 // Reads bytes that cannot be trusted; throws FormatError at their end.
 class Cursor {
@@ -35,6 +36,7 @@ class Cursor {
   std::string_view rest() const { return rest_; }
   std::string_view bytes(uint64_t count);
   std::string_view text() { return bytes(varint()); }
+  float float32();
   uint32_t varint32() {
     const uint64_t value = varint();
     if (value > UINT32_MAX) throw FormatError("a number is out of range");

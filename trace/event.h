@@ -79,7 +79,12 @@ enum class Kind : uint8_t {
   PiledGraphs,  // The leaf inputs[0] is read at stack for the `other`th time since the last backward, with grad mode
                 // on; value: about how many of those reads still have their graphs in memory; 0 once they have fallen
                 // behind
-  Unknown,      // Never stored. Stands for the kinds of later releases, which readers pass over
+  Resumed,      // Optimizer `subject` counts `value` steps itself, after `other` of its Step events
+  Surge,        // Of a BackwardBegin, value: back to it. Its gradients were `subject` times as large as usual, from
+                // inputs[0] on
+  Snapshot,  // Of a Step, value: back to it. payload: see snapshot.h; name: the optimizer's settings; other: how many
+             // backwards' values were followed. kAutocast: some were computed in fewer than 32 bits
+  Unknown,   // Never stored. Stands for the kinds of later releases, which readers pass over
 };
 
 namespace flag {
@@ -165,7 +170,10 @@ struct Event {
   bool operator==(const Event&) const = default;
 
   // Where in the trace it stands depends on the pace of a device, and not on what the program did.
-  bool follows_device() const { return (kind >= Kind::OpValues && kind <= Kind::Changed) || kind == Kind::Audit; }
+  bool follows_device() const {
+    return (kind >= Kind::OpValues && kind <= Kind::Changed) || kind == Kind::Audit ||
+           (kind >= Kind::Resumed && kind <= Kind::Snapshot);
+  }
 
   // Landmarks are the few events per step that are read for the whole run; the rest is expanded on demand.
   bool is_landmark() const {

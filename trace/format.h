@@ -43,9 +43,20 @@ inline constexpr std::string_view kEarlier = "earlier ";
 inline constexpr std::string_view kValuesOn = "values on ";
 
 // What a recorder may or may not be able to see. The property "observed" lists the words of those that it did.
-enum class Observation : uint8_t { SavedReads, Switches, Reducer, Branches, GradientHistory, Values, Changes, Audits };
-inline constexpr auto kObservationWords = std::to_array<std::string_view>(
-    {"saved-reads", "switches", "reducer", "branches", "gradient-history", "values", "changes", "audits"});
+enum class Observation : uint8_t {
+  SavedReads,
+  Switches,
+  Reducer,
+  Branches,
+  GradientHistory,
+  Values,
+  Changes,
+  Audits,
+  StepNumbers
+};
+inline constexpr auto kObservationWords =
+    std::to_array<std::string_view>({"saved-reads", "switches", "reducer", "branches", "gradient-history", "values",
+                                     "changes", "audits", "step-numbers"});
 inline constexpr const char* kObservedKey = "observed";
 inline constexpr const char* kBranchesLostKey = "branches_lost";  // Set if the program took the means to see them.
 
@@ -68,7 +79,7 @@ struct BlockHeader {
   uint32_t checksum = 0;
 };
 
-enum class Definition : uint8_t { String, Frame, Stack, Source, Property };
+enum class Definition : uint8_t { String, Frame, Stack, Source, Property, StepNumbers };
 
 // How many backwards, steps and collectives of each group came before a segment, so that ranks still align
 // after older segments were dropped.

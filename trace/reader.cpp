@@ -220,6 +220,8 @@ void Trace::read_definition(std::string_view record) {
       properties_[key] = cursor.rest();
       return;
     }
+    case Definition::StepNumbers:
+      return append_step_numbers(step_numbers_, read_step_numbers(cursor));
   }  // Any other is a later release's.
 }
 
@@ -260,6 +262,12 @@ void Trace::add_reference(size_t chunk) {
 std::string_view Trace::property(const std::string& key) const {
   const auto found = properties_.find(key);
   return found == properties_.end() ? std::string_view() : found->second;
+}
+
+std::vector<StepNumbers> Trace::step_numbers() const {
+  std::vector<StepNumbers> all;
+  for (Cursor cursor(step_numbers_); !cursor.done();) all.push_back(read_step_numbers(cursor));
+  return all;
 }
 
 bool Trace::observed(Observation observation) const {

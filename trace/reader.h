@@ -14,6 +14,7 @@
 #include "trace/event.h"
 #include "trace/format.h"
 #include "trace/life.h"
+#include "trace/step_numbers.h"
 
 namespace gradblame::trace {
 
@@ -60,6 +61,8 @@ class Trace {
 
   // Sorted by place. Of two runs with the same place, the later one holds.
   const std::vector<SourceRun>& sources() const { return sources_; }
+
+  std::vector<StepNumbers> step_numbers() const;
 
   Ordinal end() const { return end_; }
   void visit_landmarks(const Visitor& visit, const GapVisitor& resume_after_gap) const;  // But for branches.
@@ -111,6 +114,7 @@ class Trace {
   std::vector<StackNode> stacks_{1};
   std::vector<uint32_t> stack_depths_{0};
   std::vector<SourceRun> sources_;
+  std::string step_numbers_;  // As they are stored, which takes half the memory.
 
   std::vector<Chunk> chunks_;
   std::vector<uint32_t> references_;

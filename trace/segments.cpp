@@ -29,6 +29,7 @@ bool is_declaration(const Event& event) {
     case Kind::Failure:
     case Kind::Unobserved:
     case Kind::Schedule:
+    case Kind::Resumed:
       return true;
     case Kind::StandIn:
       return reads_lasting(event);

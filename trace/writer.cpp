@@ -1,6 +1,7 @@
 #include "trace/writer.h"
 
 #include <cstring>
+#include <utility>
 
 #include "trace/codec.h"
 
@@ -24,7 +25,10 @@ constexpr uint64_t kGoldenRatio = 0x9E3779B97F4A7C15ULL;
 uint64_t site_of(const Event& event) { return event.stack + (uint64_t{event.name} << 32); }
 
 // Its bytes may vary from step to step, which must not spoil its neighbours.
-bool stands_alone(const Event& event) { return event.kind == Kind::Collective || event.kind == Kind::Audit; }
+bool stands_alone(const Event& event) {
+  return event.kind == Kind::Collective || event.kind == Kind::Audit || event.kind == Kind::Surge ||
+         event.kind == Kind::Snapshot;
+}
 
 // Chunks end where the content says so, so that the same work is cut at the same places in every step.
 bool ends_chunk(const Event& event) {
@@ -65,6 +69,13 @@ void Writer::set_property(std::string_view key, std::string_view value) {
   std::string record = definition(Definition::Property, {});
   append_text(record, key);
   add_definition(record.append(value));
+}
+
+void Writer::add_numbers(const StepNumbers& numbers) {
+  std::string record = definition(Definition::StepNumbers, {});
+  append_step_numbers(record, numbers);
+  append_text(step_numbers_, record);
+  add_record(record, true);
 }
 
 void Writer::add_definition(const std::string& record) {
@@ -155,7 +166,7 @@ void Writer::publish(bool ends_segment) {
   end_chunk();
   end_run();
   std::string payload = block_start_;
-  append_text(payload, definitions_);
+  append_text(payload, definitions_ + std::exchange(step_numbers_, {}));
   sink_.publish(payload + references_);
   segments_.back().add_block(sink_.size(), definitions_);
   definitions_.clear();

@@ -12,6 +12,7 @@
 #include "trace/format.h"
 #include "trace/segments.h"
 #include "trace/sink.h"
+#include "trace/step_numbers.h"
 
 namespace gradblame::trace {
 
@@ -30,6 +31,7 @@ class Writer {
   StackId define(const StackNode& node);
   void add_source(StringId file, uint32_t first_line, std::string_view lines);
   void set_property(std::string_view key, std::string_view value);
+  void add_numbers(const StepNumbers& numbers);
 
   Ordinal append(const Event& event);
   Ordinal next_ordinal() const { return next_ordinal_; }
@@ -64,6 +66,7 @@ class Writer {
 
   uint32_t tail_size_ = 0;
   std::string block_start_, definitions_, chunk_, references_;
+  std::string step_numbers_;  // Definitions too, but they are dropped with their steps.
   uint32_t chunk_events_ = 0;
   std::array<std::pair<uint64_t, Ordinal>, 256>
       recent_ops_{};  // By a hash of the site: the site, and when it last ran.

@@ -14,4 +14,7 @@ inline constexpr std::string_view kPageSignature = R"(<meta name="generator" con
 
 std::string render_html(const Job& job, const Report& report);
 
+// A file of viz/page/, with these pieces of markup in the places that it has for them.
+std::string filled_page(const std::string& file, std::map<std::string, std::string> values);
+
 }  // namespace gradblame

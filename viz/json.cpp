@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "viz/curve_formats.h"
 #include "viz/formats.h"
 
 namespace gradblame {
@@ -80,19 +81,7 @@ Json judged_json(const JudgedFinding& judged) {
   return json;
 }
 
-const bool kJsonAdded =
-    add_format("json", [](const Job&, const Report& report, const RenderOptions&) { return render_json(report); });
-
-}  // namespace
-
-Json with_site(Json json, const Site& site) {
-  json["location"] = site.location() != nullptr ? frame_json(*site.location()) : Json();
-  json["stack"] = Json::array();
-  for (const Frame& frame : site.stack) json["stack"].push_back(frame_json(frame));
-  return json;
-}
-
-Json report_json(const Report& report) {
+std::string render_report(const Job& job, const Report& report, const RenderOptions&) {
   Json json = {{"schema", kSchemaVersion}, {"job", report.job},         {"torch", report.torch_version},
                {"ranks", Json::array()},   {"findings", Json::array()}, {"not_judged", Json::array()}};
   json.update({{"program", report.program}, {"started_at", report.started_at}, {"commit", report.commit}});
@@ -111,12 +100,22 @@ Json report_json(const Report& report) {
   for (const NotJudged& gap : report.not_judged) json["not_judged"].push_back(gap_json(gap));
   json["checked"] = report.checked;
   json["not_checked"] = report.not_checked;
+  json["curves"] = curves_json(job.curves());
+  return json_text(json);
+}
+
+const bool kJsonAdded = add_format("json", render_report);
+
+}  // namespace
+
+Json with_site(Json json, const Site& site) {
+  json["location"] = site.location() != nullptr ? frame_json(*site.location()) : Json();
+  json["stack"] = Json::array();
+  for (const Frame& frame : site.stack) json["stack"].push_back(frame_json(frame));
   return json;
 }
 
 std::string json_text(const Json& json) { return json.dump(2, ' ', true, Json::error_handler_t::replace) + "\n"; }
-
-std::string render_json(const Report& report) { return json_text(report_json(report)); }
 
 std::string render_json(const Verdict& verdict) {
   Json json = {{"schema", kSchemaVersion},

@@ -8,8 +8,6 @@
 
 namespace gradblame {
 
-nlohmann::ordered_json report_json(const Report& report);
-std::string render_json(const Report& report);
 std::string render_json(const Verdict& verdict);
 
 // Indented ASCII with a last line end. Bytes that are no UTF-8 are replaced.

@@ -12,6 +12,7 @@
 #include "analyzer/views/pictures.h"
 #include "analyzer/views/step_ledger.h"
 #include "analyzer/views/timeline.h"
+#include "viz/charts.h"
 #include "viz/manual.h"
 #include "viz/patch.h"
 #include "viz/plain_text.h"
@@ -26,6 +27,7 @@ namespace {
 using PageJson = nlohmann::json;
 
 constexpr size_t kMostAlbums = 10, kMostPictures = 48, kMostPictureBytes = 2'000'000, kMostLossesSplit = 4;
+constexpr size_t kMostCurves = 4;
 constexpr std::chrono::seconds kFoldingTime{5}, kTimeForLayouts{10};
 
 PageJson texts(const std::vector<std::string>& raw) {
@@ -177,6 +179,15 @@ PageJson ledger_data(const StepLedger& ledger, Places& places) {
           {"chain", std::move(chain)}};
 }
 
+PageJson curve_data(const Job& job, const Report& report) {
+  const auto spike = std::ranges::find(report.findings, FindingKind::GradientSpike, &Finding::kind);
+  const std::optional<uint64_t> marked = spike != report.findings.end() ? std::optional(spike->step) : std::nullopt;
+  PageJson shown = PageJson::array();
+  for (const Curve& curve : std::span(job.curves()).first(std::min(job.curves().size(), kMostCurves)))
+    shown.push_back({{"optimizer", printable(curve.optimizer)}, {"charts", charts_markup({{&curve}}, marked)}});
+  return {{"shown", std::move(shown)}, {"count", job.curves().size()}};
+}
+
 class Views {
  public:
   Views(const Job& job, const Report& report, Places& places)
@@ -184,6 +195,7 @@ class Views {
 
   void add_to(PageJson& data) {
     data["albums"] = albums();
+    data["curves"] = curve_data(job_, report_);
     data["timeline"] = timeline();
     add_parameters(data);
     for (const StepLedger& each : step_ledgers(job_, [](const std::string&) { return true; }))
@@ -292,7 +304,8 @@ class Views {
                         {"strips", activity.strips},
                         {"maps", activity.maps}};
     const Magnitudes magnitudes = magnitudes_of(job_, table_);
-    data["magnitudes"] = {{"steps", magnitudes.steps}, {"rows", PageJson::array()}};
+    data["magnitudes"] = {
+        {"which", Magnitudes::kWhichGradient}, {"steps", magnitudes.steps}, {"rows", PageJson::array()}};
     for (const Magnitudes::Row& row : magnitudes.rows) data["magnitudes"]["rows"].push_back(row.cells);
     for (size_t index = 0; index < table_.entries.size(); ++index) {
       const ParameterTable::Entry& entry = table_.entries[index];

@@ -12,7 +12,7 @@
 namespace gradblame {
 namespace {
 
-constexpr size_t kIndent = 12, kLongestQuote = 110, kMostUntoldNames = 6, kLongestLayerName = 48;
+constexpr size_t kIndent = 12, kLongestQuote = 110, kMostUntoldNames = 6;
 
 void quote(Terminal& out, const Frame& frame) {
   std::string source;
@@ -65,8 +65,11 @@ void draw(Terminal& out, const Magnitudes& magnitudes) {
   constexpr int kLevels = kBars.size();
   int least = Magnitudes::kNonFinite, most = Magnitudes::kZero;
   size_t width = std::string_view("step").size();
+  std::vector<std::string> labels;
+  for (const Magnitudes::Row& row : magnitudes.rows) labels.push_back(printable(row.label));
+  const std::string shared = drop_shared_modules(labels);
+  for (const std::string& label : labels) width = std::max(width, display_width(label));
   for (const Magnitudes::Row& row : magnitudes.rows) {
-    width = std::min(std::max(width, row.label.size()), kLongestLayerName);
     for (const int cell : row.cells) {
       if (cell <= Magnitudes::kZero || cell == Magnitudes::kNonFinite) continue;
       least = std::min(least, cell);
@@ -81,7 +84,9 @@ void draw(Terminal& out, const Magnitudes& magnitudes) {
                : kBars.at(static_cast<size_t>((cell - least) * kLevels / (most - least + 1)));
   };
   out.blank();
-  out.paragraph("", nullptr, "Largest entry of the gradient", 2, style::kBold);
+  out.paragraph("", nullptr, "Largest entry of the gradient" + (shared.empty() ? "" : ", in " + shared + "*"), 2,
+                style::kBold);
+  out.paragraph("  ", nullptr, Magnitudes::kWhichGradient, 2);
   std::string axis;
   for (size_t column = 0; column < magnitudes.steps.size(); ++column) {
     if (column > 0 && axis.size() >= 2 * column) continue;
@@ -89,13 +94,13 @@ void draw(Terminal& out, const Magnitudes& magnitudes) {
     axis += std::to_string(magnitudes.steps[column]);
   }
   out.line(fmt::format("  {:<{}}  {}", "step", width, axis), style::kFaint);
-  for (const Magnitudes::Row& row : magnitudes.rows) {
+  for (size_t index = 0; const Magnitudes::Row& row : magnitudes.rows) {
     std::string bars, last;
     for (const int cell : row.cells) {
       bars.append(bar(cell)).append(" ");
       if (cell != Magnitudes::kNoSample) last = size_of(cell);
     }
-    out.line(fmt::format("  {:<{}}  {} {}", clipped(row.label, kLongestLayerName), width, bars, last));
+    out.line(fmt::format("  {:<{}}  {} {}", labels[index++], width, bars, last));
   }
   const std::string scale =
       most > Magnitudes::kZero ? fmt::format("▁ is {} and █ is {}; ", size_of(least), size_of(most)) : "";

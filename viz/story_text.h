@@ -7,5 +7,6 @@
 namespace gradblame {
 
 std::string render_stories(const ParameterStories& stories, const Screen& screen);
+std::string render_stories_json(const ParameterStories& stories);
 
 }  // namespace gradblame

@@ -43,6 +43,13 @@ bool may_have_begun_unseen(const Process& process, const Finding& finding) {
   return is_only_in_ops && finding.step > kStepsToSeeOne && !process.has_ops_in(finding.step - kStepsToSeeOne);
 }
 
+// A spike is looked up in the curves, and so is numbered as they are.
+std::string step_phrase(const Process& process, const Finding& finding) {
+  const uint64_t count = finding.kind == FindingKind::GradientSpike ? finding.step : process.own_count(finding.step);
+  return fmt::format("step {}", finding.step) +
+         (count != finding.step ? fmt::format(" ({} by the optimizer's own count)", count) : "");
+}
+
 }  // namespace
 
 std::string subject_of(const Job& job, const std::vector<std::string>& names) {
@@ -107,7 +114,7 @@ void complete(const Job& job, Finding& finding, bool is_about_parameters) {
   if (is_about_parameters) finding.message = subject_of(job, finding.parameters) + " " + finding.message;
   std::vector<std::string> where;
   if (job.world_size() > 1) where.push_back(rank_phrase(finding.ranks));
-  if (finding.step > 0) where.push_back(fmt::format("step {}", finding.step));
+  if (finding.step > 0) where.push_back(step_phrase(process, finding));
   if (!where.empty()) finding.context = join(where, ", ") + (finding.context.empty() ? "." : ". ") + finding.context;
 }
 

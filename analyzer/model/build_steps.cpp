@@ -178,6 +178,7 @@ void ProcessBuilder::add_optimizer_event(const Event& event) {
   optimizer.stand_ins = intern(stand_ins);
   if (event.kind != Kind::Step) return;
   step.step = count_step(steps_before_[event.subject] + ++optimizer.steps);
+  step.number = static_cast<uint32_t>(optimizer.steps);
   step.trainable = intern(trainable);
   step.with_gradient = intern(with_gradient);
   step.unreduced = intern(unreduced);
@@ -195,6 +196,20 @@ uint64_t ProcessBuilder::count_step(uint64_t number) {
        ++each)
     each->step = static_cast<uint32_t>(process_.step_count);
   return process_.step_count;
+}
+
+// Only the optimizer that begins a step numbers it. Another may step less often, as a GAN's generator does.
+void ProcessBuilder::place_resumes() {
+  uint64_t previous = 0;
+  for (const Step& step : process_.steps) {
+    const bool begins_step = std::exchange(previous, step.step) != step.step;
+    const auto count = own_counts_.lower_bound({step.optimizer, 0});
+    // The step that followed the load may have been dropped.
+    if (count == own_counts_.end() || count->first.first != step.optimizer || count->first.second > step.number)
+      continue;
+    if (begins_step) process_.resumes[step.step] = count->second + (step.number - count->first.second);
+    own_counts_.erase(count);
+  }
 }
 
 void ProcessBuilder::add_update(const Event& event) {

@@ -37,6 +37,13 @@ void ProcessBuilder::add_gradient_values(const Event& event) {
   if (non_finite_.size() < process_.parameters.size()) non_finite_.push_back(id);
 }
 
+void ProcessBuilder::add_surge(const Event& event) {
+  const uint32_t index = process_.backward_before(back(event.value));
+  const Meaning* meaning = event.inputs.empty() ? nullptr : process_.meaning(event.inputs[0].id);
+  const bool is_one = meaning != nullptr && meaning->parameters.size() == 1;
+  if (index != kNone) process_.surges.push_back({index, event.subject, is_one ? meaning->parameters[0] : kNone});
+}
+
 void ProcessBuilder::close_non_finite() {
   if (non_finite_in_ != kNone) process_.backwards[non_finite_in_].non_finite = intern(non_finite_);
   non_finite_.clear();

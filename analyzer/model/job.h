@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "analyzer/model/command_end.h"
+#include "analyzer/model/curves.h"
 #include "analyzer/model/learning.h"
 #include "analyzer/text/wording.h"
 
@@ -43,6 +44,9 @@ struct Job {
   bool observed(trace::Observation observation) const { return processes[0]->trace.observed(observation); }
   bool reads_values() const { return observed(trace::Observation::Values) && processes[0]->unread_device.empty(); }
   const Learning& learning() const { return histories ? *histories : histories.emplace(*this); }
+  const std::vector<Curve>& curves() const {
+    return joined_curves ? *joined_curves : joined_curves.emplace(join_curves(*this));
+  }
   std::vector<int> missing_ranks() const;
   size_t index_of(const Process& process) const;
   std::vector<std::string> parameter_names() const;
@@ -52,6 +56,7 @@ struct Job {
 
   mutable std::optional<NameFolder> folder{};
   mutable std::optional<Learning> histories{};
+  mutable std::optional<std::vector<Curve>> joined_curves{};
   mutable std::shared_ptr<const ledger::JobLedger> ledger{};  // See ledger_of().
 };
 

@@ -176,6 +176,14 @@ class Namer {
 
 }  // namespace
 
+std::string lasting_name(const Process& process, const std::string& name) {
+  if (name.find('@') == std::string::npos) return name;
+  std::string spoken = process.spoken(name);
+  if (const size_t line = spoken.find(':', spoken.find('@')); line != std::string::npos)
+    spoken.erase(line, spoken.find_first_not_of("0123456789", line + 1) - line);
+  return spoken;
+}
+
 ModuleId unwrapped(const Process& process, ModuleId id) {
   for (size_t depth = 0; depth < kMostWrappers; ++depth) {
     const Module& module = process.module(id);

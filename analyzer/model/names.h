@@ -10,6 +10,9 @@ void assign_names(Process& process);
 
 std::string loose_name(const Process& process, StackId made);  // Of a tensor that no module owns.
 
+// The same in another run of an edited program. Names that tell two models apart hold a line, which moves.
+std::string lasting_name(const Process& process, const std::string& name);
+
 // The module inside any wrappers.
 ModuleId unwrapped(const Process& process, ModuleId module);
 

@@ -79,6 +79,11 @@ std::string Process::module_label(ModuleId id) const {
   return variable == labelled.stem ? std::string(labelled.type) : variable;
 }
 
+uint64_t Process::own_count(uint64_t step) const {
+  const auto later = resumes.upper_bound(step);
+  return later == resumes.begin() ? step : std::prev(later)->second + (step - std::prev(later)->first);
+}
+
 ModuleId Process::root_of(ModuleId id) const {
   while (module(id).parent != 0) id = module(id).parent;
   return id;

@@ -141,11 +141,19 @@ struct Step {
   Ordinal ordinal = 0;
   StackId stack = 0;
   uint32_t optimizer = 0;
+  uint32_t number = 0;  // Among its optimizer's, from 1.
   uint64_t step = 0;
   ListId trainable = 0, with_gradient = 0;
   ListId unreduced = 0;  // Under DDP, and holding a gradient that no reducer averaged.
   uint32_t unreduced_backward = kNone;
   bool has_rate = false;  // Other than zero, for some parameter with a gradient.
+};
+
+// A backward whose gradients were far larger than usual.
+struct Surge {
+  uint32_t backward = 0;
+  uint32_t factor = 0;
+  ParameterId onset = kNone;  // The first, from the loss backwards, whose gradient was.
 };
 
 struct Wrap {
@@ -263,6 +271,8 @@ struct Process {
   std::vector<Backward> backwards;
   std::map<uint32_t, Optimizer> optimizers;
   std::vector<Step> steps;
+  std::map<uint64_t, uint64_t> resumes;  // By step: its number by the optimizer's own count, where that was loaded.
+  std::vector<Surge> surges;
   std::vector<OldGraphs> old_graphs;
   std::vector<GraphPile> piles;  // Of those that one stack makes again and again, only ever larger ones.
   std::vector<Wrap> wraps;
@@ -289,6 +299,7 @@ struct Process {
   ModuleId root_of(ModuleId id) const;
   bool owns(ModuleId module, ParameterId parameter) const;
 
+  uint64_t own_count(uint64_t step) const;  // The step itself, unless an optimizer's state was loaded before it.
   bool has_ops_in(uint64_t step) const;
   size_t with_ops_like(size_t backward) const;  // It, or one soon after that has ops and reaches the same.
   size_t backwards_with_values() const { return backwards.size() - std::min<size_t>(values_lag, backwards.size()); }

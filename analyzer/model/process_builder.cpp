@@ -55,6 +55,11 @@ void ProcessBuilder::add(Ordinal ordinal, const Event& event) {
       return add_change(event);
     case Kind::Rate:
       return process_.optimizers[event.subject].rate.add(static_cast<uint32_t>(event.value));
+    case Kind::Resumed:
+      own_counts_[{event.subject, event.other + 1}] = event.value + 1;
+      return;
+    case Kind::Surge:
+      return add_surge(event);
     case Kind::ValuesLag:
       process_.values_lag = event.value;
       return;
@@ -111,6 +116,7 @@ void ProcessBuilder::finish() {
   while (in_backward()) close_backward(open_backwards_.back());
   for (const auto& [reducer, open] : open_reductions_) process_.reductions[open.index].marked = intern(open.marked);
   if (process_.step_count == 0) number_backwards_as_steps();
+  place_resumes();
   finish_histories();
 }
 

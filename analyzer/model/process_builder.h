@@ -75,12 +75,14 @@ class ProcessBuilder {
   void add_stale_read(const Event& event);
   void add_optimizer_event(const Event& event);
   uint64_t count_step(uint64_t number);
+  void place_resumes();
   void add_update(const Event& event);
 
   // build_values.cpp
   void add_loss_values(const Event& event);
   void add_gradient_values(const Event& event);
   void add_weight_values(const Event& event);
+  void add_surge(const Event& event);
   void close_non_finite();
   void note_told_values();
 
@@ -115,6 +117,7 @@ class ProcessBuilder {
   std::vector<OpenBackward> open_backwards_;
   std::vector<Progress> progress_;
   std::map<uint32_t, uint64_t> steps_before_;  // By optimizer, the steps that were done when it was built.
+  std::map<std::pair<uint32_t, uint64_t>, uint64_t> own_counts_;  // By optimizer and Step::number.
   std::set<std::tuple<StackId, trace::StringId, TensorId, bool>> stale_lines_;
   // A kind of backward is its line, and whether it asks about an input, as attribution does.
   using BackwardKind = std::pair<StackId, bool>;

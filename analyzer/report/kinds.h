@@ -38,6 +38,7 @@ namespace gradblame {
   ROW(ZeroGradient, "zero-gradient", "zero gradient")             \
   ROW(DeadLossTerm, "dead-loss-term", "affected")                 \
   ROW(IdleParameter, "idle-parameter", "no gradient")             \
+  ROW(GradientSpike, "gradient-spike", "spike")                   \
   ROW(NeedlessFindUnused, "needless-find-unused", "affected")
 
 // The last two are found only where the configuration asks for them.
@@ -102,6 +103,7 @@ namespace gradblame {
   ROW(RoundedAway, "rounded-away")                      \
   ROW(Setting, "setting")                               \
   ROW(SizeMismatch, "size-mismatch")                    \
+  ROW(SpikeOnset, "spike-onset")                        \
   ROW(StateChanged, "state-changed")                    \
   ROW(StepSkipped, "step-skipped")                      \
   ROW(SumOfMeans, "sum-of-means")                       \

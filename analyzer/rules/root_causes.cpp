@@ -18,7 +18,7 @@ void add_missing(std::vector<int>& to, const std::vector<int>& from) {
 // These are known from events that are always recorded.
 bool needs_no_ops(const Process& process, const Finding& finding) {
   using enum CauseKind;
-  if (finding.kind == FindingKind::MustStayFrozen) return true;
+  if (finding.kind == FindingKind::MustStayFrozen || finding.kind == FindingKind::GradientSpike) return true;
   if (finding.kind == FindingKind::RankDivergence && process.trace.observed(trace::Observation::Branches)) return true;
   return std::ranges::count(std::array{Exception, Killed, OutOfMemory, SizeMismatch, RootMismatch, ModelMismatch,
                                        Setting, RequiresGradOff, UnfrozenAfterWrap, ZeroLearningRate, RoundedAway,

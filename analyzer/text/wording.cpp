@@ -1,7 +1,10 @@
 #include "analyzer/text/wording.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <cctype>
+#include <cmath>
 #include <map>
 #include <set>
 
@@ -65,6 +68,14 @@ std::string counted(uint64_t count, std::string_view noun) {
   return std::to_string(count).append(" ").append(noun).append(count == 1 ? "" : "s");
 }
 
+std::string figure(double number) {
+  constexpr double kLeastWhole = 99.95, kMostWhole = 1e6;
+  if (!std::isfinite(number)) return std::isnan(number) ? "NaN" : number > 0 ? "Inf" : "-Inf";
+  if (std::abs(number) >= kLeastWhole && std::abs(number) < kMostWhole) return fmt::format("{:.0f}", number);
+  const std::string text = fmt::format("{:.3g}", number);
+  return text.size() == 1 && number != 0 ? text + ".0" : text;
+}
+
 std::string join(const std::vector<std::string>& parts, std::string_view separator) {
   std::string joined;
   for (const std::string& part : parts) joined.append(&part == parts.data() ? "" : separator).append(part);
@@ -110,6 +121,38 @@ std::vector<std::string> NameFolder::fold(const std::vector<std::string>& names)
     folded.push_back(shape.first + (numbers.size() > 1 ? "{" + ranges + "}" : ranges) + shape.second);
   }
   return folded;
+}
+
+std::vector<Layer> layers_of(const std::vector<std::string>& names, size_t most) {
+  constexpr size_t kDeepestName = 16;
+  const auto first_parts = [](const std::string& name, size_t count) {
+    size_t end = 0;
+    while (count-- > 0 && end != std::string::npos) end = name.find('.', end + 1);
+    return end == std::string::npos ? name : name.substr(0, end) + ".*";
+  };
+  std::vector<Layer> layers;
+  for (size_t depth = kDeepestName; depth > 0; --depth) {
+    std::map<std::string, size_t> places;
+    layers.clear();
+    for (size_t index = 0; index < names.size(); ++index) {
+      const auto [place, is_new] = places.try_emplace(first_parts(names[index], depth), layers.size());
+      if (is_new) layers.push_back({place->first, {}});
+      layers[place->second].members.push_back(index);
+    }
+    if (layers.size() <= most) break;
+  }
+  return layers;
+}
+
+std::string drop_shared_modules(std::vector<std::string>& names) {
+  if (names.size() < 2) return "";
+  std::string shared = names[0];
+  for (const std::string& name : names) shared.erase(std::ranges::mismatch(shared, name).in1, shared.end());
+  shared.resize(shared.rfind('.') + 1);  // Empty if there is no dot.
+  const bool leaves_number = std::isdigit(static_cast<unsigned char>(names[0][shared.size()])) != 0;
+  if (leaves_number && shared.size() > 1) shared.resize(shared.rfind('.', shared.size() - 2) + 1);
+  for (std::string& name : names) name.erase(0, shared.size());
+  return shared;
 }
 
 std::string short_path(std::string_view path) {

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "analyzer/model/names.h"
 #include "analyzer/views/missed_steps.h"
 
 namespace gradblame {
@@ -30,15 +31,6 @@ uint64_t steps_of(const Job& job) {
     if (!process->backwards.empty()) steps = std::max(steps, process->backwards.back().step);
   }
   return steps;
-}
-
-// Names that tell two models apart hold a line, which moves.
-std::string lasting_name(const Process& process, const std::string& name) {
-  if (!contains(name, "@")) return name;
-  std::string spoken = process.spoken(name);
-  if (const size_t line = spoken.find(':', spoken.find('@')); line != std::string::npos)
-    spoken.erase(line, spoken.find_first_not_of("0123456789", line + 1) - line);
-  return spoken;
 }
 
 std::vector<bool> reached_by(const Job& job, const ParameterTable& table, uint64_t steps) {
@@ -235,6 +227,7 @@ void add_own_findings(Comparison& comparison, const JudgedJob& run, const Judged
     const bool is_told = !finding.parameters.empty() && hindrances.contains(finding.parameters[0]) &&
                          hindrances.at(finding.parameters[0]) == &finding &&
                          std::ranges::includes(told, run.lasting_names(finding.parameters));
+    if (finding.kind == FindingKind::GradientSpike) continue;  // That is a matter of values.
     if (std::ranges::any_of(other.report.findings, pairs_with) || is_told ||
         (finding.severity == Severity::Note && finding.step > comparison.steps))
       continue;
@@ -265,6 +258,8 @@ Comparison compare_jobs(const Job& first, const Report& first_report, const Job&
     each.subject = listed((each.after == "does not exist" ? first : second).spoken(each.parameters));
   const std::array calls = {collectives_in(first, comparison.steps), collectives_in(second, comparison.steps)};
   for (const bool is_first : {true, false}) {
+    // Programs and libraries leave their collectives out on one rank.
+    if ((is_first ? second : first).world_size() == 1 && first.world_size() != second.world_size()) continue;
     for (const auto& [call, site] : calls.at(is_first ? 0 : 1)) {
       if (comparison.steps == 0 || calls.at(is_first ? 1 : 0).contains(call)) continue;
       comparison.differences.push_back({About::Collective,

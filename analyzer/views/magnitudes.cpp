@@ -24,12 +24,6 @@ void keep_larger(std::vector<int>& cells, const std::vector<int>& others) {
   for (size_t column = 0; column < others.size(); ++column) cells[column] = std::max(cells[column], others[column]);
 }
 
-std::string first_parts(const std::string& name, size_t count) {
-  size_t end = 0;
-  while (count-- > 0 && end != std::string::npos) end = name.find('.', end + 1);
-  return end == std::string::npos ? name : name.substr(0, end) + ".*";
-}
-
 }  // namespace
 
 Magnitudes magnitudes_of(const Job& job, const ParameterTable& table) {
@@ -68,19 +62,18 @@ Magnitudes magnitudes_of(const Job& job, const ParameterTable& table) {
 }
 
 Magnitudes by_layer(const Magnitudes& all, const std::vector<size_t>& entries, size_t most_rows) {
-  constexpr size_t kDeepestName = 16;
+  std::vector<const Magnitudes::Row*> sampled;
+  std::vector<std::string> names;
+  for (const size_t entry : all.rows.empty() ? std::vector<size_t>() : entries) {
+    const Magnitudes::Row& row = all.rows[entry];
+    if (std::ranges::all_of(row.cells, [](int cell) { return cell == Magnitudes::kNoSample; })) continue;
+    sampled.push_back(&row);
+    names.push_back(row.label);
+  }
   Magnitudes joined{all.steps};
-  for (size_t depth = kDeepestName; depth > 0 && !all.rows.empty(); --depth) {
-    std::map<std::string, size_t> places;
-    joined.rows.clear();
-    for (const size_t entry : entries) {
-      const Magnitudes::Row& row = all.rows[entry];
-      if (std::ranges::all_of(row.cells, [](int cell) { return cell == Magnitudes::kNoSample; })) continue;
-      const auto [place, is_new] = places.try_emplace(first_parts(row.label, depth), joined.rows.size());
-      if (is_new) joined.rows.push_back({place->first, row.cells});
-      keep_larger(joined.rows[place->second].cells, row.cells);
-    }
-    if (joined.rows.size() <= most_rows) break;
+  for (const Layer& layer : layers_of(names, most_rows)) {
+    Magnitudes::Row& row = joined.rows.emplace_back(Magnitudes::Row{layer.name, sampled[layer.members[0]]->cells});
+    for (const size_t member : layer.members) keep_larger(row.cells, sampled[member]->cells);
   }
   return joined;
 }

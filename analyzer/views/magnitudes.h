@@ -10,6 +10,9 @@ struct Magnitudes {
   // that the largest cell stands for several.
   static constexpr int kNoSample = -3000, kZero = -2000, kNonFinite = 2000;
 
+  static constexpr const char* kWhichGradient =
+      "As one backward gives it, before accumulation, averaging and clipping, and with any loss scale.";
+
   struct Row {
     std::string label;
     std::vector<int> cells;

@@ -295,11 +295,10 @@ ParameterStories stories_of(const Job& job, const Report& report, const std::str
   }
   ParameterStories told;
   for (const auto& [fate, group] : groups) {
-    if (told.stories.size() < kMostStories) {
-      told.stories.push_back(Teller(job, table, group).tell(report, terms));
-    } else {
-      for (const size_t index : group) told.untold.push_back(table.entries[index].parameter().name);
-    }
+    const bool has_room = told.stories.size() < kMostStories;
+    if (has_room) told.stories.push_back(Teller(job, table, group).tell(report, terms));
+    for (const size_t index : group)
+      (has_room ? told.stories.back().parameters : told.untold).push_back(table.entries[index].parameter().name);
   }
   told.untold = job.spoken(told.untold);
   std::set<std::string> names;

@@ -10,6 +10,7 @@ namespace gradblame {
 struct ParameterStory {
   std::string subject;
   std::vector<Evidence> lines{};
+  std::vector<std::string> parameters{};
 };
 
 struct ParameterStories {

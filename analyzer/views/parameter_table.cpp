@@ -47,9 +47,9 @@ void label_losses(ParameterTable& table, const std::vector<std::string>& phrases
     const Site site = loss.process->site(loss.process->backwards[loss.backward].stack);
     std::vector<std::string>& own = lines.emplace_back();
     for (const Frame& frame : site.stack) {
-      if (frame.origin == Origin::User) own.push_back(Site{{frame}}.brief());
+      if (frame.origin == Origin::User) own.push_back(short_place(&frame));
     }
-    if (own.empty()) own.push_back(site.brief());
+    if (own.empty()) own.push_back(site.location() != nullptr ? short_place(site.location()) : site.brief());
   }
   for (size_t index = 0; index < lines.size(); ++index) {
     ParameterTable::Loss& loss = table.losses[index];
@@ -213,7 +213,8 @@ std::vector<LossTerm> terms_of(const ParameterTable::Loss& loss) {
   for (const auto& [stack, nodes] : by_place) {
     LossTerm term{{}, process.site(stack), {}};
     term.label = expression_at(term.site);
-    if (term.label.empty()) term.label = fmt::format("{} at {}", graph.node(nodes[0]).name, term.site.brief());
+    if (term.label.empty())
+      term.label = fmt::format("{} at {}", short_op_name(graph.node(nodes[0]).name), short_place(term.site.location()));
     const std::vector<bool> live = graph.ancestors(nodes, true);
     for (NodeId id = 0; id < live.size(); ++id) {
       for (const ValueEdge& edge : graph.inputs(id)) {

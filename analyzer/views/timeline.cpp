@@ -13,7 +13,7 @@
 namespace gradblame {
 namespace {
 
-constexpr size_t kMostColumns = 6, kMostMoments = 1500, kBackwardsAfterDivergence = 1;
+constexpr size_t kMostColumns = 6, kMostMoments = 1500, kBackwardsAfterDivergence = 1, kMostMicroBatches = 4;
 constexpr Ordinal kLongestWindow = 2'000'000;
 
 struct Window {
@@ -71,9 +71,14 @@ class Windows {
     const Round round = round_around(Turns(*reference_), backward);
     step = finding != nullptr && finding->step != 0 ? finding->step : reference_->backwards[backward].step;
     first_ = round.first;
-    backwards_ = round.last - round.first + 1;
+    const std::vector<Backward>& all = reference_->backwards;
+    while (finding == nullptr && first_ > 0 && round.last - first_ + 1 < kMostMicroBatches &&
+           all[first_ - 1].step == step)
+      --first_;
+    backwards_ = round.last - first_ + 1;
     const auto earlier = collectives_in(*reference_, {1, start_of(*reference_, first_) - 1});
     anchor_ = earlier.empty() ? nullptr : &earlier.back();
+    if (anchor_ != nullptr) since_anchor_ = first_ - std::min(first_, backward_after(*reference_, anchor_->ordinal));
   }
 
   Window of(const Process& process) const {
@@ -82,6 +87,10 @@ class Windows {
     // A rank that skipped a backward is at another step when it makes the same call.
     if (const Collective* anchor = anchor_on(process); anchor != nullptr && &process != reference_) {
       first = backward_after(process, anchor->ordinal);
+      const size_t furthest = std::min(first + since_anchor_, process.backwards.size());
+      while (first < furthest &&
+             collectives_in(process, {anchor->ordinal + 1, start_of(process, first + 1) - 1}).empty())
+        ++first;
       start = start_of(process, first);
       const auto between = collectives_in(process, {anchor->ordinal + 1, start - 1});
       if (start <= anchor->ordinal || !between.empty()) start = anchor->ordinal + 1;
@@ -119,6 +128,7 @@ class Windows {
   const Process* reference_;
   const Collective* anchor_ = nullptr;  // The reference's last before the window.
   size_t first_ = 0, backwards_ = 1;
+  size_t since_anchor_ = 0;  // Backwards without a collective before the window, as under no_sync.
 };
 
 // Cheap, since it reads no events: only one rank of each signature is expanded.

@@ -7,7 +7,18 @@ run.check()
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ._results import Allow, Cause, CheckFailed, CouldNotJudge, Finding, Frame, GradblameError, NotJudged, Place
+    from ._results import (
+        Allow,
+        Cause,
+        CheckFailed,
+        CouldNotJudge,
+        Finding,
+        Frame,
+        GradblameError,
+        NotJudged,
+        Place,
+        Step,
+    )
     from ._run import Run, record
 else:
     # The command line, the start-up hook and every pytest import this package, and must not pay for the API.
@@ -33,5 +44,6 @@ __all__ = [
     "NotJudged",
     "Place",
     "Run",
+    "Step",
     "record",
 ]

@@ -26,7 +26,7 @@ NEWEST_TESTED_TORCH = (2, 16)
 # Each unit is compiled as one file, because torch's headers take most of the time.
 UNITS = {
     "observers": ["runtime/observers/*.cpp", "runtime/values/*.cpp"],
-    "distributed": ["runtime/distributed/*.cpp", "runtime/ledger/*.cpp"],
+    "distributed": [f"runtime/{name}/*.cpp" for name in ("distributed", "ledger", "metrics", "snapshots")],
     "core": [
         f"trace/{name}.cpp"
         for name in (
@@ -38,7 +38,9 @@ UNITS = {
             "run_folder",
             "segments",
             "sink",
+            "snapshot",
             "source_file",
+            "step_numbers",
             "torch_errors",
             "writer",
         )

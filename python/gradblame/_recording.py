@@ -22,6 +22,7 @@ from ._adapters.ddp import DataParallel
 from ._adapters.deepspeed import DeepSpeed
 from ._adapters.endings import status_of, tell_failure, watch_endings
 from ._adapters.fsdp import Fsdp1, Fsdp2
+from ._adapters.gradient_scales import GradientScales
 from ._adapters.modules import Modules
 from ._adapters.optimizers import Optimizers
 from ._adapters.patching import AdapterPatches
@@ -59,6 +60,7 @@ class Recording:
         self._modules = Modules(self._adapter("modules and their names"))
         optimizers = Optimizers(self._adapter("optimizers"), before_new=self._before_optimizer)
         self._read_weights = optimizers.before_backward
+        GradientScales(self._adapter("clipping and loss scaling"))
         ranks = self._adapter("DDP and ranks")
         data_parallel = DataParallel(ranks, self._modules, before_joining=self._resume)
         self._tell_members = ranks.guarded(data_parallel.tell_members)

@@ -54,6 +54,20 @@ class NotJudged:
     remedy: str
 
 
+@dataclass(frozen=True)
+class Step:
+    """One step of one optimizer, over all ranks. A number that could not be read is None."""
+
+    step: int
+    """From 1, or after a resume by the optimizer's own count."""
+    optimizer: str
+    loss: float | None
+    gradient_norm: float | None
+    clipped_gradient_norm: float | None
+    """As the optimizer read it."""
+    learning_rate: float | None
+
+
 class _AllowedKind(TypedDict):
     kind: str
 
@@ -107,6 +121,11 @@ def finding_from(fields: Mapping[str, Any]) -> Finding:
         victim=Place(*_place(fields["victim"])) if "victim" in fields else None,
         fixes=tuple(fields["fixes"]),
     )
+
+
+def step_from(row: Mapping[str, str]) -> Step:
+    numbers = {name: float(cell) if cell else None for name, cell in row.items() if name not in ("step", "optimizer")}
+    return Step(int(row["step"]), row["optimizer"], **numbers)
 
 
 def gap_from(fields: Mapping[str, Any]) -> NotJudged:

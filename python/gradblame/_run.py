@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import csv
 import functools
 import html
 import os
@@ -23,11 +24,13 @@ from ._results import (
     GradblameError,
     NotJudged,
     Severity,
+    Step,
     finding_from,
     gap_from,
+    step_from,
 )
 
-Format = Literal["text", "json", "html", "dot", "svg", "markdown", "sarif"]
+Format = Literal["text", "json", "csv", "html", "dot", "svg", "markdown", "sarif"]
 Values = Literal["off", "gradients", "ops"]
 
 _DEFAULT_FOLDER = "gradblame-out"
@@ -121,6 +124,12 @@ class Run:
     @property
     def backwards(self) -> int:
         return int(self._analysis[0]["backwards"])
+
+    @property
+    def steps(self) -> list[Step]:
+        """The loss, the gradient's norm and the rate of each step. Of several jobs, the last one's."""
+        rows = self.report("csv").splitlines() if self._analysis[0]["jobs"] else []
+        return [step_from(row) for row in csv.DictReader(rows)]
 
     def report(self, format: Format = "text") -> str:
         """As `gradblame report`. Of several jobs, the text tells of all, and other formats of the last."""

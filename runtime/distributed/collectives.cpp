@@ -4,6 +4,7 @@
 
 #include "runtime/core/stacks.h"
 #include "runtime/distributed/groups.h"
+#include "runtime/metrics/metrics.h"
 #include "runtime/observers/identities.h"
 #include "runtime/observers/light.h"
 #include "runtime/observers/observers.h"
@@ -155,6 +156,7 @@ void record_collective(Session& session, const c10::FunctionSchema& schema, cons
                                  .tensor = event.outputs.back(),
                                  .flags = event.flags & flag::kInBackward});
   }
+  metrics::note_collective(session, event);
   session.emit(event);
   if (after_collective != nullptr) after_collective(session, event.stack);
   if (event.has(flag::kOnDevice)) cuda::has_unconfirmed_collective = true;

@@ -87,11 +87,11 @@ void Buffers::sweep() {
 
 namespace gradblame::runtime {
 
-void place_pieces(Session& session, c10::TensorImpl* tensor, int64_t count, std::vector<Piece> pieces, bool is_shard) {
+void place_pieces(Session& session, c10::TensorImpl* tensor, int64_t count, std::vector<Piece> pieces, int64_t shards) {
   const trace::TensorId id = identify_lasting(session, tensor).id;
   for (Piece& piece : pieces) piece.parameter = piece.parameter != 0 ? piece.parameter : id;
   session.table<ledger::Placements>().by_tensor[id] =
-      std::make_shared<ledger::Contents>(ledger::Contents{std::move(pieces), count, is_shard});
+      std::make_shared<ledger::Contents>(ledger::Contents{std::move(pieces), count, shards});
 }
 
 }  // namespace gradblame::runtime

@@ -17,7 +17,7 @@ namespace gradblame::runtime::ledger {
 struct Contents {
   std::vector<Piece> pieces;
   int64_t count = 0;
-  bool is_shard = false;
+  int64_t shards = 1;  // Into how many different ones the ranks split the whole.
 
   static std::shared_ptr<const Contents> whole(trace::TensorId parameter, int64_t count);
 };

@@ -2,6 +2,7 @@
 #include "runtime/core/stacks.h"
 #include "runtime/ledger/journal.h"
 #include "runtime/ledger/ledger.h"
+#include "runtime/metrics/metrics.h"
 #include "runtime/observers/identities.h"
 #include "runtime/observers/observers.h"
 
@@ -95,6 +96,7 @@ void before_replacing(const c10::TensorImpl* tensor) {
 
 // A program must fetch a .grad to write to it, so this finds even one that a library has put there.
 const at::Tensor& grad(const c10::TensorImpl* tensor) {
+  metrics::before_fetch();
   if (is_auditing() && compat::gradient_of(tensor) != nullptr && at_top_level()) {
     const WithGradient both(tensor);
     with_session([&](Session& session) {
@@ -109,6 +111,7 @@ const at::Tensor& grad(const c10::TensorImpl* tensor) {
 }
 
 at::Tensor& mutable_grad(c10::TensorImpl* tensor) {
+  metrics::before_fetch();
   if (is_auditing() && at_top_level()) before_replacing(tensor);
   return torch_mutable_grad(tensor);
 }

@@ -1,9 +1,6 @@
 #include "runtime/ledger/journal.h"
 
-#include <numeric>
-
 #include "runtime/core/stacks.h"
-#include "runtime/ledger/key.h"
 #include "runtime/ledger/ledger.h"
 #include "runtime/values/values.h"
 
@@ -13,57 +10,12 @@ namespace {
 // A step with more ends its audit, which would otherwise take ever more memory.
 constexpr size_t kMostEntriesOfStep = 1U << 18;
 
-int64_t count_of(const Piece& piece) {
-  return std::accumulate(piece.whole.begin(), piece.whole.end(), int64_t{1}, std::multiplies());
-}
-
-// Where the parameter's number at `position` lies among the tensor's; negative if another rank has it.
-int64_t index_in_tensor(const Piece& piece, int64_t position) {
-  int64_t index = 0, stride = 1;
-  for (size_t axis = piece.whole.size(); axis-- > 0;) {
-    const int64_t within = position % piece.whole[axis] - piece.corner[axis];
-    if (within < 0 || within >= piece.extent[axis]) return -1;
-    index += within * stride;
-    stride *= piece.extent[axis];
-    position /= piece.whole[axis];
-  }
-  return piece.first + index;
-}
-
-int64_t offset_in_memory(const Place& place, int64_t index) {
-  int64_t offset = 0;
-  for (size_t axis = place.sizes.size(); axis-- > 0; index /= place.sizes[axis])
-    offset += index % place.sizes[axis] * place.strides[axis];
-  return offset;
-}
-
-uint64_t position_of_corner(const Piece& piece) {
-  int64_t position = 0;
-  for (size_t axis = 0; axis < piece.whole.size(); ++axis) position = position * piece.whole[axis] + piece.corner[axis];
-  return position;
-}
-
-void take_sample(PendingEntry& pending) {
-  const Place& place = *pending.place;
-  const int64_t count = count_of(pending.piece);
-  std::vector<int64_t> offsets;
-  for (int64_t slot = 0; slot < std::min(count, kSampleSize); ++slot) {
-    const int64_t index = index_in_tensor(pending.piece, Key::of_user().position(slot, count));
-    if (index < 0 || index >= place.count) continue;
-    pending.slots.push_back(static_cast<uint8_t>(slot));
-    offsets.push_back(offset_in_memory(place, index));
-  }
-  pending.readings = {read_sample({place.memory, place.type, place.offset, place.span}, offsets)};
-  values::exchange_if_full();
-}
-
 // Leaves only the entry, which is far smaller than its sample.
 void fill_in_numbers(PendingEntry& pending) {
   if (pending.readings.empty()) return;
   std::vector<float>& numbers = pending.entry.numbers;
   if (!pending.piece.whole.empty()) {
-    if (const std::vector<double>* sample = pending.readings[0].sample())
-      numbers = Key::of_user().sketch(pending.slots, *sample, count_of(pending.piece));
+    numbers = pending.sample.sketch();
   } else if (std::ranges::all_of(pending.readings, &Reading::is_known)) {
     for (const Reading& each : pending.readings) numbers.push_back(static_cast<float>(each.number()));
   }
@@ -88,7 +40,7 @@ void Draft::add_sketches(const AuditEntry& entry, const Contents& contents, cons
     AuditEntry& added = entries_.emplace_back(PendingEntry{entry, place, piece}).entry;
     added.parameter = piece.parameter;
     added.flags |=
-        (format_flag(place.type) != 0 ? audit_flag::kNarrow : 0) | (contents.is_shard ? audit_flag::kShard : 0);
+        (format_flag(place.type) != 0 ? audit_flag::kNarrow : 0) | (contents.shards > 1 ? audit_flag::kShard : 0);
     if (entry.role == AuditRole::Applied) added.part = position_of_corner(piece);
   }
 }
@@ -100,7 +52,9 @@ void Draft::add_state(const Buffer& buffer, uint8_t flags) {
 void Draft::commit() {
   if (entries_.empty()) return;
   for (PendingEntry& each : entries_) {
-    if (each.place) take_sample(each);
+    if (!each.place) continue;
+    each.sample = Sample(*each.place, each.piece);
+    each.readings = {each.sample.reading};
     each.place.reset();
   }
   with_session([&](Session& session) { commit(session); });

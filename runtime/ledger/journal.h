@@ -2,8 +2,7 @@
 // their numbers: as one event for each step, so that the other events of audited steps are like those of any.
 #pragma once
 
-#include "runtime/ledger/buffers.h"
-#include "runtime/values/readings.h"
+#include "runtime/ledger/samples.h"
 
 namespace gradblame::runtime::ledger {
 
@@ -15,7 +14,7 @@ struct PendingEntry {
   AuditEntry entry;
   std::optional<Place> place{};  // If it is to have a sketch: of this piece there.
   Piece piece{};
-  std::vector<uint8_t> slots{};
+  Sample sample{};
   std::vector<Reading> readings{};  // The sample, or else one for each of its numbers.
 };
 

@@ -80,6 +80,7 @@ Key::Key(const std::string& secret) : fingerprint_(std::to_string(generator_for(
   for (auto& row : weights_) {
     for (float& each : row) each = static_cast<float>(2 * fraction() - 1);
   }
+  frequency_ = 1 + fraction();
 }
 
 int64_t Key::position(int64_t slot, int64_t count) const {

@@ -10,7 +10,7 @@
 
 namespace gradblame::runtime::ledger {
 
-inline constexpr int64_t kSampleSize = 256;
+using trace::kSampleSize;
 
 class Key {
  public:
@@ -21,6 +21,10 @@ class Key {
 
   const std::string& fingerprint() const { return fingerprint_; }
 
+  // Data's digest sums the sine of each number times this. Neighbouring integers then give unrelated values, and
+  // rounding changes that of a float only a little.
+  double frequency(bool of_integers) const { return of_integers ? kIntegerFrequency * frequency_ : frequency_; }
+
   // The sample has one number from each of kSampleSize equal stretches of a tensor, or all of a smaller one.
   int64_t position(int64_t slot, int64_t count) const;
 
@@ -28,7 +32,10 @@ class Key {
   std::vector<float> sketch(std::span<const uint8_t> slots, std::span<const double> sample, int64_t count) const;
 
  private:
+  static constexpr double kIntegerFrequency = 1000;
+
   std::string fingerprint_;
+  double frequency_ = 0;
   std::array<double, kSampleSize> within_stretch_{};
   std::array<std::array<float, trace::kSketchSize>, kSampleSize> weights_{};
 };

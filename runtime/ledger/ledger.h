@@ -6,7 +6,7 @@
 
 #include "runtime/core/symbol_patch.h"
 #include "runtime/observers/torch_compat.h"
-#include "runtime/recorder.h"
+#include "runtime/steps.h"
 
 namespace gradblame::runtime::ledger {
 
@@ -17,6 +17,9 @@ inline bool is_auditing() { return has_open_audit.load(std::memory_order_relaxed
 void note_optimizer(Session& session, uint32_t optimizer);
 void begin_backward(Session& session, StackId stack);
 void end_backward(Session& session);
+void before_update(const Update& update);
+void after_update(const Update& update);
+void next_step(uint32_t optimizer, Tensors held);  // After the Step event.
 void finish();
 
 // gradients.cpp. `leaf` is null for a view of FSDP's flat parameter.

@@ -7,8 +7,7 @@
 #include "runtime/observers/light.h"
 #include "runtime/values/values.h"
 
-namespace gradblame::runtime {
-namespace ledger {
+namespace gradblame::runtime::ledger {
 namespace {
 
 struct Schedule {
@@ -40,13 +39,14 @@ void follow_schedule(Session& session, bool follows_change = false) {
   add_mark(session, AuditRole::Begin, follows_change);
 }
 
-void add_applied(uint32_t optimizer, Tensors held, Tensors partial) {
+void add_applied(const Update& update) {
   Draft draft;
-  for (const c10::TensorImpl* each : held) {
-    const bool is_partial = std::ranges::count(partial, each) > 0;
-    add_gradient(
-        draft, each,
-        {.role = AuditRole::Applied, .flags = is_partial ? audit_flag::kPartial : uint8_t{0}, .subject = optimizer});
+  for (const c10::TensorImpl* each : update.held) {
+    const bool is_partial = std::ranges::count(update.partial, each) > 0;
+    add_gradient(draft, each,
+                 {.role = AuditRole::Applied,
+                  .flags = is_partial ? audit_flag::kPartial : uint8_t{0},
+                  .subject = update.optimizer});
   }
   draft.commit();
 }
@@ -54,7 +54,6 @@ void add_applied(uint32_t optimizer, Tensors held, Tensors partial) {
 }  // namespace
 
 void note_optimizer(Session& session, uint32_t optimizer) {
-  if (!values::are_checked()) return;
   session.table<Audits>().note_built(optimizer, session.table<Rounds>());
   follow_schedule(session);
 }
@@ -77,46 +76,41 @@ void end_backward(Session& session) {
 
 void finish() { with_session(close_audit); }
 
-}  // namespace ledger
-
-bool is_step_audited() { return ledger::is_auditing(); }
-
-void audit_before_update(uint32_t optimizer, Tensors held, Tensors partial, bool is_read_late) {
-  if (!ledger::is_auditing()) return;
+void before_update(const Update& update) {
+  if (!is_auditing()) return;
   with_session([&](Session& session) {
-    std::vector<ledger::OpenStep>& steps = session.table<ledger::Journal>().steps;
-    std::erase_if(steps, [&](const ledger::OpenStep& each) { return each.optimizer == optimizer; });
-    steps.push_back({optimizer, is_read_late});
+    std::vector<OpenStep>& steps = session.table<Journal>().steps;
+    std::erase_if(steps, [&](const OpenStep& each) { return each.optimizer == update.optimizer; });
+    steps.push_back({update.optimizer, update.is_read_late});
   });
-  if (!is_read_late) ledger::add_applied(optimizer, held, partial);
+  if (!update.is_read_late) add_applied(update);
 }
 
-void audit_after_update(uint32_t optimizer, Tensors held, Tensors partial) {
-  if (!ledger::is_auditing()) return;
-  ledger::add_applied(optimizer, held, partial);
+void after_update(const Update& update) {
+  if (!is_auditing()) return;
+  add_applied(update);
   with_session([&](Session& session) {
-    std::vector<ledger::OpenStep>& steps = session.table<ledger::Journal>().steps;
-    steps.erase(std::ranges::find(steps, optimizer, &ledger::OpenStep::optimizer), steps.end());
+    std::vector<OpenStep>& steps = session.table<Journal>().steps;
+    steps.erase(std::ranges::find(steps, update.optimizer, &OpenStep::optimizer), steps.end());
   });
 }
 
-void audit_next_step(uint32_t optimizer, Tensors held) {
-  if (!values::are_checked()) return;
-  const bool was_auditing = ledger::is_auditing();
+void next_step(uint32_t optimizer, Tensors held) {
+  const bool was_auditing = is_auditing();
   with_session([&](Session& session) {
     const Rounds& rounds = session.table<Rounds>();
-    const bool ends_round = std::exchange(session.table<ledger::Schedule>().rounds, rounds.count()) != rounds.count();
+    const bool ends_round = std::exchange(session.table<Schedule>().rounds, rounds.count()) != rounds.count();
     const bool has_new_habits = ends_round && session.table<Habits>().end_round();
-    ledger::follow_schedule(session, session.table<Audits>().note_step(optimizer, rounds, has_new_habits));
+    follow_schedule(session, session.table<Audits>().note_step(optimizer, rounds, has_new_habits));
   });
-  if (ledger::is_auditing()) {
-    ledger::Draft draft;
-    for (const c10::TensorImpl* each : held) ledger::add_gradient(draft, each, {.subject = optimizer});
+  if (is_auditing()) {
+    Draft draft;
+    for (const c10::TensorImpl* each : held) add_gradient(draft, each, {.subject = optimizer});
     draft.commit();
-    with_session([](Session& session) { session.table<ledger::Journal>().write_out(session); });
+    with_session([](Session& session) { session.table<Journal>().write_out(session); });
   }
   if (was_auditing) values::exchange();
-  if (was_auditing && !ledger::is_auditing()) batches::forget_positions();
+  if (was_auditing && !is_auditing()) batches::forget_positions();
 }
 
-}  // namespace gradblame::runtime
+}  // namespace gradblame::runtime::ledger

@@ -5,6 +5,7 @@
 #include "runtime/core/stacks.h"
 #include "runtime/ledger/audits.h"
 #include "runtime/ledger/ledger.h"
+#include "runtime/metrics/metrics.h"
 #include "runtime/observers/identities.h"
 #include "runtime/observers/light.h"
 #include "runtime/observers/node_origins.h"
@@ -13,6 +14,7 @@
 #include "runtime/observers/replicas.h"
 #include "runtime/observers/writes.h"
 #include "runtime/recorder.h"
+#include "runtime/snapshots/snapshots.h"
 #include "runtime/values/cuda_calls.h"
 #include "runtime/values/values.h"
 
@@ -101,6 +103,7 @@ Arrival record_arrival(Session& session, const c10::TensorImpl* leaf, bool defin
   if (!defined) return {};
   if (follows_clearing && earlier == nullptr && entry.declared) session.table<BackwardState>().saw_clearing = true;
   if (entry.declared && entry.got_gradient) session.table<Habits>().note_arrival(follows_clearing);
+  metrics::note_arrival(session, entry, earlier == nullptr);
   entry.got_gradient = true;
   watch_for_update(session, leaf, entry);
   if (session.settings().counts_updates) session.table<Writes>().await_update(leaf);
@@ -132,7 +135,9 @@ void mark_gradient_of(Session& session, const c10::TensorImpl* leaf) {
   auto& identities = session.table<Identities>();
   const Identities::Entry* entry = identities.find(leaf);
   const c10::TensorImpl* gradient = compat::gradient_of(leaf);
-  if (entry != nullptr && entry->declared && gradient != nullptr) identities.mark_gradient(gradient, entry->id);
+  if (entry == nullptr || !entry->declared || gradient == nullptr) return;
+  if (values::are_checked()) metrics::note_gradient(session, entry->id, gradient);
+  identities.mark_gradient(gradient, entry->id);
 }
 
 // Compiled autograd runs a backward as one graph, and no node. What it gave the leaves is read from their .grad.
@@ -268,6 +273,10 @@ BackwardCall::BackwardCall(Tensors roots, Tensors requested, uint32_t flags, con
   if ((flags_ & flag::kReturnsGrads) == 0 && requested.empty()) root_tensors_.assign(roots.begin(), roots.end());
   if (!values::are_checked()) return;
   if (ledger::is_auditing()) ledger::note_losses(roots);
+  if ((flags_ & flag::kReturnsGrads) == 0) {
+    metrics::begin_backward(roots);
+    snapshots::begin_backward(roots_);
+  }
   values::begin_backward(roots, call_);
 }
 
@@ -286,8 +295,11 @@ void BackwardCall::returned_without_graph(Tensors gradients) {
 BackwardCall::~BackwardCall() {
   const bool was_light = Light::skips_ops();
   if (!failure_ && recording() && leaves_reached == leaves_before_) record_compiled_arrivals(root_tensors_);
-  if (session_ != 0 && (flags_ & flag::kInBackward) == 0 && values::are_checked())
+  if (session_ != 0 && (flags_ & flag::kInBackward) == 0 && values::are_checked()) {
+    metrics::look_for_surge(call_);
+    if ((flags_ & flag::kReturnsGrads) == 0) metrics::await_fetch();
     values::end_backward(failure_.has_value());
+  }
   with_session([&](Session& session) {
     if (session.serial() != session_) return;
     auto& state = session.table<BackwardState>();
@@ -304,10 +316,11 @@ BackwardCall::~BackwardCall() {
     if (is_last && (flags_ & flag::kReturnsGrads) == 0) {
       session.table<Rounds>().note_backward();
       ledger::end_backward(session);
+      snapshots::end_backward(session);
     }
     if (is_last && session.settings().light_after != 0 && (flags_ & flag::kReturnsGrads) == 0 &&
         session.table<Light>().end_backward(session.settings(), session.table<Rounds>(),
-                                            session.table<Audits>().wants_ops()))
+                                            session.table<Audits>().wants_ops() || snapshots::wants_ops(session)))
       session.table<NodeOrigins>().forget_all();
     if (Light::skips_ops()) event.flags |= flag::kLight;
     session.emit(event);

@@ -18,6 +18,7 @@ class Identities {
     trace::TensorId id = 0;
     uint32_t last_period = 0;
     uint32_t tracked_reads = 0;  // Of a leaf, in that period.
+    uint32_t optimizer = 0;      // The last that was built on it.
     uint8_t periods = 0;         // In how many it was used.
     bool declared = false;
     bool is_gradient = false;

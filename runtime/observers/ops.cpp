@@ -16,6 +16,7 @@
 #include "runtime/observers/replicas.h"
 #include "runtime/observers/writes.h"
 #include "runtime/recorder.h"
+#include "runtime/snapshots/snapshots.h"
 #include "runtime/values/values.h"
 
 namespace gradblame::runtime {
@@ -318,6 +319,7 @@ void begin_record(const at::RecordFunction& record) {
   if (!is_collective && thread.recorded) with_session([&](Session& session) { begin_op(session, *schema, record); });
   if (reads_values_of_op(thread)) values::begin_op(thread, record, thread.op_info->tameness);
   if (ledger::is_auditing() && thread.recorded) ledger::before_op(*schema, record);
+  if (snapshots::are_values_followed() && thread.op_info != nullptr) snapshots::before_op(thread, record);
   values::before_op(*schema, record);
 }
 
@@ -335,6 +337,7 @@ void end_record(const at::RecordFunction& record) {
       ledger::after_op(record);
       ledger::note_loss_op(record, thread.op, ordinal);
     }
+    if (snapshots::are_values_followed() && ordinal != 0) snapshots::after_op(thread, record, ordinal);
     values::after_op();
     thread.op_record = nullptr;
     thread.muted = false;

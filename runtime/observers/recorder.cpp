@@ -1,13 +1,12 @@
 // Installs the observers in torch, and takes them out again.
 #include "runtime/recorder.h"
 
-#include <cmath>
-
 #include "runtime/core/stacks.h"
 #include "runtime/ledger/ledger.h"
 #include "runtime/observers/identities.h"
 #include "runtime/observers/light.h"
 #include "runtime/observers/observers.h"
+#include "runtime/snapshots/snapshots.h"
 #include "runtime/values/cuda_calls.h"
 #include "runtime/values/values.h"
 
@@ -115,10 +114,6 @@ at::StepCallbacks callbacks(at::RecordScope scope) {
   return found;
 }
 
-struct Rates {
-  std::unordered_map<uint32_t, uint64_t> exponents;  // By optimizer, as last told.
-};
-
 struct Capability {
   std::vector<SymbolPatch> patches;
   std::optional<trace::Observation> gives;
@@ -152,7 +147,9 @@ void note_observations(Settings& settings) {
   }
   trace::add_observation(settings.properties, trace::Observation::GradientHistory);
   trace::add_observation(settings.properties, trace::Observation::Changes);
-  if (settings.values != ValueChecks::Off) trace::add_observation(settings.properties, trace::Observation::Values);
+  if (settings.values == ValueChecks::Off) return;
+  trace::add_observation(settings.properties, trace::Observation::Values);
+  trace::add_observation(settings.properties, trace::Observation::StepNumbers);
 }
 
 }  // namespace
@@ -160,6 +157,7 @@ void note_observations(Settings& settings) {
 void resume_after_fork(Settings settings) {
   note_observations(settings);
   ledger::has_open_audit = false;
+  snapshots::follows_values = false;
   batches::reset();
   begin_session(std::move(settings));
 }
@@ -169,6 +167,7 @@ void start(Settings settings) {
   note_observations(settings);
   Light::reset();
   ledger::has_open_audit = false;
+  snapshots::follows_values = false;
   values::checks = settings.values;
   values::Coverage::reset();
   batches::reset();
@@ -195,34 +194,5 @@ void stop(std::optional<int> exit_status) {
 }
 
 bool is_in_training_code() { return this_thread().recorded && at_top_level() && !in_backward(); }
-
-void record_rate(Session& session, uint32_t optimizer, double rate) {
-  if (!(rate >= 0) || std::isinf(rate)) return;
-  const uint64_t exponent = rate == 0 ? 0 : std::ilogb(rate) + trace::kExponentBias;
-  const auto [told, is_new] = session.table<Rates>().exponents.try_emplace(optimizer, exponent);
-  if (std::exchange(told->second, exponent) != exponent || is_new)
-    session.emit({.kind = Kind::Rate, .subject = optimizer, .value = exponent});
-}
-
-Ordinal record_optimizer(Session& session, Kind kind, uint32_t optimizer, std::string_view name, Tensors held,
-                         Tensors at_zero_rate, uint32_t flags) {
-  Event event{.kind = kind,
-              .flags = flags,
-              .stack = current_stack(session),
-              .name = session.intern(name),
-              .subject = optimizer};
-  if (kind == Kind::Step) session.table<Rounds>().note_step();
-  event.inputs.reserve(held.size());
-  for (c10::TensorImpl* tensor : held) {
-    event.inputs.push_back(identify_lasting(session, tensor));
-    if (compat::gradient_of(tensor) != nullptr) event.inputs.back().flags |= Operand::kGradient;
-    if (at_zero_rate.empty() || at_zero_rate[0] != tensor) continue;
-    event.inputs.back().flags |= Operand::kZeroRate;
-    at_zero_rate = at_zero_rate.subspan(1);
-  }
-  const Ordinal ordinal = session.emit(event);
-  if (kind == Kind::Optimizer) ledger::note_optimizer(session, optimizer);
-  return ordinal;
-}
 
 }  // namespace gradblame::runtime

@@ -6,6 +6,7 @@
 #include "runtime/observers/node_origins.h"
 #include "runtime/observers/observers.h"
 #include "runtime/observers/writes.h"
+#include "runtime/snapshots/snapshots.h"
 #include "runtime/values/values.h"
 
 namespace gradblame::runtime {
@@ -111,9 +112,11 @@ void end_region(Tensors arguments, Tensors results, bool has_returned) {
   ThreadState& thread = this_thread();
   thread.op_record = nullptr;
   thread.muted = false;
+  Ordinal first = 0;
   with_session([&](Session& session) {
     if (session.serial() != open_region.session) return;
     const Region& region = *open_region.region;
+    first = session.writer().next_ordinal();
     if (has_returned) emit_ops(session, region, arguments);
     note_writes(session, region, arguments);
     for (size_t index = 0; index < std::min(results.size(), region.result_slots.size()); ++index) {
@@ -129,6 +132,8 @@ void end_region(Tensors arguments, Tensors results, bool has_returned) {
                       .name = session.intern("compiled region"),
                       .subject = has_returned ? static_cast<uint32_t>(region.ops.size()) : 0}));
   });
+  if (snapshots::are_values_followed() && has_returned && first != 0)
+    snapshots::note_region(arguments, results, first + open_region.region->ops.size());
 }
 
 }  // namespace gradblame::runtime

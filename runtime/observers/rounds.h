@@ -18,6 +18,7 @@ class Rounds {
 
   uint64_t steps() const { return steps_; }
   uint64_t count() const { return rounds_; }
+  uint64_t open_backwards() const { return open_backwards_; }
 
   // No optimizer has stepped yet, or none has for longer than ever before.
   bool is_step_overdue() const { return rounds_ == 0 || open_backwards_ > longest_; }

@@ -3,11 +3,12 @@
 
 #include "runtime/core/sources.h"
 #include "runtime/core/stacks.h"
-#include "runtime/python/audits.h"
 #include "runtime/python/branches.h"
 #include "runtime/python/engine_hook.h"
 #include "runtime/python/python_tensors.h"
 #include "runtime/python/regions.h"
+#include "runtime/python/steps.h"
+#include "runtime/steps.h"
 #include "trace/run_folder.h"
 
 namespace gradblame::runtime::python {
@@ -146,28 +147,6 @@ PyObject* py_forget_module(PyObject*, PyObject* arguments) {
   Py_RETURN_NONE;
 }
 
-PyObject* py_optimizer(PyObject*, PyObject* arguments) {
-  unsigned char kind = 0;
-  uint32_t id = 0;
-  PyObject *name = nullptr, *list = nullptr, *at_zero_rate = nullptr;
-  PyObject* engines_list = nullptr;
-  double rate = 0;
-  if (PyArg_ParseTuple(arguments, "bIUOOdO", &kind, &id, &name, &list, &at_zero_rate, &rate, &engines_list) == 0)
-    return nullptr;
-  const std::vector<c10::TensorImpl*> held = PythonTensors::unwrap_all(list),
-                                      in_engine = PythonTensors::unwrap_all(engines_list);
-  const bool is_step = static_cast<Kind>(kind) == Kind::Step;
-  Ordinal event = 0;
-  with_session([&](Session& session) {
-    if (is_step) record_rate(session, id, rate);
-    event = record_optimizer(session, static_cast<Kind>(kind), id, utf8_of(name), held,
-                             PythonTensors::unwrap_all(at_zero_rate), in_engine.empty() ? 0 : flag::kByEngine);
-  });
-  if (is_step) audit_next_step(id, held);
-  if (is_step) read_stepped_weights(id, event, held, in_engine);
-  Py_RETURN_NONE;
-}
-
 PyObject* py_read_first_weights(PyObject*, PyObject* arguments) {
   PyObject *held = nullptr, *in_engine = nullptr;
   if (PyArg_ParseTuple(arguments, "OO", &held, &in_engine) == 0) return nullptr;
@@ -205,6 +184,7 @@ PyObject* py_set_property(PyObject*, PyObject* arguments) {
 }
 
 PyObject* py_set_engine_folder(PyObject*, PyObject* folder) {
+  record_engine();
   with_session([&](Session& session) {
     session.table<PythonStacks>().set_engine_folder(utf8_of(folder));
     session.writer().set_property("engine_folder", utf8_of(folder));
@@ -300,7 +280,13 @@ PyMethodDef methods[] = {  // NOLINT(*-avoid-c-arrays)
     {"optimizer", py_optimizer, METH_VARARGS, nullptr},
     {"read_first_weights", py_read_first_weights, METH_VARARGS, nullptr},
     {"read_resting_weights", py_read_resting_weights, METH_O, nullptr},
-    {"is_step_audited", py_is_step_audited, METH_NOARGS, nullptr},
+    {"step", py_step, METH_VARARGS, nullptr},
+    {"own_count", py_own_count, METH_VARARGS, nullptr},
+    {"clip", py_clip, METH_VARARGS, nullptr},
+    {"loss_scale", py_loss_scale, METH_O, nullptr},
+    {"scaler_update", py_scaler_update, METH_NOARGS, nullptr},
+    {"checkpoint", py_checkpoint, METH_NOARGS, nullptr},
+    {"is_step_sketched", py_is_step_sketched, METH_NOARGS, nullptr},
     {"before_update", py_before_update, METH_VARARGS, nullptr},
     {"after_update", py_after_update, METH_VARARGS, nullptr},
     {"place", py_place, METH_VARARGS, nullptr},

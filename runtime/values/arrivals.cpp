@@ -1,6 +1,7 @@
 // Reads the gradients that arrive at parameters.
 #include <cmath>
 
+#include "runtime/metrics/metrics.h"
 #include "runtime/observers/identities.h"
 #include "runtime/values/turns.h"
 
@@ -113,12 +114,14 @@ void note_arrival(const compat::Node& node, const at::RecordFunction& record, Op
   // The node before it has read it, and found it usual.
   const bool is_known_usual =
       sees_results && numbers != nullptr && !is_late && !in_progress().to_leaves.contains(&node);
-  if (is_routine && !has_non_finite && is_known_usual) return;
+  if (is_routine && !has_non_finite && is_known_usual)
+    return metrics::note_magnitude(parameter.id, in_progress().recent.magnitude_of(numbers));
   // A NaN nearly always reaches a bias or a norm's weight too, and those cost next to nothing to read.
   if (is_routine && Light::skips_ops() && !has_non_finite &&
       (numbers == nullptr || numbers->numel_ > kMostNumbersAlwaysRead))
     return;
   const Reading reading = count.is_placeholder ? Reading() : read_arriving(node, numbers);
+  metrics::note_magnitude(parameter.id, reading);
   if (is_routine && !reading.may_be_unusual()) return;
   UnreadEdges before = std::exchange(in_progress().unread_edges, {});
   with_session([&](Session& session) {
@@ -133,6 +136,7 @@ void note_arrival(const compat::Node& node, const at::RecordFunction& record, Op
 
 void note_compiled_arrival(const c10::TensorImpl* gradient, Operand parameter, Ordinal event) {
   const Reading reading = read_magnitude(numbers_of(gradient), kOfWeight);
+  metrics::note_magnitude(parameter.id, reading);
   with_session([&](Session& session) {
     const Arrival arrival{nullptr, parameter, event,
                           is_sample(++session.table<Arrivals>().by_parameter[parameter.id].gradients)};

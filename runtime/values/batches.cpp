@@ -29,7 +29,7 @@ constexpr size_t kMostBytesHeld = 16 << 20, kMostBytesOfOne = 4 << 20, kMostTens
 // Every type is gathered as this one, so that one cat serves them all.
 constexpr ScalarType kWord = ScalarType::Short;
 
-enum class Measure : uint8_t { Magnitude, Digest, DigestOfSum, Sample };
+enum class Measure : uint8_t { Magnitude, Digest, DigestOfSum, Sample, Norm, Number };
 
 // Adjacent numbers. It holds their storage and no tensor, as autograd copies a gradient that has another reference.
 struct Stretch {
@@ -111,21 +111,6 @@ struct Batches {
 // Never destroyed: at exit the driver may be gone before its events.
 Batches* all = new Batches;
 
-// The recorder's own ops reach neither autograd, autocast, a mode nor any profiler.
-struct Unobserved {
-  at::DisableRecordFunctionGuard no_callbacks;
-  c10::impl::ExcludeDispatchKeyGuard no_layers{c10::autograd_dispatch_keyset_with_ADInplaceOrView |
-                                               c10::autocast_dispatch_keyset | c10::python_ks};
-};
-
-// A graph that is being captured would take in the recorder's kernels, and would break at a query.
-bool may_use_devices() {
-  const c10::DispatchKeySet included = c10::impl::tls_local_dispatch_key_set().included_;
-  return !cuda::is_capturing() && !all->have_failed &&
-         !included.has(c10::DispatchKey::FuncTorchDynamicLayerFrontMode) &&
-         !included.has(c10::DispatchKey::Functionalize) && !included.has(c10::DispatchKey::Tracer);
-}
-
 Stretch stretch_of(const c10::TensorImpl* tensor, int64_t count) {
   const ScalarType type = type_of(tensor);
   const int64_t parts = c10::isComplexType(type) ? 2 : 1;
@@ -171,26 +156,31 @@ Reading hold_result(const c10::TensorImpl* tensor, Measure measure, Reduce reduc
 
 template <class Ask>
 Reading unless_it_fails(Ask ask) noexcept try {
-  return may_use_devices() ? ask() : Reading();
+  return may_run_ops() ? ask() : Reading();
 } catch (const std::exception&) {
   return {};  // As when the device's memory is full.
 }
 
-// Puts each larger tensor's largest magnitude in its place.
+// Puts each larger tensor's largest magnitude or norm in its place.
 void reduce_larger(std::vector<HeldTensor*>& held) {
-  std::map<ScalarType, std::vector<Stretch*>> by_type;
+  std::map<std::pair<ScalarType, Measure>, std::vector<Stretch*>> alike;
   for (HeldTensor* each : held) {
-    if (each->stretch.count > kMostCopiedWhole) by_type[each->stretch.type].push_back(&each->stretch);
+    if (each->stretch.count > kMostCopiedWhole) alike[{each->stretch.type, each->measure}].push_back(&each->stretch);
   }
-  for (const auto& [type, stretches] : by_type) {
+  for (const auto& [kind, stretches] : alike) {
+    const auto [type, measure] = kind;
+    const double order = measure == Measure::Norm ? 2 : HUGE_VAL;
+    // A norm in 16 bits would overflow, or keep two digits.
+    const std::optional<ScalarType> result_type =
+        measure == Measure::Norm && format_flag(type) != 0 ? std::optional(ScalarType::Float) : std::nullopt;
     std::vector<at::Tensor> tensors;
     for (const Stretch* each : stretches) tensors.push_back(each->tensor_of(type));
     // A foreach reduction takes three launches.
     constexpr size_t kFewestForForeach = 3;
     if (tensors.size() >= kFewestForForeach) {
-      tensors = at::_foreach_norm(tensors, HUGE_VAL);
+      tensors = at::_foreach_norm(tensors, order, result_type);
     } else {
-      for (at::Tensor& each : tensors) each = at::linalg_vector_norm(each, HUGE_VAL);
+      for (at::Tensor& each : tensors) each = at::linalg_vector_norm(each, order, std::nullopt, false, result_type);
     }
     for (size_t index = 0; index < tensors.size(); ++index)
       *stretches[index] = stretch_of(tensors[index].unsafeGetTensorImpl(), 1);
@@ -244,8 +234,10 @@ double measured(const SentBatch::Piece& piece, const char* first) {
     std::memcpy(&sum, first, width);
     return shortened_digest(sum, width);
   }
+  if (piece.measure == Measure::Number) return Reading::other_than_unknown(number_at(first, piece.type));
   static constexpr int64_t kAdjacent = 1;
   const Strided numbers{first, format_of(piece.type).value_or(FloatFormat::Float), {&piece.count, 1}, {&kAdjacent, 1}};
+  if (piece.measure == Measure::Norm) return norm_of(first, numbers.format, piece.count);
   return piece.measure == Measure::Digest ? shortened_digest(sum_of_bits(numbers), width) : largest_magnitude(numbers);
 }
 
@@ -278,6 +270,14 @@ at::Tensor positions_on(c10::Device device, const std::vector<int64_t>& offsets)
 }
 
 }  // namespace
+
+// A graph that is being captured would take in the recorder's kernels, and would break at a query.
+bool may_run_ops() {
+  const c10::DispatchKeySet included = c10::impl::tls_local_dispatch_key_set().included_;
+  return !cuda::is_capturing() && !all->have_failed &&
+         !included.has(c10::DispatchKey::FuncTorchDynamicLayerFrontMode) &&
+         !included.has(c10::DispatchKey::Functionalize) && !included.has(c10::DispatchKey::Tracer);
+}
 
 Reading ask_magnitude(const c10::TensorImpl* numbers, Request request) {
   return unless_it_fails([&] {
@@ -317,6 +317,19 @@ Reading ask_digest(const c10::TensorImpl* numbers) {
     if (numbers->is_non_overlapping_and_dense_ && numbers->numel_ <= kMostCopiedWhole)
       return hold(numbers, numbers->numel_, Measure::Digest, kOfWeight, format_flag(type_of(numbers)));
     return hold_result(numbers, Measure::DigestOfSum, sum_of_bits_on_device);
+  });
+}
+
+Reading ask_number(const c10::TensorImpl* numbers) {
+  return unless_it_fails([&] { return hold(numbers, 1, Measure::Number, kOfWeight, 0); });
+}
+
+Reading ask_norm(const WeakNumbers& numbers, Request request) {
+  return unless_it_fails([&] {
+    const Stretch stretch{c10::Storage(numbers.memory.lock()), numbers.type, numbers.offset, numbers.count};
+    if (!stretch.memory) return Reading();
+    const at::Tensor alias = stretch.tensor_of(stretch.type);
+    return hold(alias.unsafeGetTensorImpl(), numbers.count, Measure::Norm, request, format_flag(numbers.type));
   });
 }
 
@@ -361,7 +374,7 @@ void drop(const c10::StorageImpl* memory) {
 }
 
 void send() {
-  if (!hold_any() || (!may_use_devices() && !all->have_failed)) return;
+  if (!hold_any() || (!may_run_ops() && !all->have_failed)) return;
   std::list<OpenBatch> open;
   std::list<SentBatch> sent;
   {
@@ -392,7 +405,7 @@ bool take_in() {
   std::list<SentBatch> sent;
   {
     const std::lock_guard lock(all->mutex);
-    if (!may_use_devices()) return !all->sent.empty();
+    if (!may_run_ops()) return !all->sent.empty();
     sent.swap(all->sent);
   }
   try {

@@ -8,9 +8,20 @@
 // Nothing here may be called under the session's lock.
 #pragma once
 
+#include <ATen/record_function.h>
+
 #include "runtime/values/readings.h"
 
 namespace gradblame::runtime::batches {
+
+// The recorder's own ops reach neither autograd, autocast, a mode nor any profiler.
+struct Unobserved {
+  at::DisableRecordFunctionGuard no_callbacks;
+  c10::impl::ExcludeDispatchKeyGuard no_layers{c10::autograd_dispatch_keyset_with_ADInplaceOrView |
+                                               c10::autocast_dispatch_keyset | c10::python_ks};
+};
+
+bool may_run_ops();  // Of the recorder's own, on this thread and just now.
 
 // Up to this many numbers, copying a tensor is cheaper than allocating a result for it.
 inline constexpr int64_t kMostCopiedWhole = 1024;
@@ -18,9 +29,11 @@ inline constexpr int64_t kMostCopiedWhole = 1024;
 Reading ask_magnitude(const c10::TensorImpl* numbers, Request request);
 Reading ask_first_numbers(const c10::TensorImpl* numbers);  // Their magnitude.
 Reading ask_digest(const c10::TensorImpl* numbers);
+Reading ask_number(const c10::TensorImpl* numbers);
 
 WeakNumbers weak_numbers(const c10::TensorImpl* numbers);
 Reading ask_magnitude(const WeakNumbers& numbers);  // Unknown if the program has freed it.
+Reading ask_norm(const WeakNumbers& numbers, Request request);
 Reading ask_sample(const WeakNumbers& numbers, const std::vector<int64_t>& offsets);
 void forget_positions();  // Frees what ask_sample() keeps on the device.
 

@@ -3,6 +3,7 @@
 #include "runtime/observers/light.h"
 #include "runtime/observers/node_origins.h"
 #include "runtime/observers/observers.h"
+#include "runtime/snapshots/snapshots.h"
 #include "runtime/values/turns.h"
 #include "runtime/values/values.h"
 
@@ -46,6 +47,7 @@ void read_results(const compat::Node& node, const torch::autograd::variable_list
     const bool is_inner = is_late && is_selective() && is_inner_edge(ended.op, *receiver);
     if (is_inner) own.inner_nodes.insert(receiver);
     Reading reading = is_inner ? Reading() : read_magnitude(numbers);
+    if (!is_late) own.recent.note(numbers, reading.number());
     if (!is_late && !reading.may_be_unusual()) continue;
     if (compat::leaf_of(*receiver) != nullptr)
       own.to_leaves[receiver] = {numbers, compat::version_of(numbers), reading};
@@ -80,6 +82,7 @@ void validate_outputs(const torch::autograd::edge_list& edges, torch::autograd::
     throw;
   }
   if (ledger::is_auditing()) ledger::note_results(edges, gradients);
+  if (snapshots::are_values_followed()) snapshots::note_derivatives(edges, gradients);
   if (!recording() || !may_check_ops()) return;
   const auto* node = static_cast<const compat::Node*>(std::exchange(in_progress().ended_node.node, nullptr));
   if (node != nullptr && &node->next_edges() == &edges) read_results(*node, gradients);

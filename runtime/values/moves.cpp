@@ -5,6 +5,7 @@
 #include "runtime/observers/identities.h"
 #include "runtime/observers/writes.h"
 #include "runtime/recorder.h"
+#include "runtime/snapshots/snapshots.h"
 #include "runtime/values/values.h"
 
 namespace gradblame::runtime {
@@ -107,6 +108,7 @@ void values::read_moves(Ordinal step, std::vector<SteppedWeight> weights) {
 
 void read_resting_weights(Tensors parameters) {
   if (!values::are_checked()) return;
+  snapshots::note_frozen(parameters);
   std::vector<RestingWeight> weights;
   with_session([&](Session& session) {
     for (const c10::TensorImpl* tensor : parameters) {

@@ -46,6 +46,16 @@ bool would_page_in(const c10::TensorImpl* tensor) {
   return bytes > kHarmlessBytes && !is_mostly_resident(on_host(tensor).first, bytes);
 }
 
+// FSDP frees the memory under tensors that live on.
+bool are_in(const c10::Storage& memory, const WeakNumbers& numbers) {
+  return memory && (numbers.offset + numbers.count) * c10::elementSize(numbers.type) <= memory.nbytes();
+}
+
+const char* first_on_host(const c10::Storage& memory, const WeakNumbers& numbers) {
+  return static_cast<const char*>(memory.unsafeGetStorageImpl()->data_ptr_.get()) +
+         numbers.offset * c10::elementSize(numbers.type);
+}
+
 }  // namespace
 
 uint16_t Reading::classes() const {
@@ -102,13 +112,34 @@ Reading read_digest(const c10::TensorImpl* numbers) {
   return {shortened_digest(sum_of_bits(on_host(numbers)), numbers->dtype().itemsize()), format_flag(type_of(numbers))};
 }
 
+Reading read_number(const c10::TensorImpl* numbers) {
+  if (numbers == nullptr || numbers->numel_ != 1 || c10::isComplexType(type_of(numbers))) return {};
+  if (is_on_device(numbers)) return batches::ask_number(numbers);
+  return {Reading::other_than_unknown(number_at(on_host(numbers).first, type_of(numbers))), 0};
+}
+
+std::optional<WeakNumbers> adjacent_numbers(const c10::TensorImpl* numbers) {
+  if (numbers == nullptr || !numbers->is_non_overlapping_and_dense_) return std::nullopt;
+  const int64_t parts = c10::isComplexType(type_of(numbers)) ? 2 : 1;
+  return WeakNumbers{compat::weak_storage_of(numbers), c10::toRealValueType(type_of(numbers)),
+                     compat::offset_of(numbers) * parts, numbers->numel_ * parts};
+}
+
+Reading read_norm(const WeakNumbers& numbers, Request request) {
+  if (numbers.count == 0) return {0, 0};
+  const c10::Storage memory(numbers.memory.lock());
+  if (!are_in(memory, numbers)) return {};
+  if (!memory.device().is_cpu()) return batches::ask_norm(numbers, request);
+  const FloatFormat format = format_of(numbers.type).value_or(FloatFormat::Float);
+  return {norm_of(first_on_host(memory, numbers), format, numbers.count), format_flag(numbers.type)};
+}
+
 Reading read_sample(const WeakNumbers& numbers, const std::vector<int64_t>& offsets) {
   const c10::Storage memory(numbers.memory.lock());
-  const auto width = static_cast<int64_t>(c10::elementSize(numbers.type));
-  // FSDP frees the memory under tensors that live on.
-  if (!memory || (numbers.offset + numbers.count) * width > static_cast<int64_t>(memory.nbytes())) return {};
+  if (!are_in(memory, numbers)) return {};
   if (!memory.device().is_cpu() && !offsets.empty()) return batches::ask_sample(numbers, offsets);
-  const auto* first = static_cast<const char*>(memory.unsafeGetStorageImpl()->data_ptr_.get()) + numbers.offset * width;
+  const auto width = static_cast<int64_t>(c10::elementSize(numbers.type));
+  const char* first = first_on_host(memory, numbers);
   const auto results = std::make_shared<DeviceResults>();
   results->numbers = {0};
   std::vector<double>& sample = results->samples[0];

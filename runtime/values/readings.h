@@ -3,7 +3,9 @@
 #pragma once
 
 #include <atomic>
+#include <cmath>
 #include <memory>
+#include <optional>
 #include <unordered_map>
 #include <vector>
 
@@ -26,6 +28,9 @@ class Reading {
   Reading(double number, uint16_t format) : number_(number), format_(format) {}
   Reading(std::shared_ptr<const DeviceResults> results, size_t index, uint16_t format)
       : results_(std::move(results)), index_(index), format_(format) {}
+
+  // For a number that may be negative. As a float it is the same again.
+  static double other_than_unknown(double number) { return number == kUnknown ? std::nextafter(number, 0.0) : number; }
 
   bool is_ready() const { return !results_ || results_->have_arrived; }
   bool is_known() const { return number() != kUnknown; }
@@ -73,6 +78,14 @@ std::string unread_device_of(const c10::TensorImpl* tensor);
 // These take what numbers_of() gave.
 Reading read_magnitude(const c10::TensorImpl* numbers, Request request = {});  // The largest; NaN if any is.
 Reading read_digest(const c10::TensorImpl* numbers);
+
+Reading read_number(const c10::TensorImpl* numbers);  // Of a tensor that has only one, with its sign.
+
+// Nothing if there are gaps between them. Complex numbers count as two.
+std::optional<WeakNumbers> adjacent_numbers(const c10::TensorImpl* numbers);
+
+// The Euclidean one. Unknown if the program has freed them. No write to them is noticed until they are sent.
+Reading read_norm(const WeakNumbers& numbers, Request request = {});
 
 // Those at `offsets` from the first. Unknown if the program has freed them.
 Reading read_sample(const WeakNumbers& numbers, const std::vector<int64_t>& offsets);

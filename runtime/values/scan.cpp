@@ -1,6 +1,7 @@
 #include "runtime/values/scan.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -125,12 +126,37 @@ uint64_t sum_of(const Strided& numbers) {
   return sum;
 }
 
-double from_half(int16_t bits) {
-  constexpr int kFractionBits = 10, kOne = 1 << kFractionBits, kInfinity = 0x7C00, kLeastExponent = -24;
-  if (bits >= kInfinity) return bits == kInfinity ? HUGE_VAL : std::nan("");
-  const int exponent = bits >> kFractionBits, fraction = bits & (kOne - 1);
-  return exponent == 0 ? std::ldexp(fraction, kLeastExponent)
-                       : std::ldexp(kOne + fraction, kLeastExponent + exponent - 1);
+// Partial sums let the compiler vectorise, and short blocks keep their rounding small.
+template <class Bits, class Decode>
+double sum_of_squares(const char* numbers, int64_t count, Decode decode) {
+  constexpr int64_t kSums = 16, kBlock = 4096;
+  double total = 0;
+  int64_t index = 0;
+  while (index + kSums <= count) {
+    std::array<decltype(decode(Bits{})), kSums> sums{};
+    for (const int64_t end = std::min(count, index + kBlock); index + kSums <= end; index += kSums) {
+#pragma GCC unroll 16
+      for (int64_t lane = 0; lane < kSums; ++lane) {
+        const auto number = decode(bits_at<Bits>(numbers, index + lane));
+        sums[lane] += number * number;
+      }
+    }
+    for (const double sum : sums) total += sum;
+  }
+  for (; index < count; ++index) {
+    const double number = decode(bits_at<Bits>(numbers, index));
+    total += number * number;
+  }
+  return total;
+}
+
+// Without its sign. Its bits, moved to where a float has them, lack only the difference of the exponents' biases.
+float from_half(uint16_t bits) {
+  constexpr uint32_t kHalfInfinity = 0x7C00, kFloatInfinity = 0x7F800000;
+  constexpr int kMoreFractionBits = 13;
+  const uint32_t magnitude = bits & 0x7FFFU;
+  const uint32_t exponent = magnitude >= kHalfInfinity ? kFloatInfinity : 0;
+  return std::bit_cast<float>((magnitude << kMoreFractionBits) | exponent) * 0x1p112F;
 }
 
 }  // namespace
@@ -147,6 +173,23 @@ double largest_magnitude(const Strided& numbers) {
       break;
   }
   return from_half(largest_bits_of<int16_t>(numbers));
+}
+
+double norm_of(const void* first, FloatFormat format, int64_t count) {
+  const auto* numbers = static_cast<const char*>(first);
+  const auto as_it_is = [](auto number) { return number; };
+  switch (format) {
+    case FloatFormat::Double:
+      return std::sqrt(sum_of_squares<double>(numbers, count, as_it_is));
+    case FloatFormat::Float:
+      return std::sqrt(sum_of_squares<float>(numbers, count, as_it_is));
+    case FloatFormat::BFloat:
+      return std::sqrt(sum_of_squares<uint16_t>(
+          numbers, count, [](uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }));
+    case FloatFormat::Half:
+      break;
+  }
+  return std::sqrt(sum_of_squares<uint16_t>(numbers, count, [](uint16_t bits) { return from_half(bits); }));
 }
 
 uint64_t sum_of_bits(const Strided& numbers) {

@@ -10,6 +10,7 @@
 
 #include "runtime/core/symbol_patch.h"
 #include "runtime/observers/thread_state.h"
+#include "runtime/recorder.h"
 #include "runtime/values/batches.h"
 #include "runtime/values/coverage.h"
 #include "runtime/values/layout.h"
@@ -85,11 +86,41 @@ struct HandedOn {
   Reading reading{};
 };
 
+// The magnitudes of nodes' results on the host, so that a gradient is not read again when it arrives.
+class RecentMagnitudes {
+ public:
+  void note(const c10::TensorImpl* numbers, double magnitude) {
+    place_of(numbers) = {compat::storage_of(numbers), numbers->numel_, magnitude};
+  }
+
+  // One that several nodes add to is known by the first of them.
+  Reading magnitude_of(const c10::TensorImpl* numbers) {
+    const Known known = std::exchange(place_of(numbers), {});
+    const bool is_known = known.memory == compat::storage_of(numbers) && known.count == numbers->numel_;
+    return is_known ? Reading(known.magnitude, 0) : read_magnitude(numbers);
+  }
+
+ private:
+  struct Known {
+    const void* memory = nullptr;
+    int64_t count = 0;
+    double magnitude = 0;
+  };
+  static constexpr size_t kPlaces = 509;
+
+  Known& place_of(const c10::TensorImpl* numbers) {
+    return known_[reinterpret_cast<uintptr_t>(compat::storage_of(numbers)) % kPlaces];
+  }
+
+  std::array<Known, kPlaces> known_{};
+};
+
 // On one thread.
 struct InProgress {
   OpenOp op;
   std::vector<OpenNode> nodes;
   OpenNode ended_node;
+  RecentMagnitudes recent;
   int unread_ops_in_a_row = 0;
   uint64_t backward = 0;                                // The one that the next three are of.
   std::unordered_map<const void*, HandedOn> to_leaves;  // By the leaf's node.
@@ -122,7 +153,9 @@ void note_arrival(const compat::Node& node, const at::RecordFunction& record, Op
 void note_compiled_arrival(const c10::TensorImpl* gradient, Operand parameter, Ordinal event);
 void look_for_placeholders(std::span<c10::TensorImpl* const> held);  // After a step.
 
-// weights.cpp. For a doubt that came from a device after the last step.
+// weights.cpp
+void read_stepped_weights(uint32_t optimizer, Ordinal step, Tensors held, Tensors in_engine);
+// For a doubt that came from a device after the last step.
 void read_doubted_weights();
 
 // moves.cpp. Whether they have moved since they were last given to it.

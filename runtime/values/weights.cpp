@@ -130,7 +130,7 @@ void read_first_weights(Tensors held, Tensors in_engine) {
   read_weights(std::move(wanted), 0);
 }
 
-void read_stepped_weights(uint32_t optimizer, Ordinal step, Tensors held, Tensors in_engine) {
+void values::read_stepped_weights(uint32_t optimizer, Ordinal step, Tensors held, Tensors in_engine) {
   if (!values::are_checked() || step == 0) return;
   values::take_in();
   const std::vector<c10::TensorImpl*> sources = sources_of(held, in_engine);

@@ -33,6 +33,11 @@ function setChildren(node, ...children) {
   return fill(node, {}, children);
 }
 
+function removeSection(section) {
+  document.querySelector(`nav a[href='#${section.id}']`).remove();
+  section.remove();
+}
+
 function button(text, onclick, label) {
   return el("button", {type: "button", onclick, "aria-label": label, title: label}, text);
 }

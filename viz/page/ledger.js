@@ -16,11 +16,7 @@ function chainView(chain) {
 }
 
 function showLedgers(section) {
-  if (!data.ledgers) {
-    section.remove();
-    document.querySelector("nav a[href='#ledger']").remove();
-    return;
-  }
+  if (!data.ledgers) return removeSection(section);
   section.append(...data.ledgers.map((ledger) => el("div.card.columns.ledger", {},
     el("div", {}, el("h3", {}, ledger.title), el("p", {}, ledger.summary), ledger.rows.length > 0 && weightGrid(ledger)),
     chainView(ledger.chain))));

@@ -1,5 +1,5 @@
 // The size of the gradients by layer and step. A cell is a binary exponent, or one of the three constants below.
-const NO_SAMPLE = -3000, ZERO = -2000, NON_FINITE = 2000, MOST_LAYERS = 48, LONGEST_LAYER_NAME = 26;
+const NO_SAMPLE = -3000, ZERO = -2000, NON_FINITE = 2000, MOST_LAYERS = 48, LONGEST_LAYER_NAME = 34;
 
 // The deepest level of the tree below `node` that still fits.
 function layersOf(node) {
@@ -15,6 +15,19 @@ function layersOf(node) {
   return layers.map((layer) => ({name: layer.children.length ? `${layer.path}.*` : layer.members[0].name, cells: cellsOf(layer)}));
 }
 
+// Where names are too long, the parts that all of them have give way, but for the last such part before a number.
+function shortNames(names) {
+  if (names.every((name) => name.length <= LONGEST_LAYER_NAME)) return names;
+  const parts = names.map((name) => name.split("."));
+  const isNumber = (part) => /^\d+$/.test(part ?? "");
+  const tells = (part, index, own) => names.length === 1 || isNumber(own[index + 1]) || parts.some((other) => !other.includes(part)) || isNumber(part);
+  return parts.map((own) => {
+    const name = own.map((part, index) => (tells(part, index, own) ? part : "…")).join(".").replace(/\.?(…\.?)+/g, "…");
+    const half = LONGEST_LAYER_NAME / 2;
+    return name.length > LONGEST_LAYER_NAME ? `${name.slice(0, half - 1)}…${name.slice(-half)}` : name;
+  });
+}
+
 function sizeOf(cell) {
   return {[NO_SAMPLE]: "no sample", [ZERO]: "exactly zero", [NON_FINITE]: "NaN or Inf"}[cell] ?? (2 ** cell).toExponential(0);
 }
@@ -26,8 +39,8 @@ function magnitudeView(node) {
   const sizes = layers.flatMap(({cells}) => cells).filter((cell) => cell > ZERO && cell < NON_FINITE);
   const most = sizes.reduce((one, other) => Math.max(one, other), ZERO);
   const least = sizes.reduce((one, other) => Math.min(one, other), most - 7);
-  const shortened = (name) => (name.length > LONGEST_LAYER_NAME ? `…${name.slice(1 - LONGEST_LAYER_NAME)}` : name);
-  const left = 6.5 * layers.reduce((longest, {name}) => Math.max(longest, shortened(name).length), 4) + 8, top = 18;
+  const labels = shortNames(layers.map(({name}) => name));
+  const left = 6.5 * labels.reduce((longest, label) => Math.max(longest, label.length), 4) + 8, top = 18;
   const width = Math.min(26, (490 - left) / steps.length), height = layers.length > 16 ? 13 : 20;
   const every = Math.ceil((String(steps.at(-1)).length * 7 + 6) / width);
   const cellView = (cell, row, column) => {
@@ -49,8 +62,8 @@ function magnitudeView(node) {
     svgEl("text", {x: 0, y: 11}, "step"),
     steps.map((step, column) => column % every === 0 && svgEl("text", {x: left + column * width + 2, y: 11}, String(step))),
     layers.map(({name, cells}, row) => [
-      svgEl("text", {x: 0, y: top + (row + 0.5) * height + 3}, shortened(name)),
+      svgEl("text", {x: 0, y: top + (row + 0.5) * height + 3}, labels[row], svgEl("title", {}, name)),
       cells.map((cell, column) => cellView(cell, row, column))])),
-    el("p.hint", {}, sizes.length ? `Bars run from ${sizeOf(least)} to ${sizeOf(most)}, on a logarithmic scale. ` : "", "0 is exactly zero, and ! is NaN or Inf."),
+    el("p.hint", {}, data.magnitudes.which, " ", sizes.length ? `Bars run from ${sizeOf(least)} to ${sizeOf(most)}, on a logarithmic scale. ` : "", "0 is exactly zero, and ! is NaN or Inf."),
   ];
 }

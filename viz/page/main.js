@@ -1,19 +1,10 @@
-// Builds the page, and handles what belongs to no one section: the theme, links and the search key.
-function setTheme(dark) {
-  document.documentElement.dataset.theme = dark ? "dark" : "light";
-  document.getElementById("theme").textContent = dark ? "Light" : "Dark";
-}
-
+// Builds the page, and handles what belongs to no one section: links and the search key.
 function goTo(id) {
   const target = document.getElementById(id);
   target?.scrollIntoView();
   target?.focus({preventScroll: true});
 }
 
-const systemTheme = matchMedia("(prefers-color-scheme: dark)");
-setTheme(systemTheme.matches);
-systemTheme.addEventListener("change", () => setTheme(systemTheme.matches));
-document.getElementById("theme").addEventListener("click", () => setTheme(document.documentElement.dataset.theme !== "dark"));
 document.getElementById("job").textContent = [data.job, ...data.about, data.torch && `torch ${data.torch}`].filter(Boolean).join(", ");
 
 showFindings(document.getElementById("findings"));
@@ -24,6 +15,7 @@ if (data.timeline) {
   document.querySelector("#parameters .hint").textContent =
     "The graph, the parameters and the timeline took too much time or memory, and were left out. `gradblame why` tells of single parameters.";
 }
+showCurves(document.getElementById("curves"));
 showLedgers(document.getElementById("ledger"));
 showRanks(document.getElementById("ranks"));
 goTo(location.hash.slice(1));

@@ -33,7 +33,7 @@ class DeepSpeed:
         self._folder = os.path.dirname(os.path.dirname(module.__file__ or "")) + os.sep
         patches.watch(engine, "__init__", before=self._wrapping, after=self._partitioned)
         patches.watch(engine, "_check_for_duplicates", before=self._taking)
-        patches.watch(engine, "backward", before=self._running)
+        patches.watch(engine, "backward", before=self._starting_backward)
         patches.watch(engine, "_take_model_step", after=self._stepped)
         coordinator = importlib.import_module(
             "deepspeed.runtime.zero.partitioned_param_coordinator"
@@ -50,15 +50,17 @@ class DeepSpeed:
 
     def _partitioned(self, engine: Any, *_: object, **__: object) -> None:
         zero = engine.optimizer
+        groups = getattr(zero, "real_dp_process_group", None) or [getattr(zero, "dp_process_group", None)]
         if hasattr(zero, "fp32_partitioned_groups_flat"):
             for flat, group in zip(zero.fp32_partitioned_groups_flat, zero.fp16_groups):
-                self._native.place(flat, flat.numel(), [self._stage3_piece(zero, each) for each in group], True)
+                pieces = [self._stage3_piece(zero, each) for each in group]
+                self._native.place(flat, flat.numel(), pieces, dist.get_world_size(groups[0]))
             return
         flats = getattr(zero, "single_partition_of_fp32_groups", getattr(zero, "fp32_groups_flat_partition", ()))
         mapped = [each for each in engine.module.parameters() if getattr(each, "_hp_mapping", None)]
         for index, flat in enumerate(flats):
             own = [self._mapped_piece(each) for each in mapped if each._hp_mapping.param_group_index == index]
-            self._native.place(flat, flat.numel(), own, True)
+            self._native.place(flat, flat.numel(), own, dist.get_world_size(groups[index]))
 
     def _stage3_piece(self, zero: Any, parameter: Any) -> Piece:
         _, first, length = zero.grad_position[zero.get_param_id(parameter)]
@@ -79,9 +81,18 @@ class DeepSpeed:
             self._known.add(engine)
             self._native.emit(Kind.UNOBSERVED, "earlier DeepSpeed")
 
+    def _starting_backward(self, engine: Any, *_: object, **__: object) -> None:
+        self._running(engine)
+        if engine.fp16_enabled():
+            self._native.loss_scale(getattr(engine.optimizer, "cur_scale", None))
+
     def _stepped(self, engine: Any, *_: object, **__: object) -> None:
         self._running(engine)
-        if not getattr(engine.optimizer, "overflow", False):
+        if getattr(engine.optimizer, "overflow", False):
+            self._native.scaler_update()
+        else:
+            if engine.gradient_clipping() > 0 and (norm := engine.get_global_grad_norm()) is not None:
+                self._native.clip([], norm, None, 1)
             self._optimizers.engine_stepped(engine.basic_optimizer)
             if limit := step_limit():
                 limit.count_step(engine.basic_optimizer)

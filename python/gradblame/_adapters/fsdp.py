@@ -81,6 +81,7 @@ class Fsdp1(_Adapter):
 
         wrapper, handle, patches = module.FullyShardedDataParallel, _flat_param.FlatParamHandle, self._patches
         patches.watch(wrapper, "__init__", after=self._wrapped)
+        patches.watch(wrapper, "clip_grad_norm_", returned=self._clipped)
         patches.watch(handle, "__init__", before=self._flattening, after=self._flattened)
         patches.watch(handle, "_use_unsharded_views", after=self._views_made)
         patches.watch(handle, "_all_gather_flat_param", before=self._gathering, after=self._gathered)
@@ -113,10 +114,11 @@ class Fsdp1(_Adapter):
         self._units[wrapper] = unit = unit or _Unit(next(_unit_numbers), [])
         self._declare("FSDP1", unit.number, wrapper, unit.parameters)
         if unit.parameters:
-            self._place(wrapper._handle.flat_param, unit.parameters)
+            self._place(wrapper._handle, unit.parameters)
 
-    def _place(self, flat: Any, parameters: list[int]) -> None:
+    def _place(self, handle: Any, parameters: list[int]) -> None:
         """The optimizer holds the flat parameter, or with use_orig_params a view of it for each of its pieces."""
+        flat, shards = handle.flat_param, handle.world_size if handle.uses_sharded_strategy else 1
         pieces, originals = [], flat._params or itertools.repeat(None)
         for parameter, count, part, original in zip(parameters, flat._numels, flat._shard_param_infos, originals):
             if part.in_shard:
@@ -124,8 +126,12 @@ class Fsdp1(_Adapter):
                 pieces.append(flat_piece(*where, part.offset_in_shard))
             if original is not None:
                 own = [flat_piece(*where, 0)] if part.in_shard else []
-                self._native.place(original, part.numel_in_shard or 0, own, True)
-        self._native.place(flat, flat._sharded_size.numel(), [] if flat._params else pieces, True)
+                self._native.place(original, part.numel_in_shard or 0, own, shards)
+        self._native.place(flat, flat._sharded_size.numel(), [] if flat._params else pieces, shards)
+
+    def _clipped(self, norm: object, wrapper: Any, /, max_norm: object, norm_type: Any = 2.0) -> None:
+        if float(norm_type) == 2:
+            self._native.clip(list(wrapper.parameters()), norm, max_norm, 1)
 
     def _views_made(self, handle: Any, as_params: bool) -> None:
         if unit := self._units.get(handle):
@@ -216,7 +222,7 @@ class Fsdp2(_Adapter):
             self._native.stand_in(sharded.sharded_param, StandInRole.SHARD, [parameter])
             gathered = getattr(sharded, "_unsharded_param", None)
             self._native.stand_in(gathered, StandInRole.GATHERED, [parameter])
-            if self._native.is_step_audited():
+            if self._native.is_step_sketched():
                 place_distributed(self._native, [gathered])
 
     def _bind_all(self) -> None:

@@ -107,11 +107,19 @@ class Patches:
         setattr(owner, name, value)
         self._undo.callback(restore)
 
-    def watch(self, owner: Any, name: str, before: Observer | None = None, after: Observer | None = None) -> None:
-        """Calls the observers around a function, with its arguments."""
+    def watch(
+        self,
+        owner: Any,
+        name: str,
+        before: Observer | None = None,
+        after: Observer | None = None,
+        returned: Observer | None = None,
+    ) -> None:
+        """Calls the observers around a function, with its arguments. The last gets its result before those."""
         function = getattr(owner, name)
         call_before = before and self.guarded(before)
         call_after = after and self.guarded(after)
+        call_returned = returned and self.guarded(returned)
 
         @standing_for(function)
         def watched(*args: Any, **kwargs: Any) -> Any:
@@ -120,6 +128,8 @@ class Patches:
             result = function(*args, **kwargs)
             if call_after is not None:
                 call_after(*args, **kwargs)
+            if call_returned is not None:
+                call_returned(result, *args, **kwargs)
             return result
 
         hide_from_dynamo(cast(FunctionType, watched).__code__, with_callees=False)

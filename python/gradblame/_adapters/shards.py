@@ -23,7 +23,15 @@ def place_distributed(native: Native, tensors: list[object]) -> None:
     for tensor in distributed_among(tensors):
         whole, extent = tuple(tensor.shape) or (1,), tuple(tensor._local_tensor.shape) or (1,)
         if (corner := _corner_of(tensor, whole)) is not None:
-            native.place(tensor, math.prod(extent), [(0, whole, corner, extent, 0)], extent != whole)
+            native.place(tensor, math.prod(extent), [(0, whole, corner, extent, 0)], shards_of(tensor))
+
+
+def shards_of(tensor: Any) -> int:
+    """Into how many different parts the ranks split it, or its sum."""
+    if not distributed_among([tensor]):
+        return 1
+    splits = zip(tensor.placements, tensor.device_mesh.shape)
+    return int(math.prod(parts for placement, parts in splits if not placement.is_replicate()))
 
 
 def with_partial_gradient(tensors: list[object]) -> list[object]:

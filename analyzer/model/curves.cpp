@@ -1,0 +1,120 @@
+#include "analyzer/model/curves.h"
+
+#include <fmt/core.h>
+
+#include <cmath>
+
+#include "analyzer/model/job.h"
+
+namespace gradblame {
+namespace {
+
+struct Mean {
+  double sum = 0;
+  uint32_t count = 0;
+
+  void add(double number) {
+    sum += number;
+    ++count;
+  }
+  double value() const { return sum / count; }
+};
+
+// Of the ranks on which an optimizer holds the same parameters. Pipeline stages hold different ones.
+struct SquaredNorms {
+  Mean before, applied;
+  bool is_from_clip = false;
+};
+
+class CurveBuilder {
+ public:
+  CurveBuilder(const Process& process, uint32_t optimizer) : curve_{.process = &process} {
+    for (const Step& step : process.steps) {
+      if (step.optimizer == optimizer) curve_.points.push_back({process.own_count(step.step), &step});
+    }
+    losses_.resize(curve_.points.size());
+  }
+
+  void begin_rank(const Process& process, uint32_t optimizer) {
+    const std::string held = join(process.names(process.list(process.optimizers.at(optimizer).held)), " ");
+    stage_ = &stages_.try_emplace(held, curve_.points.size()).first->second;
+  }
+
+  void add(const trace::StepNumbers& numbers) {
+    const auto point = std::ranges::lower_bound(curve_.points, numbers.step, {},
+                                                [](const CurvePoint& each) { return each.made_by->number; });
+    if (point == curve_.points.end() || point->made_by->number != numbers.step) return;
+    const auto index = static_cast<size_t>(point - curve_.points.begin());
+    if (numbers.loss) losses_[index].add(*numbers.loss);
+    if (numbers.rate && (!point->rate || *numbers.rate > *point->rate)) point->rate = numbers.rate;
+    if (!numbers.norm) return;
+    SquaredNorms& squares = (*stage_)[index];
+    squares.before.add(std::pow(*numbers.norm, 2));
+    squares.applied.add(std::pow(numbers.clipped_norm.value_or(*numbers.norm), 2));
+    squares.is_from_clip = numbers.is_from_clip;
+  }
+
+  Curve finish(std::string label) && {
+    for (size_t index = 0; index < curve_.points.size(); ++index) {
+      if (losses_[index].count > 0) curve_.points[index].loss = static_cast<float>(losses_[index].value());
+      join_stages(index);
+    }
+    std::erase_if(curve_.points, [](const CurvePoint& each) { return !each.loss && !each.norm && !each.rate; });
+    curve_.optimizer = std::move(label);
+    return std::move(curve_);
+  }
+
+ private:
+  void join_stages(size_t index) {
+    CurvePoint& point = curve_.points[index];
+    double before = 0, applied = 0;
+    for (const auto& [held, stage] : stages_) {
+      const SquaredNorms& squares = stage[index];
+      // A clipping that spans the stages has given each of them the norm of the whole.
+      if (squares.before.count == 0 || (squares.is_from_clip && point.norm && squares.before.value() == before))
+        continue;
+      before += squares.before.value();
+      applied += squares.applied.value();
+      point.norm = static_cast<float>(std::sqrt(before));
+      point.is_from_clip = squares.is_from_clip;
+    }
+    if (applied != before && !(std::isnan(applied) && std::isnan(before)))
+      point.clipped_norm = static_cast<float>(std::sqrt(applied));
+  }
+
+  Curve curve_;
+  std::vector<Mean> losses_;
+  std::map<std::string, std::vector<SquaredNorms>> stages_;
+  std::vector<SquaredNorms>* stage_ = nullptr;
+};
+
+}  // namespace
+
+std::vector<Curve> join_curves(const Job& job) {
+  std::map<std::pair<size_t, std::string_view>, CurveBuilder> builders;
+  for (const auto& process : job.processes) {
+    std::unordered_map<uint32_t, CurveBuilder*> own;
+    for (const trace::StepNumbers& numbers : process->trace.step_numbers()) {
+      const auto optimizer = process->optimizers.find(numbers.optimizer);
+      if (optimizer == process->optimizers.end()) continue;
+      CurveBuilder*& builder = own[numbers.optimizer];
+      if (builder == nullptr) {
+        const std::pair key(optimizer->second.order, optimizer->second.type);
+        builder = &builders.try_emplace(key, *process, numbers.optimizer).first->second;
+        builder->begin_rank(*process, numbers.optimizer);
+      }
+      builder->add(numbers);
+    }
+  }
+  std::vector<Curve> curves;
+  std::map<std::string_view, int> of_kind;
+  for (auto& [key, builder] : builders) {
+    const int place = ++of_kind[key.second];
+    curves.push_back(
+        std::move(builder).finish(place == 1 ? std::string(key.second) : fmt::format("{} {}", key.second, place)));
+  }
+  std::erase_if(curves, [](const Curve& each) { return each.points.empty(); });
+  return curves;
+}
+
+}  // namespace gradblame
