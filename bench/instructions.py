@@ -20,8 +20,8 @@ from pathlib import Path
 
 from step_time import GRADBLAME, RECORDERS, SETTINGS
 
-# Under --light the recorder samples none of these steps in full, and reads no large gradient in them.
-WARM_UP, COUNTED = 12, 3
+# None of these steps is audited. Under --light the recorder samples none in full, and reads no large gradient in them.
+WARM_UP, COUNTED = 20, 3
 SWITCH = """#include <valgrind/callgrind.h>
 void start(void) { CALLGRIND_START_INSTRUMENTATION; }
 void stop(void) { CALLGRIND_STOP_INSTRUMENTATION; }

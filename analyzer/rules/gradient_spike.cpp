@@ -9,7 +9,7 @@
 namespace gradblame {
 namespace {
 
-constexpr size_t kStepsAround = 32, kFewestBefore = 2, kFewestAround = 7, kLongestSpike = 8;
+constexpr size_t kStepsAround = 32, kFewestBefore = 2, kFewestAround = 7, kLongestSpike = 5;
 constexpr double kLeastSpike = 10, kLeastRaised = 3;  // Times the usual norm.
 constexpr double kLeastDeviations = 5;                // Of the norms' logarithms.
 constexpr double kDeviationsBetweenQuartiles = 1.349;
@@ -23,12 +23,10 @@ using Points = std::span<const CurvePoint>;
 
 double norm_at(const CurvePoint& point) { return point.norm && std::isfinite(*point.norm) ? *point.norm : 0; }
 
-std::vector<double> sorted_norms(Points points, Points more = {}) {
+std::vector<double> sorted_norms(Points points) {
   std::vector<double> norms;
-  for (const Points part : {points, more}) {
-    for (const CurvePoint& each : part) {
-      if (norm_at(each) > 0) norms.push_back(norm_at(each));
-    }
+  for (const CurvePoint& each : points) {
+    if (norm_at(each) > 0) norms.push_back(norm_at(each));
   }
   std::ranges::sort(norms);
   return norms;
@@ -70,10 +68,14 @@ bool follows_new_stage(const Curve& curve, size_t index) {
          !std::ranges::includes(lines_of(curve.points[index - 1]), lines_of(now));
 }
 
-bool stands_out(double norm, const std::vector<double>& around) {
-  const double spread =
-      std::log(around[around.size() * 3 / 4] / around[around.size() / 4]) / kDeviationsBetweenQuartiles;
-  return std::log(norm / middle_of(around)) >= kLeastDeviations * spread;
+// The norms before and after are each taken relative to their own middle, as a spike may leave another level.
+double deviation_of_logarithms(const std::vector<double>& before, const std::vector<double>& after) {
+  std::vector<double> ratios;
+  for (const std::vector<double>* norms : {&before, &after}) {
+    for (const double norm : *norms) ratios.push_back(norm / middle_of(*norms));
+  }
+  std::ranges::sort(ratios);
+  return std::log(ratios[ratios.size() * 3 / 4] / ratios[ratios.size() / 4]) / kDeviationsBetweenQuartiles;
 }
 
 std::optional<Spike> spike_from(const Curve& curve, size_t first) {
@@ -82,20 +84,26 @@ std::optional<Spike> spike_from(const Curve& curve, size_t first) {
     return kLeastRaised * norm_at(each) <= norm_at(points[first]);
   };
   if (2 * std::ranges::count_if(before, is_far_below) < std::ssize(before)) return std::nullopt;
-  const double usual = middle_of(sorted_norms(before));
-  const auto is_raised = [&](const CurvePoint& each) { return norm_at(each) >= kLeastRaised * usual; };
-  if (usual == 0 || !is_raised(points[first]) || is_raised(before.back())) return std::nullopt;
+  const std::vector<double> earlier = sorted_norms(before);
+  const double usual = middle_of(earlier);
+  if (usual == 0 || norm_at(points[first]) < kLeastRaised * usual || norm_at(before.back()) >= kLeastRaised * usual)
+    return std::nullopt;
   const Points rest = points.subspan(first);
-  const auto length = static_cast<size_t>(std::ranges::find_if_not(rest, is_raised) - rest.begin());
-  const Points after = rest.subspan(length, std::min(rest.size() - length, kStepsAround));
-  const CurvePoint& peak = *std::ranges::max_element(rest.first(length), {}, norm_at);
-  const std::vector<double> around = sorted_norms(before, after), later = sorted_norms(after);
+  const CurvePoint* peak = rest.data();
+  size_t length = 1;
+  for (; length < std::min(rest.size(), kLongestSpike + 1); ++length) {
+    if (norm_at(rest[length]) < std::max(kLeastRaised * usual, norm_at(*peak) / kLeastSpike)) break;
+    if (norm_at(rest[length]) > norm_at(*peak)) peak = &rest[length];
+  }
+  const std::vector<double> later = sorted_norms(rest.subspan(length, std::min(rest.size() - length, kStepsAround)));
   // One that never comes down is a divergence or another level. Of the last step alone that is not known.
   const bool comes_down = length <= kLongestSpike && (!later.empty() || rest.size() == 1);
-  if (!comes_down || around.size() < kFewestAround || norm_at(peak) < kLeastSpike * std::max(usual, middle_of(later)) ||
-      !stands_out(norm_at(peak), around) || follows_new_stage(curve, first))
-    return std::nullopt;
-  return Spike{&curve, &peak, usual, usual_loss(before)};
+  if (!comes_down || earlier.size() + later.size() < kFewestAround) return std::nullopt;
+  const bool stands_out =
+      norm_at(*peak) >= kLeastSpike * std::max(usual, middle_of(later)) &&
+      std::log(norm_at(*peak) / usual) >= kLeastDeviations * deviation_of_logarithms(earlier, later);
+  if (!stands_out || follows_new_stage(curve, first)) return std::nullopt;
+  return Spike{&curve, peak, usual, usual_loss(before)};
 }
 
 std::vector<Spike> spikes_in(const Curve& curve) {

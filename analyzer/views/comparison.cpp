@@ -104,7 +104,8 @@ std::map<std::string, Treatment> treatments_in(const Job& job, const Report& rep
          &reduction = treatment.facts[About::Reduction] = {"is not averaged", {}, true};
     for (const size_t number : entry.facts) {
       const Evidence& fact = table.facts[number];
-      if (fact.role == Role::Reduced && reduction.is_usual) reduction = {"is averaged " + fact.label, fact.site};
+      if (fact.role == Role::Reduced && reduction.is_usual)
+        reduction = {"is averaged " + fact.label.substr(0, fact.label.find(" over ")), fact.site};
       if (fact.role == Role::Optimizer && optimizer.is_usual)
         optimizer = {"is stepped by " + fact.label.substr(0, fact.label.find(',')), fact.site};
     }
@@ -254,12 +255,15 @@ Comparison compare_jobs(const Job& first, const Report& first_report, const Job&
     compare_parameters(comparison, treatments_in(first, first_report, comparison.steps, whole_steps),
                        treatments_in(second, second_report, comparison.steps, whole_steps), whole_steps);
   }
+  // Programs and libraries leave their collectives out on one rank. Where more ranks lack them, a finding says so.
+  const bool only_one_has_ranks = (first.world_size() == 1) != (second.world_size() == 1);
+  if (only_one_has_ranks)
+    std::erase_if(comparison.differences, [](const Difference& each) { return each.about == About::Reduction; });
   for (Difference& each : comparison.differences)
     each.subject = listed((each.after == "does not exist" ? first : second).spoken(each.parameters));
   const std::array calls = {collectives_in(first, comparison.steps), collectives_in(second, comparison.steps)};
   for (const bool is_first : {true, false}) {
-    // Programs and libraries leave their collectives out on one rank.
-    if ((is_first ? second : first).world_size() == 1 && first.world_size() != second.world_size()) continue;
+    if (only_one_has_ranks && (is_first ? second : first).world_size() == 1) continue;
     for (const auto& [call, site] : calls.at(is_first ? 0 : 1)) {
       if (comparison.steps == 0 || calls.at(is_first ? 1 : 0).contains(call)) continue;
       comparison.differences.push_back({About::Collective,

@@ -4,6 +4,7 @@ import json
 
 import pytest
 from harness import blamed_line, gradblame, marked_lines
+from step_numbers import split_settings
 
 PROGRAM = """\
 import os, sys, time
@@ -214,15 +215,13 @@ def cases(table, names=None):
 
 def record_both(record, folder, runs):
     for run in runs.split("|"):
-        options = [word for word in run.split() if word.startswith("--")]
-        settings = [word for word in run.split() if word not in options]
-        ranks = next((int(word.removeprefix("ranks=")) for word in settings if word.startswith("ranks=")), 1)
-        result = record(folder, PROGRAM, *settings, ranks=ranks, options=options).result
+        settings, keywords = split_settings(run)
+        result = record(folder, PROGRAM, *settings, **keywords).result
         assert "Traceback" not in result.stderr and "not judged" not in result.stderr, result.stderr
 
 
-def diff(folder, *options):
-    return gradblame("diff", "--values", "gradblame-out/run-1", "gradblame-out/run-2", *options, folder=folder)
+def diff(folder, *options, runs="12"):
+    return gradblame("diff", "--values", *(f"gradblame-out/run-{run}" for run in runs), *options, folder=folder)
 
 
 def assert_same(folder):

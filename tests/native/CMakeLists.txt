@@ -26,7 +26,7 @@ function(test_program name objects)
 endfunction()
 
 # The samples name the runtime after torch, and this before it.
-test_objects(scenario_objects scenarios.cpp modules.cpp members.cpp training.cpp distributed.cpp)
+test_objects(scenario_objects scenarios.cpp modules.cpp members.cpp training.cpp distributed.cpp two_runs.cpp)
 test_program(scenarios scenario_objects gradblame::runtime ${TORCH_LIBRARIES})
 test_program(scenarios_unlinked scenario_objects ${TORCH_LIBRARIES})
 # Without the runtime, nothing else tells the linker of a wheel's own NCCL.

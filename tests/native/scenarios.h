@@ -14,6 +14,7 @@ Scenarios module_scenarios();
 Scenarios member_scenarios();
 Scenarios training_scenarios();
 Scenarios distributed_scenarios();
+Scenarios two_run_scenarios();
 
 inline torch::Tensor batch() { return torch::randn({4, 8}); }
 
