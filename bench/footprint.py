@@ -146,6 +146,14 @@ def many_ranks(folder: Path) -> None:
             sys.exit("the copies were not taken for one job")
 
 
+def two_runs(folder: Path) -> None:
+    for name in "ab":
+        record(folder / name, *TWO_RANKS, LONG_RUN, "gpt2-16", 100)
+        replicate(folder / name, folder / f"{name}-64", 64)
+    compared = run(GRADBLAME, "diff", "--values", folder / "a-64", folder / "b-64")
+    print(f"diff --values of two jobs of 64 replicated ranks: {compared.seconds:.2f} s, {compared.peak_mb:.0f} MB")
+
+
 def hang(folder: Path) -> None:
     (folder / "hang.py").write_text(HANG)
     command = [GRADBLAME, "run", "--kill-on-hang", "--", sys.executable, *TWO_RANKS, "hang.py"]
@@ -185,7 +193,8 @@ def heap(folder: Path) -> None:
 
 
 PARTS = {
-    part.__name__: part for part in (startup, long_run, sizes, audits, large_step, many_ranks, hang, page, growth, heap)
+    part.__name__: part
+    for part in (startup, long_run, sizes, audits, large_step, many_ranks, two_runs, hang, page, growth, heap)
 }
 
 if __name__ == "__main__":

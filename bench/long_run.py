@@ -5,6 +5,7 @@ python bench/long_run.py WORKLOAD STEPS [FAULT_STEP]
 
 import os
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -38,3 +39,4 @@ for number in range(1, steps + 1):
         print(int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6)
 if "RANK" in os.environ:
     torch.distributed.destroy_process_group()
+    time.sleep(0.3)  # Gloo's threads can abort an interpreter that exits at once.

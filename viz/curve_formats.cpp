@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "viz/formats.h"
+#include "viz/json.h"
 #include "viz/plain_text.h"
 
 namespace gradblame {
@@ -27,10 +28,9 @@ constexpr auto kCurveColumns = std::to_array<CurveColumn>({
 std::string digits_of(float number) { return std::isnan(number) ? "nan" : fmt::format("{}", number); }
 
 // JSON has no NaN or Inf, and null means that a number was not read.
-nlohmann::ordered_json number_json(std::optional<float> number) {
-  if (!number) return {};
-  if (!std::isfinite(*number)) return digits_of(*number);
-  return std::strtod(digits_of(*number).c_str(), nullptr);
+std::string number_json(std::optional<float> number) {
+  if (!number) return "null";
+  return std::isfinite(*number) ? digits_of(*number) : '"' + digits_of(*number) + '"';
 }
 
 // A class may be called anything. A spreadsheet would run a cell that begins with one of these signs.
@@ -63,18 +63,24 @@ const bool kCsvAdded = add_format("csv", render_csv);
 
 }  // namespace
 
-nlohmann::ordered_json curves_json(const std::vector<Curve>& curves) {
-  auto all = nlohmann::ordered_json::array();
+std::string curves_json(const std::vector<Curve>& curves) {
+  std::string text;
   for (const Curve& curve : curves) {
-    nlohmann::ordered_json json = {{"optimizer", curve.optimizer}};
-    for (auto& steps = json["step"]; const CurvePoint& point : curve.points) steps.push_back(point.step);
-    for (const CurveColumn& column : kCurveColumns) {
-      for (auto& numbers = json[column.name]; const CurvePoint& point : curve.points)
-        numbers.push_back(number_json(column.of(point)));
-    }
-    all.push_back(std::move(json));
+    std::string optimizer = json_text(curve.optimizer);
+    optimizer.pop_back();
+    text += fmt::format("{}\n    {{\n      \"optimizer\": {}", text.empty() ? "" : ",", optimizer);
+    const auto add_list = [&](const char* name, auto cell_of) {
+      text += fmt::format(",\n      \"{}\": [", name);
+      for (const CurvePoint& point : curve.points)
+        text.append(&point != curve.points.data() ? ", " : "").append(cell_of(point));
+      text += ']';
+    };
+    add_list("step", [](const CurvePoint& point) { return std::to_string(point.step); });
+    for (const CurveColumn& column : kCurveColumns)
+      add_list(column.name, [&](const CurvePoint& point) { return number_json(column.of(point)); });
+    text += "\n    }";
   }
-  return all;
+  return "[" + text + (text.empty() ? "]" : "\n  ]");
 }
 
 }  // namespace gradblame

@@ -1,5 +1,6 @@
 #include "viz/json.h"
 
+#include <cstring>
 #include <nlohmann/json.hpp>
 
 #include "viz/curve_formats.h"
@@ -100,8 +101,9 @@ std::string render_report(const Job& job, const Report& report, const RenderOpti
   for (const NotJudged& gap : report.not_judged) json["not_judged"].push_back(gap_json(gap));
   json["checked"] = report.checked;
   json["not_checked"] = report.not_checked;
-  json["curves"] = curves_json(job.curves());
-  return json_text(json);
+  json["curves"] = nullptr;
+  std::string text = json_text(json);
+  return text.replace(text.rfind("null"), std::strlen("null"), curves_json(job.curves()));
 }
 
 const bool kJsonAdded = add_format("json", render_report);

@@ -103,8 +103,9 @@ std::string render_json(const ValueComparison& comparison) {
       {"steps_past_rounding", comparison.steps_past_rounding},
       {"steps_left_out", comparison.steps_left_out},
       {"closeness", comparison.closeness},
+      {"layers_precede_clipping", comparison.ratios.precede_clipping},
       {"layers", Json::array()}};
-  for (const LayerRatio& each : comparison.layers)
+  for (const LayerRatio& each : comparison.ratios.layers)
     json["layers"].push_back(
         {{"layer", each.layer}, {"ratio", each.ratio}, {"degrees", each.degrees}, {"differs", each.differs}});
   if (const std::optional<ValueDifference>& found = comparison.difference) {

@@ -73,16 +73,16 @@ std::string curves_markup(const ValueComparison& comparison, const Job& first, c
 }
 
 std::string layers_markup(const ValueComparison& comparison) {
-  if (comparison.layers.empty()) return "";
+  if (comparison.ratios.layers.empty()) return "";
   double widest = 1;  // In powers of two.
   std::vector<std::string> names;
-  for (const LayerRatio& each : comparison.layers) {
+  for (const LayerRatio& each : comparison.ratios.layers) {
     if (std::isnormal(each.ratio)) widest = std::max(widest, std::abs(std::log2(each.ratio)));
     names.push_back(each.layer);
   }
   const std::string shared = drop_shared_modules(names);
   std::string rows;
-  for (size_t index = 0; const LayerRatio& each : comparison.layers) {
+  for (size_t index = 0; const LayerRatio& each : comparison.ratios.layers) {
     const double reach = std::isnan(each.ratio) ? 0 : 50 * std::clamp(std::log2(each.ratio) / widest, -1.0, 1.0);
     rows += fmt::format(
         R"(<tr class="{}"><th scope="row"><code>{}</code></th><td>{}</td><td class="bar"><i style="margin-left:{:.1f}%;width:{:.1f}%"></i></td><td>{}</td></tr>)",
@@ -90,9 +90,10 @@ std::string layers_markup(const ValueComparison& comparison) {
         std::abs(reach), std::isnan(each.degrees) ? "" : fmt::format("{:.1f}°", each.degrees));
   }
   return fmt::format(
-      R"(<h2>Gradients in step {}</h2><p class="hint">The second run's length over the first's, as the optimizer read them, and the angle between them, from a sample. Those that differ are bold.</p>)"
+      R"(<h2>Gradients in step {}</h2><p class="hint">The second run's length over the first's, {}, and the angle between them, from a sample. Those that differ are bold.</p>)"
       R"(<div class="card scroller"><table class="ratios"><thead><tr><th>Layer <code class="hint">{}</code></th><th colspan="2">Ratio</th><th>Angle</th></tr></thead><tbody>{}</tbody></table></div>)",
-      comparison.step_of_layers, as_markup(shared), rows);
+      comparison.ratios.step, comparison.ratios.precede_clipping ? "before clipping" : "as the optimizer read them",
+      as_markup(shared), rows);
 }
 
 }  // namespace

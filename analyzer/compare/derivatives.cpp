@@ -64,7 +64,7 @@ ValueDifference describe_derivative(const RankPair& both, size_t run, Twin twin)
   found.places = {both.place(run, is_cut ? "In the other run, no gradient passes back through this"
                                          : "Its backward gives a gradient that the other run does not have")};
   const std::string op = fmt::format("`{}` at {}", short_op_name(both.name_of_op(run, both.partings.at(run).entry->op)),
-                                     found.places[0].site.brief());
+                                     line_of(found.places[0].site));
   found.message = is_cut ? fmt::format("the forward agrees, and only {} takes the derivative of {}", run_name(run), op)
                          : fmt::format("the forward agrees, and the derivative of {} does not", op);
   if (is_cut) found.fixes = {"look for a detach or a no_grad there in the other run"};

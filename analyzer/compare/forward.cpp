@@ -70,7 +70,7 @@ ValueDifference describe_forward(const RoundPair& pair, const RankPair& both) {
   if (!draws.empty()) return describe_draws(pair, std::move(draws), true);
   ValueDifference found{Stage::Forward, DifferenceCause::Op};
   found.places = {both.place(run, "This gives a result that the other run does not have")};
-  found.message = fmt::format("the forward first differs at {}, in `{}`", found.places[0].site.brief(),
+  found.message = fmt::format("the forward first differs at {}, in `{}`", line_of(found.places[0].site),
                               short_op_name(both.name_of_op(run, both.partings.at(run).entry->op)));
   if (operand != nullptr) {
     const Process& process = *both.ranks.at(run)->process;
@@ -95,7 +95,7 @@ OpSearch compare_forwards(const RoundPair& pair) {
     const ValueDifference::Place place = found.place(1 - run, "This gives a result that the other run does not have");
     return {agreement, ValueDifference{.stage = Stage::Forward,
                                        .cause = DifferenceCause::Op,
-                                       .message = "the forward first differs at " + place.site.brief(),
+                                       .message = "the forward first differs at " + line_of(place.site),
                                        .places = {place}}};
   }
   if (found.partings[0].entry == nullptr || found.partings[1].entry == nullptr) return {agreement};

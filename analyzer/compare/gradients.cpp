@@ -72,11 +72,14 @@ std::string losses_of(const RoundPair& pair) {
   return fmt::format("the loss is {:.5g} in the first run, and {:.5g} in the second", *first->loss, *second->loss);
 }
 
+bool is_split_otherwise(const RoundPair& pair) {
+  return !pair.first.ranks.empty() && !pair.second.ranks.empty() && !split_alike(pair.first, pair.second);
+}
+
 std::string why_no_line(const RoundPair& pair) {
   if (pair.first.is_compiled || pair.second.is_compiled)
     return "for the line, record both with `gradblame run --eager`";
-  if (!pair.first.ranks.empty() && !pair.second.ranks.empty() && !split_alike(pair.first, pair.second))
-    return "for the line, record both with the same ranks and micro-batches";
+  if (is_split_otherwise(pair)) return "for the line, record both with the same ranks and micro-batches";
   const auto has_ops = [](const Round& round) {
     return !round.ranks.empty() &&
            std::ranges::count(round.ranks[0].entries, SnapshotRole::Result, &SnapshotEntry::role) > 0;
@@ -140,6 +143,10 @@ ValueDifference by_forward_or_backward(const RoundPair& pair, const std::string&
           : by_backward(pair, scale, forward.agreement == Agreement::Same);
   if (const std::string advice = why_no_line(pair); !advice.empty() && found.cause == DifferenceCause::Unknown)
     found.fixes.push_back(advice);
+  if (found.stage == Stage::Forward && is_split_otherwise(pair))
+    found.remarks.emplace_back(
+        "The runs split the batch in different ways. That alone changes a batch norm, a loss that compares samples, "
+        "and a mean over micro-batches of unequal length.");
   return found;
 }
 
@@ -162,18 +169,21 @@ std::optional<ValueDifference> compare_gradients(const RoundPair& pair) {
   return found;
 }
 
-std::vector<LayerRatio> layer_ratios(const RoundPair& pair) {
+LayerRatios layer_ratios(const RoundPair& pair) {
   const std::vector<Gap> gaps = telling_gradients(pair);
   std::set<const TensorKey*> differing;
   for (const Gap& each : pair.differing) differing.insert(each.key);
   std::vector<std::string> names;
   for (const Gap& each : gaps) names.push_back(each.second->process->spoken(each.second->name()));
-  std::vector<LayerRatio> ratios;
+  const double applied = ratio_of(gaps), unclipped = ratio_before_clipping(pair).value_or(applied);
+  LayerRatios ratios{pair.step, distance_between(unclipped, 1) > distance_between(applied, 1) + kNarrowLosses};
+  const bool all_differ = !scale_of(pair).empty();
   for (const auto& [layer, members] : layers_of(names, kMostLayers)) {
     std::vector<Gap> own;
     for (const size_t index : members) own.push_back(gaps[index]);
-    ratios.push_back({layer, ratio_of(own), degrees_of(own),
-                      std::ranges::any_of(own, [&](const Gap& each) { return differing.contains(each.key); })});
+    const auto differs = [&](const Gap& each) { return all_differ || differing.contains(each.key); };
+    ratios.layers.push_back({layer, ratio_of(own) * (ratios.precede_clipping ? unclipped / applied : 1),
+                             degrees_of(own), std::ranges::any_of(own, differs)});
   }
   return ratios;
 }

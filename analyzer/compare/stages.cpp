@@ -56,6 +56,10 @@ bool RoundPair::gradients_differ() const { return !differing.empty(); }
 
 const char* run_name(size_t index) { return index == 0 ? "the first run" : "the second run"; }
 
+std::string line_of(const Site& site) {
+  return site.location() != nullptr ? Site{{*site.location()}}.brief() : site.brief();
+}
+
 std::string percent(double share) {
   return share >= 0.1 ? fmt::format("{:.0f}%", 100 * share) : fmt::format("{:.2g}%", 100 * share);
 }

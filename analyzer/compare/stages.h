@@ -44,7 +44,8 @@ struct RoundPair {
   bool gradients_differ() const;
 };
 
-const char* run_name(size_t index);  // "the first run"
+const char* run_name(size_t index);     // "the first run"
+std::string line_of(const Site& site);  // Its location, also in a library.
 std::string percent(double share);
 std::vector<std::string> names_of(std::span<const Gap> gaps);
 std::string spoken_names(const Job& job, const std::vector<std::string>& names);
@@ -75,7 +76,7 @@ std::optional<ValueDifference> by_random_numbers(const RoundPair& pair);  // Whe
 
 // gradients.cpp. Where the gradients differ, this asks the stages before them why.
 std::optional<ValueDifference> compare_gradients(const RoundPair& pair);
-std::vector<LayerRatio> layer_ratios(const RoundPair& pair);
+LayerRatios layer_ratios(const RoundPair& pair);
 
 // updates.cpp
 struct UpdateComparison {

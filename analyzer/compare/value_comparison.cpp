@@ -101,10 +101,7 @@ class StepWalk {
     const UpdateComparison updates = found ? UpdateComparison{} : compare_updates(pair);
     if (!found) found = updates.difference;
     can_judge_sketches_ = pair.gradient_tolerance <= kLargestTolerance && !pair.gradients.all.empty();
-    if (found || can_judge_sketches_) {
-      result_.layers = layer_ratios(pair);
-      result_.step_of_layers = pair.step;
-    }
+    if (found || can_judge_sketches_) result_.ratios = layer_ratios(pair);
     if (!found) note_drift(pair, updates.distance);
     return found;
   }

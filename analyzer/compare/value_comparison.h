@@ -53,6 +53,12 @@ struct LayerRatio {
   bool differs = false;
 };
 
+struct LayerRatios {
+  uint64_t step = 0;
+  bool precede_clipping = false;  // Else they are of what the optimizers read.
+  std::vector<LayerRatio> layers{};
+};
+
 struct ValueComparison {
   std::vector<std::string> obstacles{};  // Why they cannot be compared.
   std::optional<ValueDifference> difference{};
@@ -64,8 +70,7 @@ struct ValueComparison {
   uint64_t steps_past_rounding = 0;           // Both have them, but rounding had grown too large to judge them.
   std::map<std::string, double> closeness{};  // By what was compared, the largest relative difference that passed.
 
-  std::vector<LayerRatio> layers{};
-  uint64_t step_of_layers = 0;
+  LayerRatios ratios{};  // In the last step whose sketches were compared.
 
   Outcome outcome() const { return outcome_of(difference.has_value(), !obstacles.empty()); }
 };

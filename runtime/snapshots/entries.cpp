@@ -8,7 +8,7 @@
 namespace gradblame::runtime::snapshots {
 namespace {
 
-constexpr size_t kSketchOfOp = 8;
+constexpr size_t kShortSketch = 8;  // Enough to tell two tensors apart. Only of gradients is the angle wanted too.
 // From here on a number in forward is a mask's, and would drown the others in a sketch.
 constexpr double kLeastMask = 1e4;
 constexpr int64_t kMostDigestedAtOnce = 1 << 20;  // Each piece takes a temporary.
@@ -108,8 +108,7 @@ void OpenEntry::fill_in() {
   if (norm.is_known()) entry.norm = static_cast<float>(norm.number()) * factor;
   const bool is_of_forward = entry.role == SnapshotRole::Input || entry.role == SnapshotRole::Result;
   entry.numbers = is_of_forward ? sketch_beside_masks(*this) : sample.sketch();
-  if (is_of_forward || entry.role == SnapshotRole::Derivative)
-    entry.numbers.resize(std::min(entry.numbers.size(), kSketchOfOp));
+  if (entry.role != SnapshotRole::Gradient) entry.numbers.resize(std::min(entry.numbers.size(), kShortSketch));
   for (float& each : entry.numbers) each *= factor;
   if (std::ranges::all_of(digest, &Reading::is_known)) {
     for (const Reading& each : digest) entry.numbers.push_back(static_cast<float>(each.number()));

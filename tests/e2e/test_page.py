@@ -5,9 +5,11 @@ import sys
 
 import pytest
 from distributed import record_ranks
-from harness import ROOT, execute, gradblame
+from harness import ROOT, execute, gradblame, launcher, record
 from playwright.sync_api import expect, sync_playwright
 from shown_runs import HOSTILE_NAMES, RUNS, line_of, shown_run
+from step_numbers import SPIKY
+from two_runs import diff, record_both
 
 pytestmark = pytest.mark.xdist_group("shown")
 
@@ -130,3 +132,71 @@ def test_2000_parameters_on_64_ranks_make_a_small_page(visit, tmp_path):
     page = visit(tmp_path / "many.html")
     expect(page.locator("#parameters [role=status]")).to_have_text("2,000 parameters")
     expect(page.locator("table.ranks")).to_contain_text("63")
+
+
+ACCUMULATING = """
+model = DDP(mlp())
+optimizer = sgd(model)
+for _ in range(3):
+    for part in range({0}):
+        with model.no_sync() if part < {0} - 1 else contextlib.nullcontext():
+            (model(batch()).square().mean() / {0}).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+@pytest.mark.parametrize("parts", [2, 7])
+def test_ranks_that_accumulate_alike_share_a_column(visit, tmp_path, parts):
+    record_ranks(tmp_path, ACCUMULATING.format(parts))
+    timeline = visit(tmp_path / "gradblame-out/report.html").locator("table.timeline")
+    expect(timeline.locator("thead th")).to_have_text(["ranks 0-1"])
+    expect(timeline).to_contain_text("SGD steps")
+
+
+LONG_NAMES = """
+import torch
+from torch import nn
+adapter = lambda: nn.ModuleDict({"default": nn.Linear(2, 2, bias=False)})
+block = lambda: nn.ModuleDict({"self_attention": nn.ModuleDict({"lora_A": adapter(), "lora_B": adapter()})})
+model = nn.ModuleDict({"base_model": nn.ModuleDict({"transformer": nn.ModuleDict({"h": nn.ModuleList([block(), block()])})})})
+optimizer = torch.optim.SGD(model.parameters())
+sum(layer(torch.ones(2)).sum() for layer in model.modules() if isinstance(layer, nn.Linear)).backward()
+optimizer.step()
+"""
+
+
+def test_long_names_keep_what_tells_them_apart(visit, tmp_path):
+    script = tmp_path / "a_folder_with_a_long_name/outside_of_the_working_one.py"
+    for folder in (script.parent, tmp_path / "work"):
+        folder.mkdir()
+    script.write_text(LONG_NAMES)
+    gradblame("run", "-o", tmp_path / "gradblame-out", "--", *launcher(1, script), folder=tmp_path / "work")
+    page = visit(tmp_path / "gradblame-out/report.html")
+    labels = page.locator("svg.magnitudes > text:has(title)").evaluate_all(
+        "all => all.map((each) => each.firstChild.data)"
+    )
+    assert labels == [f"…h.{layer}…lora_{half}…" for layer in "01" for half in "AB"]
+    heading = page.locator("table.tree thead button").first
+    expect(heading).to_have_text("backward at outside_of_the_working_one.py:8")
+    assert heading.evaluate("each => each.scrollWidth <= each.clientWidth")
+    assert "  h.1.self_attention.lora_B.default.weight  " in gradblame("why", "*", folder=tmp_path).stdout
+
+
+def test_the_curves_show_a_spike_among_more_steps_than_pixels(visit, tmp_path):
+    record(tmp_path, SPIKY, "steps=1500", "at=[701]", "factor=1e4", "clip=1")
+    page = visit(tmp_path / "gradblame-out/report.html")
+    expect(page.locator("#curves figcaption b")).to_have_text(["Loss", "Gradient norm", "Learning rate"])
+    norms = page.locator("#curves figure").nth(1)
+    spike, clipped = (norms.locator(f"g.{each} > path").bounding_box() for each in ("first", "second"))
+    assert spike["y"] == pytest.approx(norms.locator("path.marked").bounding_box()["y"], abs=3)
+    assert clipped["y"] > spike["y"] + spike["height"] / 3
+
+
+def test_the_page_of_two_runs_has_both_curves_and_each_layers_ratio(visit, tmp_path):
+    record_both(record, tmp_path, "clip=0.01 | clip=0.01 factor=4")
+    diff(tmp_path, "-o", "diff.html")
+    page = visit(tmp_path / "diff.html")
+    expect(page.locator(".is-cause mark")).to_contain_text("loss * way(")
+    expect(page.locator("figure g.second > path")).to_have_count(3)
+    expect(page.locator(".ratios tr.differs", has_text="head.weight").locator("td").first).to_have_text("4.0")

@@ -1,5 +1,6 @@
 """`gradblame diff --values`."""
 
+import html
 import json
 
 import pytest
@@ -82,7 +83,8 @@ def test_every_format_tells_the_same(tmp_path):
     for name in ("out.txt", "out.md", "out.html"):
         assert diff(tmp_path, "-o", name).returncode == 1
         assert "4.0 times as long" in " ".join((tmp_path / name).read_text().split())
-    assert "&lt;b&gt;*x*.weight" in (tmp_path / "out.html").read_text()
+    page = (tmp_path / "out.html").read_text()
+    assert "<b>*x*" not in page and "<b>*x*.weight" in html.unescape(page)
     assert (tmp_path / "out.md").read_text().startswith("### gradblame: the runs first differ in the forward of step 1")
 
 

@@ -23,6 +23,16 @@ def test_why_tells_where_it_was_frozen_or_cut():
     assert f"train.py:{line_of('gan', 'fake.detach()')}" in output("gan", "why", "generator")
 
 
+def test_why_tells_the_same_in_json():
+    told, text = json.loads(output("healthy", "why", "tags", "--format", "json")), output("healthy", "why", "tags")
+    [story] = told["stories"]
+    assert sorted(story["parameters"]) == ["tags.bias", "tags.weight"]
+    [read] = [line for line in story["lines"] if line["role"] == "read"]
+    assert read["location"]["line"] == line_of("healthy", "self.tags(states)")
+    assert told["magnitudes"]["gradient"] in " ".join(text.split())
+    assert all(layer["largest_entries"][0] > 0 for layer in told["magnitudes"]["layers"]) and told["ledgers"]
+
+
 def test_why_suggests_a_name():
     assert "encoder.*" in refusal("healthy", "why", "encodre.*")
 

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <string>
 
+#include "analyzer/compare/value_comparison.h"
 #include "analyzer/rules/analyze.h"
 
 namespace gradblame {
@@ -40,7 +41,9 @@ inline size_t judge_bytes(std::string_view bytes) {
       continue;
     }
   }
-  if (!job.processes.empty()) analyze(job);
+  if (job.processes.empty()) return 0;
+  analyze(job);
+  compare_values(job, job);
   return job.processes.size();
 }
 

@@ -9,6 +9,7 @@
 
 #include "runtime/core/session.h"
 #include "tests/unit/trace_fixtures.h"
+#include "trace/snapshot.h"
 #include "trace/writer.h"
 
 using namespace gradblame::trace;
@@ -162,4 +163,43 @@ TEST_CASE("an error inside the recorder ends the session, and the trace says why
   });
   CHECK(!recording());
   CHECK(Trace::open(folder.first_trace()).cut_short() == "a test's own failure");
+}
+
+TEST_CASE("a step's numbers come back, and take at most 24 bytes") {
+  constexpr uint32_t kSteps = 50'000, kFirstStep = 2'000'000;
+  const ScratchFolder folder;
+  Writer writer(folder.path(), {});
+  const size_t before = std::filesystem::file_size(writer.path());
+  std::vector<StepNumbers> written;
+  for (uint32_t step = kFirstStep; step < kFirstStep + kSteps; ++step) {
+    const auto number = static_cast<float>(step);
+    written.push_back(
+        {1, step, 1 / number, number, step % 100 != 0 ? std::optional(1.0F) : std::nullopt, 1e-3F, step % 2 == 0});
+    writer.add_numbers(written.back());
+  }
+  CHECK(Trace::open(writer.path()).step_numbers() == written);
+  CHECK(std::filesystem::file_size(writer.path()) - before <= 24 * kSteps);
+}
+
+TEST_CASE("a snapshot comes back, and one that is cut short is refused or loses whole entries") {
+  std::mt19937 chance(0);
+  std::vector<SnapshotEntry> entries;
+  for (uint32_t index = 0; index < 40; ++index) {
+    entries.push_back({static_cast<SnapshotRole>(chance() % 9), static_cast<uint8_t>(chance()), chance(), chance(),
+                       chance(), chance()});
+    if (index > 0) entries.back().sources = {static_cast<uint32_t>(chance() % index), index - 1};
+    entries.back().numbers.assign(chance() % 17, static_cast<float>(chance()));
+  }
+  const std::string bytes = encode_snapshot(entries);
+  CHECK(decode_snapshot(bytes).size() == entries.size());
+  size_t whole = 0;
+  for (size_t size = 0; size <= bytes.size(); ++size) {
+    try {
+      CHECK(encode_snapshot(decode_snapshot(bytes.substr(0, size))) == bytes.substr(0, size));
+      ++whole;
+    } catch (const FormatError&) {
+      continue;
+    }
+  }
+  CHECK(whole == entries.size() + 1);
 }
