@@ -61,10 +61,10 @@ void dump_snapshot(const Process& process, std::string_view payload) {
   static_assert(kRoleNames.size() == static_cast<size_t>(trace::SnapshotRole::Unknown) + 1);
   for (size_t index = 0; const trace::SnapshotEntry& entry : trace::decode_snapshot(payload)) {
     const std::string line =
-        fmt::format("  {} {}{} flags={:x} op={} part={} count={} from=({}) norm={} numbers={}", index++,
+        fmt::format("  {} {}{} flags={:x} op={} part={} count={} from=({}) numbers={}", index++,
                     kRoleNames.at(static_cast<size_t>(entry.role)),
                     entry.parameter != 0 ? operand_list(process, {{entry.parameter}}) : "", entry.flags, entry.op,
-                    entry.part, entry.count, fmt::join(entry.sources, " "), entry.norm, entry.numbers.size());
+                    entry.part, entry.count, fmt::join(entry.sources, " "), entry.numbers.size());
     print(stdout, printable(line) + "\n");
   }
 }

@@ -54,8 +54,37 @@ StackId maker_of_operand(const Process& process, const SnapshotEntry& operand) {
   return maker;
 }
 
+// L-BFGS and sharpness-aware steps move the weights between their backwards, which are sketched only before those.
+// The stack is 0 for a write by the optimizer itself.
+std::optional<StackId> earlier_write_to_weight(const Round& round, const Process& process, Ordinal op) {
+  const auto first = std::ranges::lower_bound(process.backwards, round.recorded_step, {}, &Backward::step);
+  if (first == process.backwards.end() || first->end == 0 || first->end >= op) return std::nullopt;
+  const std::vector<Operand> read = process.trace.event_at(op).value_or(Event{}).inputs;
+  std::optional<StackId> writer;
+  process.trace.visit(first->end, op - 1, [&](Ordinal, const Event& event) {
+    const auto is_written_weight = [&](const Operand& each) {
+      const Meaning* meaning = process.meaning(each.id);
+      return (event.kind == Kind::Updated || each.has(Operand::kWritten)) && !each.has(Operand::kGradient) &&
+             meaning != nullptr && meaning->role == Meaning::Role::Itself &&
+             std::ranges::count(read, each.id, &Operand::id) > 0;
+    };
+    if (std::ranges::any_of(event.inputs, is_written_weight))
+      writer = event.stack != 0 ? event.stack : writer.value_or(0);
+    if (event.kind == Kind::Step) writer.reset();  // What it left was sketched.
+  });
+  return writer;
+}
+
 ValueDifference describe_forward(const RoundPair& pair, const RankPair& both) {
   const size_t run = has_extra_op(both, 0) ? 0 : 1;
+  const Process& process = *both.ranks.at(run)->process;
+  if (const std::optional<StackId> writer =
+          earlier_write_to_weight(pair.run(run), process, both.partings.at(run).entry->op)) {
+    return {.stage = Stage::Update,
+            .message = "the weights are moved between the step's backwards, and the forward after that differs",
+            .places = {{"They are moved here", process.site(*writer), run == 0},
+                       both.place(run, "The first result that differs")}};
+  }
   const SnapshotEntry* operand = other_operand(both, run);
   const bool is_of_drawn_data = operand != nullptr && operand->has(snapshot_flag::kDrawn);
   std::vector<ValueDifference::Place> draws;
@@ -73,7 +102,6 @@ ValueDifference describe_forward(const RoundPair& pair, const RankPair& both) {
   found.message = fmt::format("the forward first differs at {}, in `{}`", line_of(found.places[0].site),
                               short_op_name(both.name_of_op(run, both.partings.at(run).entry->op)));
   if (operand != nullptr) {
-    const Process& process = *both.ranks.at(run)->process;
     found.places.push_back({"It reads a tensor that is made of no weight, as a mask is, and that differs",
                             process.site(maker_of_operand(process, *operand)), run == 0});
   }

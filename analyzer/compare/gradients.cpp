@@ -106,6 +106,17 @@ std::optional<ValueDifference> one_sided_gradients(const RoundPair& pair) {
   return std::nullopt;
 }
 
+// From the same weights and in 32 bits, an op whose result jumps is no rounding, though the gradients barely show it.
+std::optional<ValueDifference> by_slight_forward(const RoundPair& pair) {
+  constexpr double kLeastSlight = 2e-5;
+  const double distance = distance_of(pair.gradients.all);
+  if (pair.drift.rounds > 0 || pair.is_narrow || distance < kLeastSlight || distance_of(pair.weights) > 0)
+    return std::nullopt;
+  std::optional<ValueDifference> found = compare_forwards(pair).difference;
+  if (found) found->remarks.push_back(fmt::format("The gradients differ by only {}.", percent(distance)));
+  return found;
+}
+
 ValueDifference by_backward(const RoundPair& pair, const std::string& scale, bool forward_agrees) {
   const OpSearch derivatives = forward_agrees ? compare_derivatives(pair) : OpSearch{};
   if (derivatives.difference) return *derivatives.difference;
@@ -114,7 +125,8 @@ ValueDifference by_backward(const RoundPair& pair, const std::string& scale, boo
     found.cause = DifferenceCause::AfterBackward;
     if (scale.empty()) found.message = "backward gives the same gradients, and the optimizers read other ones";
     found.fixes = {
-        "compare what lies between backward and the step: averaging, clipping, scaling and clearing. `gradblame why` "
+        "compare what lies between backward and the step: hooks, averaging, clipping, scaling and clearing. `gradblame "
+        "why` "
         "shows each run's lines"};
   } else if (!scale.empty()) {
     found.fixes = {
@@ -159,7 +171,7 @@ std::optional<ValueDifference> compare_gradients(const RoundPair& pair) {
       data_agreement(pair.first, pair.second) == Agreement::Other)
     return describe_data(pair);
   std::optional<ValueDifference> one_sided = one_sided_gradients(pair);
-  if (!pair.gradients_differ() && scale.empty()) return one_sided;
+  if (!pair.gradients_differ() && scale.empty()) return one_sided ? one_sided : by_slight_forward(pair);
   ValueDifference found = by_forward_or_backward(pair, scale);
   // Clipping makes all others differ too.
   if (one_sided && found.stage == Stage::Gradients) return one_sided;

@@ -17,11 +17,6 @@ constexpr double kRootFactor = 3, kRootFactorOfFew = 10;
 constexpr size_t kFewestWithoutReason = 3;
 constexpr double kLeastShareWithoutReason = 0.1;
 
-// They choose a kernel, and not what it computes.
-bool changes_no_value(std::string_view setting) {
-  return is_one_of(setting, {"lr", "initial_lr", "step", "foreach", "fused", "capturable", "differentiable"});
-}
-
 struct UpdateGap {
   const Gap* gradient;
   double distance, ratio;  // The first is beyond the weights' rounding.
@@ -60,7 +55,7 @@ std::map<std::string, std::string> settings_of(const Round& round, uint32_t opti
   const auto text = round.settings.find(optimizer);
   for (const std::string& each : split_lines(text != round.settings.end() ? text->second : "", "\n")) {
     const std::string_view line = without_ending(each), name = line.substr(0, line.find('='));
-    if (name.size() < line.size() && !changes_no_value(name))
+    if (name.size() < line.size() && !is_one_of(name, api::kUncomparedSettings))
       settings[std::string(name)] = line.substr(name.size() + 1);
   }
   return settings;

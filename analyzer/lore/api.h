@@ -86,4 +86,7 @@ inline const Names kOnlyLooking = {"print", "repr", "bool", "id", "type", "isins
 inline constexpr Name kClear = "clear", kMostEntries = "maxlen";
 inline const Names kEmptying = {"clear", "pop", "popleft", "popitem", "pop_back", "pop_front", "erase"};
 
+// Of an optimizer's groups. They only choose a kernel, or keep a count or an earlier rate.
+inline const Names kUncomparedSettings = {"initial_lr", "step", "foreach", "fused", "capturable", "differentiable"};
+
 }  // namespace gradblame::api

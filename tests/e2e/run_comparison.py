@@ -14,10 +14,11 @@ BY_CHANCE = {
     "Parameter": "value",
     "Buffer": "value",
     "StaleRead": "subject",
+    "Surge": "subject",
 }
 WITH_MESSAGES = ("Failure", "BackwardEnd")  # They name ports, pids and times.
 ADDRESS = re.compile(r"0x[0-9a-f]{6,}|(?<=\]:)\d+|(?<=127\.0\.0\.1:)\d+|(?<=pid )\d+")
-OF_THE_MOMENT = ("started_at", "commit", "host")
+OF_THE_MOMENT = ("started_at", "commit", "host", "curves")
 OWN_FILES = ("gradblame/", "/opt/gradblame/", "/opt/checkout/")  # Their frames move with each change to them.
 
 

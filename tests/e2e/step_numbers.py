@@ -43,7 +43,7 @@ if world > 1:
 """
 MEAN = "loss = loss.detach() / world; dist.all_reduce(loss)"
 
-# Each has its ranks. What a program fetches for its own log would be a first fetch, so some take their norm from a twin.
+# Each has its ranks. The first takes its norm from a twin, so that only the optimizer fetches a gradient.
 NUMBERS = {
     "untouched": (1, """
 import copy

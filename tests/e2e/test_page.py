@@ -159,7 +159,8 @@ import torch
 from torch import nn
 adapter = lambda: nn.ModuleDict({"default": nn.Linear(2, 2, bias=False)})
 block = lambda: nn.ModuleDict({"self_attention": nn.ModuleDict({"lora_A": adapter(), "lora_B": adapter()})})
-model = nn.ModuleDict({"base_model": nn.ModuleDict({"transformer": nn.ModuleDict({"h": nn.ModuleList([block(), block()])})})})
+transformer = nn.ModuleDict({"h": nn.ModuleList([block(), block()])})
+model = nn.ModuleDict({"base_model": nn.ModuleDict({"transformer": transformer})})
 optimizer = torch.optim.SGD(model.parameters())
 sum(layer(torch.ones(2)).sum() for layer in model.modules() if isinstance(layer, nn.Linear)).backward()
 optimizer.step()
@@ -178,7 +179,7 @@ def test_long_names_keep_what_tells_them_apart(visit, tmp_path):
     )
     assert labels == [f"…h.{layer}…lora_{half}…" for layer in "01" for half in "AB"]
     heading = page.locator("table.tree thead button").first
-    expect(heading).to_have_text("backward at outside_of_the_working_one.py:8")
+    expect(heading).to_have_text("backward at outside_of_the_working_one.py:9")
     assert heading.evaluate("each => each.scrollWidth <= each.clientWidth")
     assert "  h.1.self_attention.lora_B.default.weight  " in gradblame("why", "*", folder=tmp_path).stdout
 

@@ -5,7 +5,7 @@ import json
 
 import pytest
 from checking import assert_valid
-from harness import blamed_line, gradblame, record
+from harness import ROOT, blamed_line, gradblame, record
 from two_runs import OTHER, PROGRAM, SAME, assert_other, assert_same, cases, diff, record_both
 
 ZERO = """
@@ -111,6 +111,12 @@ def test_other_keys_are_refused(tmp_path):
 def test_runs_that_cannot_be_compared_are_refused(tmp_path, runs, words):
     record_both(record, tmp_path, runs)
     assert_refused(tmp_path, words)
+
+
+def test_a_trace_of_an_earlier_release_is_refused(tmp_path):
+    old = ROOT / "tests/data/format-2"
+    shown = gradblame("diff", "--values", old, old, folder=tmp_path)
+    assert (shown.returncode, "recorded by an older gradblame" in shown.stdout) == (2, True)
 
 
 def test_a_missing_rank_is_refused(tmp_path):

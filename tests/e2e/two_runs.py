@@ -51,7 +51,7 @@ class Net(nn.Module):
         x = x + self.attend(self.query(h), self.key(h), self.value(h))
         x = F.dropout(x, way("dropout", 0.0), self.training)  # DROPOUT
         x = getattr(self, way("name", "up"))(x)
-        x = F.relu(x) if way("relu") else F.gelu(x)  # ACTIVATION
+        x = F.relu(x) if way("relu") else F.gelu(x, approximate=way("gelu", "none"))  # ACTIVATION
         cube = Cube.apply(x) if way("slope") else x**3  # CUBE
         return self.head(x + 0.1 * (cube.detach() if way("cut") else cube))  # CUT
 
@@ -83,7 +83,10 @@ if world > 1:
 if way("compiled"):
     model = torch.compile(model, backend="aot_eager")
 kind = getattr(torch.optim, way("optimizer", "AdamW"))
-optimizer = kind(model.parameters(), lr=way("rate", 0.003), **way("settings", {}))  # OPTIMIZER
+groups = [{"params": [each], "lr": way("first_rate")} if way("first_rate") and not index else {"params": [each]}
+          for index, each in enumerate(model.parameters())]
+held = groups if way("first_rate") else model.parameters()
+optimizer = kind(held, lr=way("rate", 0.003), **way("settings", {}))  # OPTIMIZER
 factor = lambda step: 1 / (1 + step / 50) / (1 + (step >= way("halved", 1000)))
 schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)  # SCHEDULE
 scaler = torch.amp.GradScaler("cpu", init_scale=1024, enabled=bool(way("scaler")))
@@ -112,12 +115,18 @@ for step in range(10 if way("resumed") else 0, way("steps", 24)):
         if way("factor"):
             loss = loss * way("factor")  # FACTOR
         scaler.scale(loss).backward()
+        if way("nudge"):
+            with torch.no_grad():
+                net.head.weight.mul_(way("nudge") if x.storage_offset() == 0 else 1 / way("nudge"))  # NUDGE
     for parameter in net.parameters() if way("by_hand") else []:
         dist.all_reduce(parameter.grad)
         parameter.grad /= way("by_hand")
     if way("clip"):
         scaler.unscale_(optimizer)
-        model.clip_grad_norm_(way("clip")) if way("fsdp") == 1 else nn.utils.clip_grad_norm_(net.parameters(), way("clip"))
+        if way("fsdp") == 1:
+            model.clip_grad_norm_(way("clip"))
+        else:
+            nn.utils.clip_grad_norm_(net.parameters(), way("clip"))
     scaler.step(optimizer)
     scaler.update()
     schedule.step()
@@ -177,6 +186,7 @@ OTHER = {
     "leaking_mask": ("| peek=1", "forward", 1, "op", "SCORES", "as a mask is"),
     "leaking_mask_against_fused": ("sdpa | peek=1", "forward", 1, "op", None, "first differs"),
     "other_activation": ("sdpa | relu", "forward", 1, "op", "ACTIVATION", "`relu`"),
+    "slightly_other_activation": ("| gelu='tanh'", "forward", 1, "op", "ACTIVATION", "by only 0.0"),
     "extra_op": ("| extra", "forward", 1, "op", "EXTRA", "second run"),
     "op_left_out": ("extra |", "forward", 1, "op", "EXTRA", "first run"),
     "on_two_ranks": ("ranks=2 fsdp=2 | ranks=2 relu", "forward", 1, "op", "ACTIVATION", "`relu`"),
@@ -201,6 +211,8 @@ OTHER = {
     "summed_by_hand": ("ranks=2 | ranks=2 by_hand=1", "gradients", 1, "after-backward", None, "2.0 times"),
     "other_rate": ("| rate=0.0031", "update", 1, "rate", "SCHEDULE", "0.0031"),
     "other_rate_later": ("| halved=19", "update", 20, "rate", "SCHEDULE", "learning rate"),
+    "rate_of_one_group": ("| first_rate=0.001", "update", 1, "settings", "OPTIMIZER", "of embed.weight differ"),
+    "moved_inside_step": ("parts=2 nudge=1 | parts=2 nudge=1.1", "update", 1, "unknown", "NUDGE", "moved between"),
     "other_optimizer": ("| optimizer='SGD'", "update", 1, "optimizer", "OPTIMIZER", "SGD in the second"),
     "other_decay": ("| settings=dict(weight_decay=0.1)", "update", 1, "settings", "OPTIMIZER", "`weight_decay`"),
     "other_betas": ("| settings=dict(betas=(0.9,0.95))", "update", 2, "settings", "OPTIMIZER", "0.9/0.95"),

@@ -195,7 +195,8 @@ TEST_CASE("a snapshot comes back, and one that is cut short is refused or loses 
   size_t whole = 0;
   for (size_t size = 0; size <= bytes.size(); ++size) {
     try {
-      CHECK(encode_snapshot(decode_snapshot(bytes.substr(0, size))) == bytes.substr(0, size));
+      const std::string again = encode_snapshot(decode_snapshot(bytes.substr(0, size)));
+      CHECK(again == bytes.substr(0, size));
       ++whole;
     } catch (const FormatError&) {
       continue;
