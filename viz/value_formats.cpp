@@ -20,7 +20,7 @@ std::string steps_phrase(uint64_t first, uint64_t last) {
 }
 
 std::string agreeing_steps(const ValueComparison& comparison) {
-  const std::string steps = steps_phrase(comparison.first_step, comparison.last_step);
+  std::string steps = steps_phrase(comparison.first_step, comparison.last_step);
   if (comparison.shift == 0) return steps;
   return fmt::format("{} (the second run's {})", steps,
                      steps_phrase(step_in_second(comparison, comparison.first_step),

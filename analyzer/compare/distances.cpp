@@ -15,7 +15,7 @@ bool is_finite(const Measured& tensor) { return std::isfinite(tensor.sketch.leng
 
 // Parameters that were renamed are known by their order and sizes.
 void pair_by_order(Gaps& gaps, const std::vector<const TensorKey*>& keys) {
-  auto& [first, second] = gaps.unpaired;
+  std::vector<const ParameterTensor*>&first = gaps.unpaired[0], &second = gaps.unpaired[1];
   std::vector<size_t> order(first.size());
   for (size_t index = 0; index < order.size(); ++index) order[index] = index;
   std::ranges::sort(order, {}, [&](size_t index) { return first[index]->id; });

@@ -186,12 +186,14 @@ LayerRatios layer_ratios(const RoundPair& pair) {
   std::set<const TensorKey*> differing;
   for (const Gap& each : pair.differing) differing.insert(each.key);
   std::vector<std::string> names;
+  names.reserve(gaps.size());
   for (const Gap& each : gaps) names.push_back(each.second->process->spoken(each.second->name()));
   const double applied = ratio_of(gaps), unclipped = ratio_before_clipping(pair).value_or(applied);
   LayerRatios ratios{pair.step, distance_between(unclipped, 1) > distance_between(applied, 1) + kNarrowLosses};
   const bool all_differ = !scale_of(pair).empty();
   for (const auto& [layer, members] : layers_of(names, kMostLayers)) {
     std::vector<Gap> own;
+    own.reserve(members.size());
     for (const size_t index : members) own.push_back(gaps[index]);
     const auto differs = [&](const Gap& each) { return all_differ || differing.contains(each.key); };
     ratios.layers.push_back({layer, ratio_of(own) * (ratios.precede_clipping ? unclipped / applied : 1),

@@ -80,7 +80,7 @@ std::optional<ValueDifference> stated_reason(const RoundPair& pair, const Gap& g
   found.message = fmt::format("the optimizer is {} in the first run, and {} in the second", first.type, second.type);
   if (first.type == second.type) found = {Stage::Update, DifferenceCause::Settings, other_settings(pair, gradient)};
   if (first.type == second.type) {
-    const std::optional<ValueDifference> rates =
+    std::optional<ValueDifference> rates =
         compare_rates({gradient.first->process, gradient.second->process},
                       {pair.first.point(gradient.first->optimizer), pair.second.point(gradient.second->optimizer)});
     if (rates) return rates;
@@ -153,6 +153,7 @@ UpdateComparison compare_updates(const RoundPair& pair) {
   if (!are_most && !are_many && !has_same_gradient && !stated) return {median_of(all, &UpdateGap::distance)};
   ValueDifference found = stated ? *stated : unstated_reason(pair, *other[0].gradient);
   std::vector<Gap> gradients;
+  gradients.reserve(other.size());
   for (const UpdateGap& each : other) gradients.push_back(*each.gradient);
   found.message = "the same gradients give another update: " + found.message;
   found.parameters = names_of(gradients);
