@@ -12,7 +12,7 @@
 namespace gradblame {
 namespace {
 
-constexpr size_t kIndent = 12, kLongestQuote = 110, kMostUntoldNames = 6;
+constexpr size_t kIndent = 12, kLongestQuote = 110, kMostUntoldNames = 6, kLongestLayerName = 48;
 
 void quote(Terminal& out, const Frame& frame) {
   std::string source;
@@ -67,7 +67,9 @@ void draw(Terminal& out, const Magnitudes& magnitudes) {
   size_t width = std::string_view("step").size();
   std::vector<std::string> labels;
   for (const Magnitudes::Row& row : magnitudes.rows) labels.push_back(printable(row.label));
-  const std::string shared = drop_shared_modules(labels);
+  const bool are_long =
+      std::ranges::any_of(labels, [](const std::string& each) { return each.size() > kLongestLayerName; });
+  const std::string shared = are_long ? drop_shared_modules(labels) : "";
   for (const std::string& label : labels) width = std::max(width, display_width(label));
   for (const Magnitudes::Row& row : magnitudes.rows) {
     for (const int cell : row.cells) {
@@ -86,7 +88,6 @@ void draw(Terminal& out, const Magnitudes& magnitudes) {
   out.blank();
   out.paragraph("", nullptr, "Largest entry of the gradient" + (shared.empty() ? "" : ", in " + shared + "*"), 2,
                 style::kBold);
-  out.paragraph("  ", nullptr, Magnitudes::kWhichGradient, 2);
   std::string axis;
   for (size_t column = 0; column < magnitudes.steps.size(); ++column) {
     if (column > 0 && axis.size() >= 2 * column) continue;
@@ -106,6 +107,7 @@ void draw(Terminal& out, const Magnitudes& magnitudes) {
       most > Magnitudes::kZero ? fmt::format("▁ is {} and █ is {}; ", size_of(least), size_of(most)) : "";
   out.paragraph("  ", nullptr, scale + "0 is exactly zero, and ! is NaN or Inf. The number is the last sample.", 2,
                 style::kFaint);
+  out.paragraph("  ", nullptr, Magnitudes::kWhichGradient, 2, style::kFaint);
 }
 
 }  // namespace

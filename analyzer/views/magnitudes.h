@@ -11,7 +11,7 @@ struct Magnitudes {
   static constexpr int kNoSample = -3000, kZero = -2000, kNonFinite = 2000;
 
   static constexpr const char* kWhichGradient =
-      "As one backward gives it, before accumulation, averaging and clipping, and with any loss scale.";
+      "It is the gradient of one backward, before accumulation, averaging and clipping, and with any loss scale.";
 
   struct Row {
     std::string label;

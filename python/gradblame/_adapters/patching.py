@@ -42,7 +42,10 @@ def standing_for(function: Callable[..., Any]) -> Callable[[Wrapper], Wrapper]:
     def decorate(wrapper: Wrapper) -> Wrapper:
         functools.update_wrapper(wrapper, function)
         with ignoring(ValueError):  # A built-in function may have none.
-            vars(wrapper)["__signature__"] = inspect.signature(function)
+            own = inspect.signature(function, follow_wrapped=False).parameters.values()
+            # One that only hands its arguments on looks as this wrapper does already.
+            if [each.kind for each in own] != [inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD]:
+                vars(wrapper)["__signature__"] = inspect.signature(function)
         return wrapper
 
     return decorate
