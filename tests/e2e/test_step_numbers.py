@@ -3,11 +3,15 @@
 import pytest
 from checking import assert_valid, run_python
 from harness import blamed_line, marked_lines, record
+from sharding import ranks_for
 from step_numbers import CALM, NUMBERS, PRELUDE, SPIKES, SPIKY, check_numbers, check_spike, rows_of, spikes_of
 
 
-@pytest.mark.parametrize("name", [pytest.param(each, marks=pytest.mark.core) for each in NUMBERS])
+@pytest.mark.core
+@pytest.mark.parametrize("name", NUMBERS)
 def test_the_numbers_are_the_programs_own(tmp_path, name):
+    if name == "fsdp2":
+        ranks_for(name)
     check_numbers(record, tmp_path, name)
 
 
