@@ -11,7 +11,7 @@ from step_numbers import CALM, NUMBERS, PRELUDE, SPIKES, SPIKY, check_numbers, c
 @pytest.mark.parametrize("name", NUMBERS)
 def test_the_numbers_are_the_programs_own(tmp_path, name):
     if name == "fsdp2":
-        ranks_for(name)
+        ranks_for(name)  # Skips where torch cannot.
     check_numbers(record, tmp_path, name)
 
 

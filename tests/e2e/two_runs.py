@@ -4,6 +4,7 @@ import json
 
 import pytest
 from harness import blamed_line, gradblame, marked_lines
+from sharding import ranks_for
 from step_numbers import split_settings
 
 PROGRAM = """\
@@ -226,6 +227,8 @@ def cases(table, names=None):
 
 
 def record_both(record, folder, runs):
+    if "fsdp=2" in runs:
+        ranks_for("fsdp2")  # Skips where torch cannot.
     for run in runs.split("|"):
         settings, keywords = split_settings(run)
         result = record(folder, PROGRAM, *settings, **keywords).result
