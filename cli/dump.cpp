@@ -80,8 +80,8 @@ void dump(const std::string& file) {
                     event.subject, event.value, event.other, operand_list(process, event.inputs),
                     operand_list(process, event.outputs), process.code.display_path(call.file), call.line);
     print(stdout, printable(line) + "\n");
-    if (event.kind == Kind::Audit) dump_audit(process, event.payload);
-    if (event.kind == Kind::Snapshot) dump_snapshot(process, event.payload);
+    if (event.kind == Kind::Audit) dump_audit(process, process.trace.payload_at(ordinal));
+    if (event.kind == Kind::Snapshot) dump_snapshot(process, process.trace.payload_at(ordinal));
   });
 }
 

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "cli/checking.h"
 #include "cli/output.h"
@@ -49,6 +50,12 @@ FindingWatch::FindingWatch(std::filesystem::path folder, int run, Expectations e
 
 bool FindingWatch::poll(bool job_is_active) {
   if (const std::optional<std::string> answer = looker_.collect()) tell(*answer);
+  if (looker_.ran_out_of_memory() && !std::exchange(has_told_of_memory_, true)) {
+    print_between_progress(fmt::format(
+        "gradblame: analysing this job now takes over {} MB, which is too much beside it. Recording goes on, and "
+        "further findings come when it ends, or from `gradblame report`.",
+        Looker::kMostBytes >> 20));
+  }
   if (job_is_active) looks_owed_ = kLooksToConfirm;
   if (looks_owed_ > 0 && looker_.is_due()) {
     --looks_owed_;

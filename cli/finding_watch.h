@@ -28,6 +28,7 @@ class FindingWatch {
   std::set<std::string> seen_last_, ever_told_;
   std::map<std::string, bool> standing_;  // With whether it was witnessed.
   int looks_owed_ = 0;
+  bool has_told_of_memory_ = false;
 };
 
 }  // namespace gradblame::cli

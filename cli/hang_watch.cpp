@@ -65,7 +65,9 @@ bool HangWatch::poll() {
   if (!proven_ && !last_progress_.empty() && !job_is_active() && looker_.is_due()) {
     const bool after_long_silence = !shown_whereabouts_ && now - last_change_ >= long_silence_;
     shown_whereabouts_ = shown_whereabouts_ || after_long_silence;
-    looker_.start([&] { return explain(after_long_silence) ? "proven" : ""; });
+    // A job that has stood still for so long has little to lose.
+    looker_.start([&] { return explain(after_long_silence) ? "proven" : ""; },
+                  after_long_silence ? Looker::kUnlimited : Looker::kMostBytes);
   }
   return proven_;
 }

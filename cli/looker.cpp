@@ -15,6 +15,7 @@ namespace gradblame::cli {
 namespace {
 
 constexpr int kFirstToGoWithoutMemory = 1000, kRestPerWork = 10;
+constexpr int kOutOfMemory = 2;  // An exit status.
 
 std::chrono::microseconds duration_of(const timeval& time) {
   return std::chrono::seconds(time.tv_sec) + std::chrono::microseconds(time.tv_usec);
@@ -29,7 +30,7 @@ Looker::~Looker() {
   close(answer_);
 }
 
-void Looker::start(const std::function<std::string()>& look) {
+void Looker::start(const std::function<std::string()>& look, uint64_t most_bytes) {
   began_ = Clock::now();
   next_look_ = began_ + least_interval_;
   answer_ = memfd_create("answer", MFD_CLOEXEC);
@@ -39,9 +40,15 @@ void Looker::start(const std::function<std::string()>& look) {
   if (forked != 0) return;
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   std::ofstream("/proc/self/oom_score_adj") << kFirstToGoWithoutMemory;
+  rlimit limit{};
+  getrlimit(RLIMIT_DATA, &limit);
+  limit.rlim_cur = std::min<rlim_t>(limit.rlim_cur, most_bytes);
+  setrlimit(RLIMIT_DATA, &limit);
   try {
     const std::string answer = look();
     _exit(write(answer_, answer.data(), answer.size()) == std::ssize(answer) ? 0 : 1);
+  } catch (const std::bad_alloc&) {
+    _exit(kOutOfMemory);
   } catch (const std::exception&) {
     _exit(1);  // Nothing to judge yet. Whatever it is, the last report will tell.
   }
@@ -52,6 +59,7 @@ std::optional<std::string> Looker::collect() {
   rusage used{};
   if (pid_ == 0 || wait4(pid_, &status, WNOHANG, &used) != pid_) return std::nullopt;
   pid_ = 0;
+  ran_out_of_memory_ = WIFEXITED(status) && WEXITSTATUS(status) == kOutOfMemory;
   next_look_ = std::max(next_look_, began_ + (duration_of(used.ru_utime) + duration_of(used.ru_stime)) * kRestPerWork);
   std::string answer(static_cast<size_t>(std::max<off_t>(lseek(answer_, 0, SEEK_END), 0)), '\0');
   const bool is_whole = pread(answer_, answer.data(), answer.size(), 0) == std::ssize(answer);

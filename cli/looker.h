@@ -23,14 +23,19 @@ class Looker {
   bool is_due() const { return pid_ == 0 && Clock::now() >= next_look_; }
   Clock::time_point began() const { return began_; }
 
-  void start(const std::function<std::string()>& look);
+  // The look runs on the training machine, and inside the job's own limit on memory.
+  static constexpr uint64_t kMostBytes = 1ULL << 30, kUnlimited = UINT64_MAX;
+
+  void start(const std::function<std::string()>& look, uint64_t most_bytes = kMostBytes);
   std::optional<std::string> collect();  // What `look` returned, once it has; nothing if it threw.
+  bool ran_out_of_memory() const { return ran_out_of_memory_; }  // The last that was collected.
 
  private:
   Clock::duration least_interval_;
   Clock::time_point began_, next_look_ = Clock::now();
   pid_t pid_ = 0;
   int answer_ = -1;
+  bool ran_out_of_memory_ = false;
 };
 
 }  // namespace gradblame::cli

@@ -1,7 +1,6 @@
-// Reads and validates one process's trace, without expanding its repeats.
+// One process's trace, validated, and with its repeats left folded.
 #pragma once
 
-#include <deque>
 #include <filesystem>
 #include <functional>
 #include <map>
@@ -15,17 +14,9 @@
 #include "trace/format.h"
 #include "trace/life.h"
 #include "trace/step_numbers.h"
+#include "trace/tables.h"
 
 namespace gradblame::trace {
-
-// Whole lines of a source file, from `line` on.
-struct SourceRun {
-  StringId file;
-  uint32_t line;
-  std::string_view text;
-
-  std::pair<StringId, uint32_t> place() const { return {file, line}; }
-};
 
 class Trace {
  public:
@@ -36,10 +27,12 @@ class Trace {
 
   using Visitor = std::function<void(Ordinal, const Event&)>;
   using GapVisitor = std::function<void(const Tallies&)>;
+  // Called between the turns of a loop, each of which has the same events. Says whether to skip those that are left.
+  using LoopVisitor = std::function<bool(uint64_t turns_done, uint64_t turns_left)>;
 
   // Both throw FormatError for what is no trace of a known version, or is past a limit. Damage further in only ends the
   // trace early.
-  static Trace open(const std::filesystem::path& path);
+  static Trace open(const std::filesystem::path& path, const std::shared_ptr<Pool>& pool = std::make_shared<Pool>());
   static Trace parse(std::string_view bytes);
 
   Trace(Trace&&) = default;
@@ -52,79 +45,75 @@ class Trace {
   Life life() const { return life_; }
 
   std::string_view property(const std::string& key) const;
-  bool observed(Observation observation) const;
-  std::string_view text(uint64_t id) const { return id < strings_.size() ? strings_[id] : std::string_view(); }
-  const Frame& frame(FrameId id) const { return frames_[id]; }
-  const StackNode& stack(uint64_t id) const { return stacks_[id < stacks_.size() ? id : 0]; }
-  size_t frame_count() const { return frames_.size(); }
-  size_t stack_count() const { return stacks_.size(); }
+  bool observed(Observation observation) const { return (observations_ >> static_cast<int>(observation) & 1) != 0; }
+  std::string_view text(uint64_t id) const { return defined_->strings[id < defined_->strings.size() ? id : 0]; }
+  const Frame& frame(FrameId id) const { return defined_->frames[id]; }
+  const StackNode& stack(uint64_t id) const { return defined_->stacks[id < stack_count() ? id : 0]; }
+  size_t frame_count() const { return defined_->frames.size(); }
+  size_t stack_count() const { return defined_->stacks.size(); }
 
   // Sorted by place. Of two runs with the same place, the later one holds.
-  const std::vector<SourceRun>& sources() const { return sources_; }
+  const std::vector<SourceRun>& sources() const { return defined_->sources; }
 
-  std::vector<StepNumbers> step_numbers() const;
+  void visit_step_numbers(const std::function<void(const StepNumbers&)>& visit) const;
 
   Ordinal end() const { return end_; }
-  void visit_landmarks(const Visitor& visit, const GapVisitor& resume_after_gap) const;  // But for branches.
+  // But for branches.
+  void visit_landmarks(const Visitor& visit, const GapVisitor& resume_after_gap, const LoopVisitor& skips) const;
   void visit_landmarks_of(std::initializer_list<Kind> kinds, const Visitor& visit) const;
   void visit(Ordinal first, Ordinal last, const Visitor& visit) const;
   std::optional<Event> event_at(Ordinal ordinal) const;
 
+  // Payloads are most of a trace and are seldom needed, so they stay in the file, and the events above may lack them.
+  std::string payload_at(Ordinal ordinal) const;  // Throws FormatError if the file has been replaced meanwhile.
+  size_t payload_size_at(Ordinal ordinal) const;
+
  private:
-  struct Chunk {
-    struct Landmark {
-      TensorId born;
-      uint32_t offset;
-      uint16_t index;
-      Kind kind;
-    };
-    std::string_view bytes;
-    uint32_t events = 0;
+  friend class Parser;
+
+  // The chunks up to the end of a backward, or some of them. A step that repeats is a phrase or two.
+  struct Phrase {
+    std::vector<const Chunk*> chunks{};
+    uint64_t events = 0, kinds = 0;
     TensorId born = 0;
-    std::vector<Landmark> landmarks{};
-    uint64_t kinds = 0;  // A bit for each kind among the landmarks.
-    uint32_t landmark_bytes = 0, milestones = 0;
   };
   // A place to start reading from.
   struct Bookmark {
-    size_t reference;
+    size_t index;  // Into sequence_.
     Ordinal ordinal;
     TensorId newest;
   };
+  struct SegmentStart {
+    Bookmark at;
+    std::optional<Tallies> after_gap{};
+  };
+  struct StoredPayload {
+    Ordinal ordinal = 0;
+    uint64_t position = 0;
+    size_t size = 0, hash = 0;
+  };
 
   Trace() = default;
-  void read_blocks(std::string_view blocks, const FileHeader& header, std::string_view tail);
-  void read_block(std::string_view payload);
-  void start_segment(Cursor& cursor);
-  void read_tail(std::string_view tail);
-  void read_definition(std::string_view record);
-  void add_chunk(std::string_view bytes);
-  void add_reference(size_t chunk);
-  size_t end_of(size_t bookmark) const;
-  void visit_kinds(uint64_t kinds, const Visitor& visit, const GapVisitor& resume_after_gap) const;
+  const StoredPayload* stored_payload_at(Ordinal ordinal) const;
+  void visit_phrases(Bookmark& at, size_t end, uint64_t kinds, const Visitor& visit) const;
+  size_t end_of(const SegmentStart& segment) const;
 
-  std::deque<std::string> storage_;  // Owns the bytes behind every string_view.
+  std::filesystem::path path_;  // Empty if it was parsed from memory.
+  std::shared_ptr<Pool> pool_;
   std::string cut_short_;
   Life life_ = Life::Ended;
-  uint32_t version_ = kFormatVersion;
+  uint32_t observations_ = 0;
 
-  std::map<std::string, std::string_view> properties_;
-  std::vector<std::string_view> strings_{1};
-  std::vector<Frame> frames_{1};
-  std::vector<StackNode> stacks_{1};
-  std::vector<uint32_t> stack_depths_{0};
-  std::vector<SourceRun> sources_;
+  std::map<std::string, std::string> properties_;
+  const Definitions* defined_ = nullptr;
   std::string step_numbers_;  // As they are stored, which takes half the memory.
 
-  std::vector<Chunk> chunks_;
-  std::vector<uint32_t> references_;
+  std::vector<Phrase> phrases_;
+  std::vector<uint32_t> sequence_;  // Of phrases.
   std::vector<Bookmark> bookmarks_{{0, 1, 0}};
-  std::map<size_t, Tallies> gaps_;  // By the bookmark that follows.
-  size_t segment_first_chunk_ = 0;
-  uint64_t next_block_ = 0;
-  uint64_t landmark_bytes_ = 0, milestones_ = 0;
+  std::vector<SegmentStart> segments_{{{0, 1, 0}}};
+  std::vector<StoredPayload> payloads_;
   Ordinal end_ = 1;
-  TensorId newest_ = 0;
 };
 
 // A number that changes with every event, read from the file's header alone.

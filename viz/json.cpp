@@ -77,7 +77,7 @@ Json judged_json(const JudgedFinding& judged) {
                {"unexpected", judged.unexpected},
                {"allowed_by", Json::array()},
                {"finding", finding_json(judged.finding)}};
-  for (const Allowance& allowance : judged.allowed_by)
+  for (const AllowedBy& allowance : judged.allowed_by)
     json["allowed_by"].push_back(with_mention({{"reason", allowance.reason}}, allowance.mention));
   return json;
 }

@@ -21,10 +21,9 @@ class LoopEditor {
  public:
   LoopEditor(const Process& process, const Finding& finding, const Step& previous, const Step& step)
       : process_(process), finding_(finding), previous_(previous), step_(step), step_site_(site_of(step.stack)) {
-    for (const Backward& each : process.backwards) {
-      if (each.begin > previous.ordinal && each.begin < step.ordinal && each.accumulates() &&
-          overlap(process, each.reached, step.trainable))
-        backwards_.push_back(&each);
+    for (auto each = std::ranges::upper_bound(process.backwards, previous.ordinal, {}, &Backward::begin);
+         each != process.backwards.end() && each->begin < step.ordinal; ++each) {
+      if (each->accumulates() && overlap(process, each->reached, step.trainable)) backwards_.push_back(each.pin());
     }
   }
 
@@ -65,8 +64,8 @@ class LoopEditor {
 
   // The optimizer's own backwards are those that no other optimizer steps on before the last of them.
   size_t first_own_backward() const {
-    Ordinal other_step = 0;
-    for (const Step* each = &previous_; each->ordinal < backwards_.back()->begin; ++each) other_step = each->ordinal;
+    const Ordinal other_step =
+        std::prev(std::ranges::lower_bound(process_.steps, backwards_.back()->begin, {}, &Step::ordinal))->ordinal;
     return static_cast<size_t>(std::ranges::upper_bound(backwards_, other_step, {}, &Backward::begin) -
                                backwards_.begin());
   }
@@ -195,7 +194,7 @@ class LoopEditor {
 
   const Process& process_;
   const Finding& finding_;
-  const Step &previous_, &step_;
+  Step previous_, step_;
   std::unique_ptr<EditSite> step_site_;
   std::vector<const Backward*> backwards_;
 };
@@ -205,15 +204,15 @@ class LoopEditor {
 std::optional<Edit> loop_edit_for(const Process& process, const Finding& finding) {
   const std::optional<ParameterId> id =
       finding.parameters.empty() ? std::nullopt : process.parameter_named(finding.parameters[0]);
-  const Step* later = nullptr;
+  std::optional<Step> later;
   for (auto step = process.steps.rbegin(); step != process.steps.rend(); ++step) {
-    if (later != nullptr && step->optimizer == later->optimizer) {
+    if (later && step->optimizer == later->optimizer) {
       if (process.has_ops_in(step->step) && process.has_ops_in(later->step))
         return LoopEditor(process, finding, *step, *later).edit();
-      later = &*step;
+      later = *step;
     }
     const bool is_its = id ? has_parameter(process.list(step->trainable), *id) : process.optimizers.size() == 1;
-    if (later == nullptr && is_its) later = &*step;
+    if (!later && is_its) later = *step;
   }
   return std::nullopt;
 }

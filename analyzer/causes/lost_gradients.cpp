@@ -319,7 +319,7 @@ class Explainer {
       group.cut = {{CauseKind::BackwardInputs, "This backward is told to reach only other tensors",
                     process_.site(process_.backwards[backward_].stack)},
                    Remedy::AddToInputs};
-    } else if (const Backward* earlier = backward_ > 0 ? &process_.backwards[backward_ - 1] : nullptr;
+    } else if (const Backward* earlier = backward_ > 0 ? process_.backwards.pin(backward_ - 1) : nullptr;
                earlier != nullptr && !earlier->accumulates() && earlier->begin > graph_.forward_start(backward_)) {
       group.cut = {{CauseKind::OutputDropped,
                     "The loss uses only this derivative of their result, which does not depend on them",

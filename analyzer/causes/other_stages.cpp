@@ -24,15 +24,17 @@ bool is_receive(const Process& process, const Collective& call) {
 // Sends and receives between two ranks of a group pair up in their order.
 std::optional<Receipt> arrival_of(const Job& job, const Process& sender, const Collective& send) {
   const Group& group = sender.groups.at(send.group);
-  auto earlier = std::count_if(sender.collectives.data(), &send, [&](const Collective& each) {
+  const auto own_place = std::ranges::lower_bound(sender.collectives, send.ordinal, {}, &Collective::ordinal);
+  auto earlier = std::count_if(sender.collectives.begin(), own_place, [&](const Collective& each) {
     return each.group == send.group && each.peer == send.peer && is_send(sender, each);
   });
   for (const auto& process : job.processes) {
-    for (const Collective& call : process->collectives) {
+    for (size_t index = 0; index < process->collectives.size(); ++index) {
+      const Collective call = process->collectives[index];
       const Group& own = process->groups.at(call.group);
       if (call.peer == group.rank && own.rank == send.peer && own.key == group.key && own.members == group.members &&
           is_receive(*process, call) && earlier-- == 0)
-        return Receipt{process.get(), &call};
+        return Receipt{process.get(), process->collectives.pin(index)};
     }
   }
   return std::nullopt;
@@ -48,7 +50,7 @@ ValueGraph step_around(const Process& process, Ordinal ordinal) {
 
 const Collective* send_at(const Process& process, const ValueNode& node) {
   const auto call = std::ranges::lower_bound(process.collectives, node.ordinal, {}, &Collective::ordinal);
-  return node.kind == Kind::Collective && call != process.collectives.end() && is_send(process, *call) ? &*call
+  return node.kind == Kind::Collective && call != process.collectives.end() && is_send(process, *call) ? call.pin()
                                                                                                        : nullptr;
 }
 
@@ -97,7 +99,8 @@ Fate follow(const Job& job, const Process& sender, const Collective& send, int s
 
 std::optional<LaterCut> cut_in_later_stage(const Job& job, const Process& process, size_t backward) {
   constexpr int kMostStages = 256;
-  if (std::ranges::none_of(process.collectives, [&](const Collective& each) { return is_send(process, each); }))
+  if (std::ranges::none_of(process.collectives.representatives(),
+                           [&](const Collective& each) { return is_send(process, each); }))
     return std::nullopt;
   const ValueGraph graph = step_around(process, process.backwards[backward].begin);
   std::set<NodeId> results;

@@ -69,7 +69,7 @@ class Zeros {
   ModuleId stock_layer_at(StackId stack) const;
 
   const Process& process_;
-  const Backward& backward_;
+  Backward backward_;
   ValueGraph graph_;
   ValueClasses classes_;
   std::vector<bool> live_;

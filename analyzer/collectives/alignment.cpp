@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cctype>
 #include <map>
+#include <numeric>
 
 #include "analyzer/lore/ops.h"
 #include "analyzer/text/wording.h"
@@ -70,28 +71,76 @@ std::set<std::string> keys_of_sibling_groups(const Job& job) {
   return shared;
 }
 
-Lane& lane_of(Channel& channel, const Process& process) {
-  if (channel.lanes.empty() || channel.lanes.back().process != &process) channel.lanes.push_back({&process});
-  return channel.lanes.back();
-}
+// Sorts one process's calls into the lanes of their channels.
+class LaneBuilder {
+ public:
+  LaneBuilder(const Process& process, const std::map<uint32_t, Group>& groups, std::map<std::string, Channel>& channels,
+              std::set<std::string>& unordered_groups)
+      : process_(process), groups_(groups), channels_(channels), unordered_groups_(unordered_groups) {}
+
+  void add(size_t index, const Collective& call) {
+    const auto [known, is_new] = routes_.try_emplace({call.group, call.op, call.peer});
+    if (is_new) known->second = route_of(call);
+    const Route& route = *taken_.emplace_back(&known->second);
+    Folded<LaneCall>& calls = route.channel->lanes.back().calls;
+    direct_calls_[call.group] += route.channel->is_point_to_point ? 1 : 0;
+    calls.push_back({index, route.channel->is_point_to_point ? calls.size() : call.number - direct_calls_[call.group]});
+  }
+
+  void repeat(size_t period, size_t turns) {
+    std::map<Channel*, size_t> shares;
+    for (const Route* route : std::span(taken_).last(period)) {
+      ++shares[route->channel];
+      direct_calls_[route->group] += route->channel->is_point_to_point ? turns : 0;
+    }
+    for (const auto& [channel, share] : shares) channel->lanes.back().calls.repeat(share, turns, 0);
+  }
+
+ private:
+  struct Route {
+    Channel* channel = nullptr;
+    uint32_t group = 0;
+  };
+
+  Route route_of(const Collective& call) {
+    const Group& group = groups_.at(call.group);
+    const std::string_view op = op_of(process_, call);
+    const bool is_direct = ops::has(op, ops::Sends) || ops::has(op, ops::Receives);
+    if (ops::has(op, ops::FromAnySource) || (is_direct && process_.has_gaps)) unordered_groups_.insert(group.key);
+    const std::string key = !is_direct                 ? group.key
+                            : ops::has(op, ops::Sends) ? fmt::format("{}|{}>{}", group.key, group.rank, call.peer)
+                                                       : fmt::format("{}|{}>{}", group.key, call.peer, group.rank);
+    Channel& channel = channels_.try_emplace(key, Channel{key, is_direct ? 2 : group.size, is_direct}).first->second;
+    if (channel.lanes.empty() || channel.lanes.back().process != &process_) channel.lanes.push_back({&process_});
+    return {&channel, call.group};
+  }
+
+  const Process& process_;
+  const std::map<uint32_t, Group>& groups_;
+  std::map<std::string, Channel>& channels_;
+  std::set<std::string>& unordered_groups_;
+  std::map<std::tuple<uint32_t, trace::StringId, int>, Route> routes_;
+  std::vector<const Route*> taken_;
+  std::map<uint32_t, uint64_t> direct_calls_;
+};
 
 std::optional<Mismatch> find_mismatch(const Channel& channel, bool compares_payloads) {
-  const Lane& longest =
-      *std::max_element(channel.lanes.begin(), channel.lanes.end(),
-                        [](const Lane& left, const Lane& right) { return left.count() < right.count(); });
+  const Lane& longest = channel.longest();
   PayloadComparer payloads;
   for (size_t index = 0; index < longest.calls.size(); ++index) {
-    const uint64_t number = longest.numbers[index];
-    const Collective& reference = *longest.calls[index];
+    index += channel.next_new(longest.calls[index].number) - longest.calls[index].number;
+    const uint64_t number = longest.calls[index].number;
+    const Collective reference = longest.call_at(index);
     std::optional<Mismatch::Type> type;
     for (const Lane& lane : channel.lanes) {
-      const Collective* call = lane.call_number(number);
-      if (call == nullptr) {
+      const std::optional<size_t> place = lane.place_of(number);
+      if (!place) {
         if (number >= lane.count() && !type && lane.process->trace.cut_short().empty())
           type = Mismatch::Type::Unanswered;
-      } else if (!can_pair(*longest.process, reference, *lane.process, *call)) {
+      } else if (const Collective call = lane.call_at(*place);
+                 !can_pair(*longest.process, reference, *lane.process, call)) {
         return Mismatch{Mismatch::Type::Different, &channel, number};
-      } else if (compares_payloads && payloads.differ(*longest.process, reference, *lane.process, *call)) {
+      } else if (compares_payloads && payloads.differ(*longest.process, reference, *lane.process, call)) {
         type = Mismatch::Type::Crossed;
       }
     }
@@ -102,10 +151,36 @@ std::optional<Mismatch> find_mismatch(const Channel& channel, bool compares_payl
 
 }  // namespace
 
+size_t Lane::calls_before(Ordinal ordinal) const {
+  const auto ordinal_of = [&](const LaneCall& each) { return process->collectives[each.index].ordinal; };
+  return std::ranges::lower_bound(calls, ordinal, {}, ordinal_of).index();
+}
+
+std::optional<size_t> Lane::place_of(uint64_t number) const {
+  if (number < calls.size() && calls[number].number == number) return number;
+  const auto found = std::ranges::lower_bound(calls, number, {}, &LaneCall::number);
+  return found != calls.end() && found->number == number ? std::optional(found.index()) : std::nullopt;
+}
+
 const Collective* Lane::call_number(uint64_t number) const {
-  if (number < numbers.size() && numbers[number] == number) return calls[number];
-  const auto found = std::lower_bound(numbers.begin(), numbers.end(), number);
-  return found != numbers.end() && *found == number ? calls[static_cast<size_t>(found - numbers.begin())] : nullptr;
+  const std::optional<size_t> place = place_of(number);
+  return place ? process->collectives.pin(calls[*place].index) : nullptr;
+}
+
+const Lane& Channel::longest() const { return *std::ranges::max_element(lanes, {}, &Lane::count); }
+
+uint64_t Channel::next_new(uint64_t number) const {
+  uint64_t period = 1, repeated = UINT64_MAX, left = UINT64_MAX;
+  for (const Lane& lane : lanes) {
+    const std::optional<size_t> place = lane.place_of(number);
+    const auto* repeat = place ? lane.calls.repeat_at(*place) : nullptr;
+    if (repeat == nullptr) return number;
+    period = std::lcm(period, repeat->period);
+    repeated = std::min(repeated, *place - repeat->first + 2 * repeat->period);
+    left = std::min(left, repeat->end() - *place);
+    if (repeated < 2 * period) return number;
+  }
+  return number + left;
 }
 
 std::vector<Channel> channels_of(const Job& job) {
@@ -114,27 +189,15 @@ std::vector<Channel> channels_of(const Job& job) {
   std::set<std::string> unordered_groups;
   const std::set<std::string> shared = keys_of_sibling_groups(job);
   for (const auto& process : job.processes) {
-    std::map<uint32_t, uint64_t> direct_calls;
     std::map<uint32_t, Group> groups = process->groups;
     for (auto& [id, group] : groups) {
       if (shared.contains(group.key))
         group.key += group.members != 0 ? fmt::format("={}", group.members) : fmt::format("@{}", process->rank);
       members[{group.key, group.rank}] = process.get();
     }
-    for (const Collective& call : process->collectives) {
-      const Group& group = groups.at(call.group);
-      const std::string_view op = op_of(*process, call);
-      const bool is_direct = ops::has(op, ops::Sends) || ops::has(op, ops::Receives);
-      direct_calls[call.group] += is_direct ? 1 : 0;
-      if (ops::has(op, ops::FromAnySource) || (is_direct && process->has_gaps)) unordered_groups.insert(group.key);
-      const std::string key = !is_direct                 ? group.key
-                              : ops::has(op, ops::Sends) ? fmt::format("{}|{}>{}", group.key, group.rank, call.peer)
-                                                         : fmt::format("{}|{}>{}", group.key, call.peer, group.rank);
-      Channel& channel = channels.try_emplace(key, Channel{key, is_direct ? 2 : group.size, is_direct}).first->second;
-      Lane& lane = lane_of(channel, *process);
-      lane.numbers.push_back(is_direct ? lane.calls.size() : call.number - direct_calls[call.group]);
-      lane.calls.push_back(&call);
-    }
+    LaneBuilder lanes(*process, groups, channels, unordered_groups);
+    process->collectives.visit_representatives([&](size_t index, const Collective& call) { lanes.add(index, call); },
+                                               [&](const auto& repeat) { lanes.repeat(repeat.period, repeat.turns); });
   }
   std::vector<Channel> found;
   for (auto& [key, channel] : channels) {

@@ -9,14 +9,23 @@
 
 namespace gradblame {
 
+struct LaneCall {
+  size_t index = 0;     // Into Process::collectives.
+  uint64_t number = 0;  // Not its place in the lane once the trace has gaps.
+
+  static constexpr std::tuple kCounters{&LaneCall::index, &LaneCall::number};
+};
+
 // One member's collectives on one group. Point-to-point calls form a lane of their own for each ordered pair.
 struct Lane {
   const Process* process = nullptr;
-  std::vector<const Collective*> calls{};
-  std::vector<uint64_t> numbers{};  // Of each call; not its index once the trace has gaps.
+  Folded<LaneCall> calls{};
 
-  const Collective* call_number(uint64_t number) const;
-  uint64_t count() const { return numbers.empty() ? 0 : numbers.back() + 1; }
+  Collective call_at(size_t place) const { return process->collectives[calls[place].index]; }
+  size_t calls_before(Ordinal ordinal) const;
+  std::optional<size_t> place_of(uint64_t number) const;
+  const Collective* call_number(uint64_t number) const;  // For a few: it stays in memory.
+  uint64_t count() const { return calls.empty() ? 0 : calls.back().number + 1; }
 };
 
 struct Channel {
@@ -24,6 +33,11 @@ struct Channel {
   int size = 0;
   bool is_point_to_point = false;
   std::vector<Lane> lanes{};
+
+  const Lane& longest() const;
+
+  // The first number from `number` on at which not all lanes repeat, for a third time, the calls that they made before.
+  uint64_t next_new(uint64_t number) const;
 };
 
 // The first place in a channel where its members do not agree.

@@ -44,11 +44,15 @@ StackId batch_of(const Process& process, const Collective& call, bool is_point_t
 Queues queues_of(const std::vector<Channel>& channels, std::vector<size_t>& attendance) {
   Queues queues;
   for (const Channel& channel : channels) {
+    // What holds ranks up in a later turn of a loop has done so in the first.
+    std::vector<uint64_t> numbers;
+    for (uint64_t number = 0, end = channel.longest().count(); (number = channel.next_new(number)) < end; ++number)
+      numbers.push_back(number);
     const size_t first = attendance.size();
     for (const Lane& lane : channel.lanes) {
       std::map<StackId, std::pair<StackId, bool>> known;
-      for (size_t index = 0; index < lane.calls.size(); ++index) {
-        const Collective& call = *lane.calls[index];
+      for (size_t index = 0; index < numbers.size() && numbers[index] < lane.calls.size(); ++index) {
+        const Collective call = lane.call_at(numbers[index]);
         if ((call.flags & flag::kInOrder) == 0) continue;
         const auto [manner, is_new] = known.try_emplace(call.stack);
         if (is_new) {
@@ -58,9 +62,9 @@ Queues queues_of(const std::vector<Channel>& channels, std::vector<size_t>& atte
         }
         attendance.resize(std::max(attendance.size(), first + index + 1));
         ++attendance[first + index];
-        queues[lane.process].push_back({&call, std::string_view(channel.key).substr(0, channel.key.find('|')),
-                                        first + index, manner->second.first,
-                                        manner->second.second && call.purpose == 0});
+        queues[lane.process].push_back({lane.call_number(numbers[index]),
+                                        std::string_view(channel.key).substr(0, channel.key.find('|')), first + index,
+                                        manner->second.first, manner->second.second && call.purpose == 0});
       }
     }
   }

@@ -9,11 +9,13 @@ namespace {
 // What the call carries, with the calls that directly follow it from the same line in the same step.
 std::set<std::string> carried_in_a_row(const RankGroup& group) {
   std::set<std::string> carried;
-  for (auto call = std::find(group.lane->calls.begin(), group.lane->calls.end(), group.call);
-       call != group.lane->calls.end() && (*call)->stack == group.call->stack && (*call)->step == group.call->step;
-       ++call) {
-    for (std::string& name : group.process().names(group.process().list((*call)->payload)))
-      carried.insert(std::move(name));
+  const Lane& lane = *group.lane;
+  const size_t own = lane.calls_before(group.call->ordinal);
+  if (own == lane.calls.size() || lane.call_at(own).ordinal != group.call->ordinal) return carried;
+  for (size_t place = own; place < lane.calls.size(); ++place) {
+    const Collective call = lane.call_at(place);
+    if (call.stack != group.call->stack || call.step != group.call->step) break;
+    for (std::string& name : group.process().names(group.process().list(call.payload))) carried.insert(std::move(name));
     if (group.call->purpose != 0) break;  // A wrapper's calls all come from the line of the backward.
   }
   return carried;
@@ -54,9 +56,10 @@ bool made_call_before(const RankGroup& skipper, const RankGroup& runner) {
   if (runner.call == nullptr) return false;
   const std::string key = runner.process().code.line_key(runner.call->stack);
   std::set<StackId> seen;
-  return std::any_of(skipper.lane->calls.begin(), skipper.lane->calls.end(), [&](const Collective* call) {
-    return (skipper.call == nullptr || call->ordinal < skipper.call->ordinal) && seen.insert(call->stack).second &&
-           skipper.process().code.line_key(call->stack) == key;
+  return std::ranges::any_of(skipper.lane->calls.representatives(), [&](const LaneCall& each) {
+    const Collective call = skipper.process().collectives[each.index];
+    return (skipper.call == nullptr || call.ordinal < skipper.call->ordinal) && seen.insert(call.stack).second &&
+           skipper.process().code.line_key(call.stack) == key;
   });
 }
 

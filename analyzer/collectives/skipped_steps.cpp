@@ -20,6 +20,13 @@ NodeId origin_of_loss(const ValueGraph& graph, NodeId backward) {
   return origin;
 }
 
+// Since the call before it.
+std::optional<int64_t> work_up_to(const Lane& lane, uint64_t number) {
+  const std::optional<size_t> place = lane.place_of(number), before = lane.place_of(number - 1);
+  if (!place || !before) return std::nullopt;
+  return static_cast<int64_t>(lane.call_at(*place).work_before - lane.call_at(*before).work_before);
+}
+
 }  // namespace
 
 Stretch stretch_to(const Lane& lane, uint64_t number, const Collective* call) {
@@ -32,12 +39,8 @@ Stretch stretch_to(const Lane& lane, uint64_t number, const Collective* call) {
 std::optional<Skip> find_earlier_skip(const Lane& runner, const Lane& skipper, uint64_t end) {
   std::vector<std::pair<int64_t, uint64_t>> surpluses;
   for (uint64_t number = 1; number < std::min({end, runner.count(), skipper.count()}); ++number) {
-    const Collective *ours = runner.call_number(number), *theirs = skipper.call_number(number);
-    if (ours == nullptr || theirs == nullptr || runner.call_number(number - 1) == nullptr ||
-        skipper.call_number(number - 1) == nullptr)
-      continue;
-    const auto surplus = static_cast<int64_t>(theirs->work_before - skipper.call_number(number - 1)->work_before) -
-                         static_cast<int64_t>(ours->work_before - runner.call_number(number - 1)->work_before);
+    const std::optional<int64_t> ours = work_up_to(runner, number), theirs = work_up_to(skipper, number);
+    const int64_t surplus = ours && theirs ? *theirs - *ours : 0;
     if (surplus > 0) surpluses.emplace_back(-surplus, number);
   }
   std::sort(surpluses.begin(), surpluses.end());
@@ -62,10 +65,7 @@ std::optional<Skip> find_empty_backward(const Lane& runner, const Lane& skipper)
     const NodeId made = losses.empty() ? kNone : origin_of_loss(graph, losses[0]);
     if (made == kNone) return std::nullopt;
     const Coverage usual(*runner.process, index > 0 ? runner.process->backwards[index - 1].end : 1, full.begin);
-    const auto next = std::find_if(skipper.calls.begin(), skipper.calls.end(),
-                                   [&](const Collective* call) { return call->ordinal > empty.end; });
-    return Skip{find_branch(process, graph.node(made).stack, usual),
-                static_cast<uint64_t>(next - skipper.calls.begin())};
+    return Skip{find_branch(process, graph.node(made).stack, usual), skipper.calls_before(empty.end)};
   }
   return std::nullopt;
 }

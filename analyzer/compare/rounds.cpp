@@ -38,7 +38,7 @@ bool is_of_parameter(const SnapshotEntry& entry) { return entry.role <= Snapshot
 
 const Step* step_at(const Process& process, Ordinal ordinal) {
   const auto found = std::ranges::lower_bound(process.steps, ordinal, {}, &Step::ordinal);
-  return found != process.steps.end() && found->ordinal == ordinal ? &*found : nullptr;
+  return found != process.steps.end() && found->ordinal == ordinal ? found.pin() : nullptr;
 }
 
 }  // namespace
@@ -56,7 +56,7 @@ Round::Round(const Job& of, const StoredRound& stored) : job(of), recorded_step(
   std::array joiners = {TensorJoiner(weights), TensorJoiner(gradients), TensorJoiner(updated), TensorJoiner(frozen)};
   for (const auto& [process, step, ordinal] : stored) {
     const Event event = process->trace.event_at(ordinal).value_or(Event{});
-    std::vector<SnapshotEntry> entries = trace::decode_snapshot(event.payload);
+    std::vector<SnapshotEntry> entries = trace::decode_snapshot(process->trace.payload_at(ordinal));
     settings.try_emplace(step->optimizer, process->trace.text(event.name));
     is_narrow = is_narrow || event.has(flag::kAutocast);
     is_compiled = is_compiled || event.has(flag::kCompiled);

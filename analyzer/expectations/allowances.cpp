@@ -69,18 +69,18 @@ void Allowances::apply(const Allowance& allowance, std::span<JudgedFinding> find
   std::vector<JudgedFinding*> touched;
   std::set<std::string> covered;
   size_t without_parameters = 0;
+  NamePatterns patterns;
+  for (const StatedPattern& stated : allowance.parameters) patterns.add(stated.glob);
   for (JudgedFinding& judged : findings) {
     if (!concerns(allowance, judged)) continue;
     const std::vector<std::string>& names = judged.finding.parameters;
     bool touches = allowance.parameters.empty();
     if (touches) covered.insert(names.begin(), names.end());
-    for (const StatedPattern& stated : allowance.parameters) {
-      const NamePattern pattern(stated.glob);
-      for (const std::string& name : names) {
-        if (!pattern.matches(name)) continue;
+    for (const std::string& name : names) {
+      for (const size_t index : patterns.matching(name)) {
         touches = true;
         covered.insert(name);
-        used_patterns_.insert(&stated);
+        used_patterns_.insert(&allowance.parameters[index]);
       }
     }
     if (touches) touched.push_back(&judged);
@@ -94,7 +94,7 @@ void Allowances::apply(const Allowance& allowance, std::span<JudgedFinding> find
                                                     allowance.mention.brief(), *allowance.at_most, count));
       continue;
     }
-    judged->allowed_by.push_back(allowance);
+    judged->allowed_by.push_back({allowance.mention, allowance.reason});
     std::erase_if(judged->unexpected, [&](const std::string& name) { return covered.contains(name); });
   }
 }

@@ -32,6 +32,7 @@ std::string lasting_pattern(const std::string& name) {
 
 struct Adoption {
   std::set<std::string> patterns{};
+  NamePatterns matcher{};
   bool is_widened = false;                               // It could cover more than today's findings, so it gets a cap.
   std::map<std::string, std::set<std::string>> items{};  // By job, what that cap counts.
 };
@@ -54,11 +55,8 @@ void count_items(Adoption& entry, const JudgedFinding& judged) {
   std::set<std::string>& items = entry.items[judged.job];
   if (entry.patterns.empty()) items.insert(judged.finding.parameters.begin(), judged.finding.parameters.end());
   if (entry.patterns.empty() && judged.finding.parameters.empty()) items.insert(std::to_string(items.size()));
-  for (const std::string& glob : entry.patterns) {
-    const NamePattern pattern(glob);
-    for (const std::string& name : judged.finding.parameters) {
-      if (pattern.matches(name)) items.insert(name);
-    }
+  for (const std::string& name : judged.finding.parameters) {
+    if (!entry.matcher.matching(name).empty()) items.insert(name);
   }
 }
 
@@ -69,7 +67,8 @@ std::map<std::string, Adoption> entries_for(const Verdict& verdict) {
     Adoption& entry = entries[selector_of(judged.finding)];
     entry.is_widened = entry.is_widened || judged.finding.parameters.empty();
     for (const std::string& name : judged.unexpected) {
-      const std::string& glob = *entry.patterns.insert(lasting_pattern(name)).first;
+      const std::string glob = lasting_pattern(name);
+      if (entry.patterns.insert(glob).second) entry.matcher.add(glob);
       entry.is_widened = entry.is_widened || glob != literal_pattern(name);
     }
   }

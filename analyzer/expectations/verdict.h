@@ -11,6 +11,11 @@ namespace gradblame {
 
 enum class Standing : uint8_t { Fails, BelowLevel, Allowed };
 
+struct AllowedBy {
+  Mention mention;
+  std::string reason;
+};
+
 struct JudgedFinding {
   Finding finding;
   std::string job{};
@@ -18,7 +23,7 @@ struct JudgedFinding {
   Standing standing = Standing::Fails;
   std::vector<std::string> unexpected{};  // Its parameters that no allowance covers.
   std::string program{};
-  std::vector<Allowance> allowed_by{};  // Also those that cover only a part.
+  std::vector<AllowedBy> allowed_by{};  // Also those that cover only a part.
 };
 
 struct JudgedGap {

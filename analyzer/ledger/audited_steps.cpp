@@ -43,32 +43,33 @@ class AuditReader {
   }
 
   void end_steps_before(Ordinal ordinal) {
-    for (; next_step_ < process_.steps.size() && process_.steps[next_step_].ordinal < ordinal; ++next_step_) {
-      const Step& step = process_.steps[next_step_];
-      const Step* previous = std::exchange(previous_steps_[step.optimizer], &step);
+    const Folded<Step>& steps = process_.steps;
+    for (; begun_at_ != 0 && next_step_ < steps.size() && steps[next_step_].ordinal < ordinal; ++next_step_) {
       // The audit's end may have been dropped with the steps in between.
-      if (process_.has_gaps && next_step_ > 0 && step.step > process_.steps[next_step_ - 1].step + 1) end_audit();
-      if (begun_at_ != 0) add_step(previous, step);
+      if (process_.has_gaps && next_step_ > 0 && steps[next_step_].step > steps[next_step_ - 1].step + 1) end_audit();
+      if (begun_at_ != 0) add_step(process_.step_before(steps[next_step_]), steps.pin(next_step_));
     }
+    if (begun_at_ == 0)
+      next_step_ = std::max(next_step_, std::ranges::lower_bound(steps, ordinal, {}, &Step::ordinal).index());
   }
 
   // It counts only if the audit has seen all its backwards.
-  void add_step(const Step* previous, const Step& step) {
-    const uint32_t before_built = process_.optimizers.at(step.optimizer).backwards_before;
+  void add_step(const Step* previous, const Step* step) {
+    const uint32_t before_built = process_.optimizers.at(step->optimizer).backwards_before;
     const Ordinal begin = previous != nullptr ? previous->ordinal
                           : before_built > 0  ? process_.backwards[before_built - 1].end
                                               : 0;
     const bool is_whole =
         begin >= begun_at_ || process_.backward_before(begin) == process_.backward_before(begun_at_ - 1);
-    AuditedStep audited{&process_, previous, &step, begin, follows_change_ && begin < begun_at_};
+    AuditedStep audited{&process_, previous, step, begin, follows_change_ && begin < begun_at_};
     // An optimizer of master copies holds other parameters than those whose gradients it reads.
-    std::set<ParameterId> ids = std::exchange(read_by_[step.optimizer], {});
-    ids.insert(process_.list(step.trainable).begin(), process_.list(step.trainable).end());
+    std::set<ParameterId> ids = std::exchange(read_by_[step->optimizer], {});
+    ids.insert(process_.list(step->trainable).begin(), process_.list(step->trainable).end());
     audited.gradients.reserve(ids.size());
     for (const ParameterId id : ids) {
       const auto flow = flows_.find(id);
       if (flow == flows_.end()) continue;
-      audited.gradients.push_back(flow->second.take_step(step.optimizer, begin));
+      audited.gradients.push_back(flow->second.take_step(step->optimizer, begin));
       audited.gradients.back().id = id;
     }
     if (is_whole) audits_.steps.push_back(std::move(audited));
@@ -93,27 +94,23 @@ class AuditReader {
   std::map<ParameterId, GradientFlow> flows_;
   std::set<ParameterId> touched_;
   std::map<uint32_t, std::set<ParameterId>> read_by_;  // By optimizer, since its last step.
-  std::map<uint32_t, const Step*> previous_steps_;
   size_t next_step_ = 0;
   Ordinal begun_at_ = 0;
   bool follows_change_ = false;
 };
 
 // Which Audit events to read: the start of the first audit, and as many of the last ones as fit.
-std::vector<bool> events_within(const Process& process, size_t most_bytes) {
+std::vector<bool> events_within(const trace::Trace& trace, const std::vector<Ordinal>& events, size_t most_bytes) {
   constexpr size_t kFewestEvents = 3;
-  std::vector<std::pair<size_t, bool>> events;
-  process.trace.visit_landmarks_of({Kind::Audit}, [&](Ordinal, const Event& event) {
-    events.emplace_back(event.payload.size(), trace::begins_audit(event.payload));
-  });
   std::vector<bool> chosen(events.size());
   size_t bytes = 0, first = 0;
   for (; first < events.size() && (first < kFewestEvents || bytes < most_bytes / 2); ++first) {
-    bytes += events[first].first;
+    bytes += trace.payload_size_at(events[first]);
     chosen[first] = true;
   }
-  for (size_t index = events.size(), end = index; index-- > first && (bytes += events[index].first) <= most_bytes;) {
-    if (!events[index].second && index != first) continue;
+  for (size_t index = events.size(), end = index;
+       index-- > first && (bytes += trace.payload_size_at(events[index])) <= most_bytes;) {
+    if (index != first && !trace::begins_audit(trace.payload_at(events[index]))) continue;
     for (; end > index; --end) chosen[end - 1] = true;
   }
   return chosen;
@@ -123,13 +120,18 @@ std::vector<bool> events_within(const Process& process, size_t most_bytes) {
 
 ProcessAudits::ProcessAudits(const Process& process, size_t most_bytes) {
   AuditReader reader(process, *this);
-  const std::vector<bool> chosen = events_within(process, most_bytes);
-  is_abridged = std::ranges::count(chosen, false) > 0;
+  std::vector<Ordinal> events;
+  process.trace.visit_landmarks_of({Kind::Audit}, [&](Ordinal ordinal, const Event&) { events.push_back(ordinal); });
   try {
-    process.trace.visit_landmarks_of({Kind::Audit}, [&, next = size_t{0}](Ordinal, const Event& event) mutable {
-      if (!chosen[next++]) return reader.end_audit();
-      for (const AuditEntry& entry : trace::decode_audit(event.payload)) reader.add(entry);
-    });
+    const std::vector<bool> chosen = events_within(process.trace, events, most_bytes);
+    is_abridged = std::ranges::count(chosen, false) > 0;
+    for (size_t index = 0; index < events.size(); ++index) {
+      if (!chosen[index]) {
+        reader.end_audit();
+        continue;
+      }
+      for (const AuditEntry& entry : trace::decode_audit(process.trace.payload_at(events[index]))) reader.add(entry);
+    }
   } catch (const trace::FormatError&) {
     is_damaged = true;
   }

@@ -104,6 +104,7 @@ struct AuditedBackward {
 };
 
 struct ProcessAudits {
+  ProcessAudits() = default;
   ProcessAudits(const Process& process, size_t most_bytes);  // Of its Audit events.
 
   std::vector<AuditedStep> steps;

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "analyzer/ledger/fit.h"
+#include "analyzer/model/parallel.h"
 
 namespace gradblame::ledger {
 namespace {
@@ -204,12 +205,16 @@ const SteppedGradient& Account::example() const {
 JobLedger::JobLedger(const Job& job) {
   std::map<std::tuple<uint64_t, size_t, size_t, std::string_view>, std::vector<AuditedStep*>> joint;
   std::set<std::string_view> keys;
+  for (const auto& process : job.processes) audits_[process.get()];
+  for_each_in_parallel(job.processes.size(), [&](size_t index) {
+    const Process& process = *job.processes[index];
+    audits_.at(&process) = ProcessAudits(process, kMostBytesRead / job.processes.size());
+  });
   for (const auto& process : job.processes) {
     const std::string_view key = process->trace.property(trace::kKeyFingerprint);
     if (!key.empty()) keys.insert(key);
     std::map<std::pair<uint64_t, size_t>, size_t> repeats;
-    for (AuditedStep& each :
-         audits_.try_emplace(process.get(), *process, kMostBytesRead / job.processes.size()).first->second.steps) {
+    for (AuditedStep& each : audits_.at(process.get()).steps) {
       const size_t optimizer = process->optimizers.at(each.step->optimizer).order;
       joint[{each.step->step, optimizer, repeats[{each.step->step, optimizer}]++, key}].push_back(&each);
     }

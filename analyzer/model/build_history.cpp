@@ -6,8 +6,8 @@ namespace gradblame {
 // A backward of another kind than those that the last step applied is there for the gradients themselves.
 void ProcessBuilder::note_reached(const OpenBackward& open) {
   const Backward& backward = process_.backwards[open.index];
-  backward_kinds_.resize(process_.backwards.size());
-  const BackwardKind kind = backward_kinds_[open.index] = {backward.stack, open.reaches_input};
+  state_.backwards_at_last_end = process_.backwards.size();
+  const BuildState::BackwardKind kind(backward.stack, open.reaches_input);
   has_light_backwards_ = has_light_backwards_ || !backward.has_ops();
   // Without an optimizer only the writes show an update, and an older trace has just the first.
   const bool would_show_update =
@@ -16,16 +16,20 @@ void ProcessBuilder::note_reached(const OpenBackward& open) {
   for (const ParameterId id : open.reached) {
     History& history = process_.parameters[id].history;
     const bool is_training =
-        would_show_update && backward.completed() && rounds_[history.optimizer].kinds.contains(kind);
+        would_show_update && backward.completed() && state_.rounds[history.optimizer].kinds.contains(kind);
     if (history.applied.yes == 0 || is_training) history.applied.add(false, open.index);
   }
 }
 
 // Gives the first of the backwards since this optimizer's last step.
 uint32_t ProcessBuilder::end_round(uint32_t optimizer) {
-  Round& round = rounds_[optimizer];
+  BuildState::Round& round = state_.rounds[optimizer];
   const uint32_t first = std::exchange(round.first_backward, last_backward() + 1);
-  if (first < backward_kinds_.size()) round.kinds = {backward_kinds_.begin() + first, backward_kinds_.end()};
+  if (first < state_.backwards_at_last_end) round.kinds.clear();
+  for (size_t index = first; index < state_.backwards_at_last_end; ++index) {
+    const Backward backward = process_.backwards[index];
+    round.kinds.emplace(backward.stack, backward.reaches_input);
+  }
   return first;
 }
 
@@ -33,7 +37,7 @@ void ProcessBuilder::note_step(const Step& step) {
   const uint32_t first = end_round(step.optimizer), last = last_backward();
   if (first == last + 1) return;
   for (const ParameterId id : process_.list(process_.optimizers.at(step.optimizer).held)) {
-    const uint32_t arrived = progress_[id].arrived_in;
+    const uint32_t arrived = state_.progress[id].arrived_in;
     process_.parameters[id].history.arrived.add(arrived != kNone && arrived >= first, last);
   }
   for (const ParameterId id : process_.list(step.trainable)) {

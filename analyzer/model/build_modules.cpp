@@ -22,7 +22,7 @@ void ProcessBuilder::note_flat_switch(const Event& event) {
   if (meaning == nullptr || meaning->role != Meaning::Role::Shard || !event.inputs[0].has(Operand::kRequiresGrad) ||
       process_.code.is_inside(event.stack, FrameRole::Fsdp))
     return;
-  for (const ParameterId id : meaning->parameters) progress_[id].frozen_in_flat_parameter = false;
+  for (const ParameterId id : meaning->parameters) state_.progress[id].frozen_in_flat_parameter = false;
 }
 
 void ProcessBuilder::add_module(const Event& event) {
@@ -57,7 +57,7 @@ void ProcessBuilder::add_member(const Event& event) {
 }
 
 void ProcessBuilder::add_wrap(const Event& event) {
-  Wrap wrap{.ordinal = ordinal_,
+  Wrap wrap{.ordinal = state_.ordinal,
             .stack = event.stack,
             .kind = text(event.name),
             .wrapper = event.subject,
@@ -68,7 +68,7 @@ void ProcessBuilder::add_wrap(const Event& event) {
     const ParameterList& meant = declare(operand.id).parameters;
     if (!operand.has(Operand::kRequiresGrad)) wrap.frozen.insert(wrap.frozen.end(), meant.begin(), meant.end());
   }
-  for (const ParameterId id : wrap.frozen) progress_[id].frozen_in_flat_parameter = wrap.kind == "FSDP1";
+  for (const ParameterId id : wrap.frozen) state_.progress[id].frozen_in_flat_parameter = wrap.kind == "FSDP1";
   if (wrap.wrapper != 0) process_.modules[wrap.wrapper].is_wrapper = true;
   if (wrap.wrapper != 0 || wrap.kind == "DDP") {  // A C++ program has a reducer and no wrapper.
     for (const ParameterId id : wrap.parameters)
@@ -94,7 +94,7 @@ void ProcessBuilder::add_stand_in(const Event& event) {
   ParameterList parameters = declare_all(event.outputs);
   if (parameters.empty()) return;
   if (is_shard && process_.parameters[parameters[0]].is_under_fsdp2)
-    progress_[parameters[0]].shard = event.inputs[0].id;
+    state_.progress[parameters[0]].shard = event.inputs[0].id;
   process_.meanings[event.inputs[0].id] = {std::move(parameters),
                                            is_shard ? Meaning::Role::Shard : Meaning::Role::Gathered};
 }

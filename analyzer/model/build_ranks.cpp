@@ -45,15 +45,15 @@ void ProcessBuilder::finish_groups() {
 }
 
 void ProcessBuilder::set_payload(const Event& event) {
-  purpose_ = event.name;
-  payload_ = intern(declare_all(event.inputs));
+  state_.purpose = event.name;
+  state_.payload = intern(declare_all(event.inputs));
 }
 
 void ProcessBuilder::add_collective(const Event& event) {
   if (!process_.groups.contains(event.subject)) return;
-  Collective collective{.ordinal = ordinal_,
-                        .work_before = ordinal_ - readings_and_waits_,
-                        .number = collective_counts_[event.subject]++,
+  Collective collective{.ordinal = state_.ordinal,
+                        .work_before = state_.ordinal - state_.readings_and_waits,
+                        .number = state_.collective_counts[event.subject]++,
                         .bytes = event.value,
                         .group = event.subject,
                         .flags = event.flags,
@@ -61,11 +61,12 @@ void ProcessBuilder::add_collective(const Event& event) {
                         .forwards = static_cast<uint32_t>(process_.reductions.size()),
                         .stack = event.stack,
                         .op = event.name,
-                        .purpose = purpose_,
+                        .purpose = state_.purpose,
                         .layout = event.detail,
-                        .payload = payload_,
+                        .payload = state_.payload,
                         .peer = bounded(event.other) - 1};
-  const Meaning* direct = payload_ == 0 && event.inputs.size() == 1 ? process_.meaning(event.inputs[0].id) : nullptr;
+  const Meaning* direct =
+      state_.payload == 0 && event.inputs.size() == 1 ? process_.meaning(event.inputs[0].id) : nullptr;
   if (direct != nullptr && event.inputs[0].has(Operand::kGradient)) collective.payload = intern(direct->parameters);
   process_.collectives.push_back(collective);
 }
@@ -87,25 +88,26 @@ void ProcessBuilder::add_reducer(const Event& event) {
 }
 
 void ProcessBuilder::close_reduction(uint32_t reducer) {
-  const auto open = open_reductions_.find(reducer);
-  if (open == open_reductions_.end()) return;
-  process_.reductions[open->second.index].marked = intern(open->second.marked);
-  open_reductions_.erase(open);
+  const auto open = state_.open_reductions.find(reducer);
+  if (open == state_.open_reductions.end()) return;
+  process_.reductions.edit(open->second.index).marked = intern(open->second.marked);
+  state_.open_reductions.erase(open);
 }
 
 void ProcessBuilder::arm(const Event& event) {
   if (!process_.reducers.contains(event.subject)) return;
   close_reduction(event.subject);
-  open_reductions_[event.subject].index = process_.reductions.size();
+  state_.open_reductions[event.subject].index = process_.reductions.size();
   process_.reductions.push_back(
-      {.reducer = event.subject, .armed = ordinal_, .armed_at = event.stack, .flags = event.flags});
+      {.reducer = event.subject, .armed = state_.ordinal, .armed_at = event.stack, .flags = event.flags});
 }
 
 void ProcessBuilder::add_mark(const Event& event) {
-  const auto open = open_reductions_.find(event.subject);
+  const auto open = state_.open_reductions.find(event.subject);
   const Meaning* meaning = event.inputs.empty() ? nullptr : process_.meaning(event.inputs[0].id);
-  if (open == open_reductions_.end() || !in_backward() || meaning == nullptr || meaning->parameters.empty()) return;
-  Reduction& reduction = process_.reductions[open->second.index];
+  if (open == state_.open_reductions.end() || !in_backward() || meaning == nullptr || meaning->parameters.empty())
+    return;
+  Reduction& reduction = process_.reductions.edit(open->second.index);
   reduction.last_backward = current_backward();
   if (reduction.first_backward == kNone) reduction.first_backward = reduction.last_backward;
   // The reducer fails at the first mark too many, so only a damaged trace has more.
@@ -115,9 +117,9 @@ void ProcessBuilder::add_mark(const Event& event) {
 
 void ProcessBuilder::finish_reduction(const Event& event) {
   if (!process_.reducers.contains(event.subject)) return;
-  for (const ParameterId id : process_.reducers[event.subject].parameters) progress_[id].unreduced_in = kNone;
-  if (const auto open = open_reductions_.find(event.subject); open != open_reductions_.end()) {
-    Reduction& reduction = process_.reductions[open->second.index];
+  for (const ParameterId id : process_.reducers[event.subject].parameters) state_.progress[id].unreduced_in = kNone;
+  if (const auto open = state_.open_reductions.find(event.subject); open != state_.open_reductions.end()) {
+    Reduction& reduction = process_.reductions.edit(open->second.index);
     reduction.finished = true;
     if (reduction.first_backward == kNone) reduction.first_backward = reduction.last_backward = current_backward();
   }

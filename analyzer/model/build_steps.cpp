@@ -14,30 +14,40 @@ constexpr size_t kMaxOpenBackwards = 256;
 
 // Threads may be in backward at once. Device threads have no lane of their own, and serve the newest backward.
 ProcessBuilder::OpenBackward* ProcessBuilder::open_backward(uint64_t lane) {
-  const auto found = std::ranges::find(open_backwards_, lane, &OpenBackward::lane);
-  return found != open_backwards_.end() ? &*found : open_backwards_.empty() ? nullptr : &open_backwards_.back();
+  const auto found = std::ranges::find(state_.open_backwards, lane, &OpenBackward::lane);
+  return found != state_.open_backwards.end() ? &*found
+         : state_.open_backwards.empty()      ? nullptr
+                                              : &state_.open_backwards.back();
 }
 
 void ProcessBuilder::begin_backward(const Event& event) {
   if (event.has(flag::kInBackward)) return;
   if (const OpenBackward* stale = open_backward(event.other);
-      stale != nullptr && (stale->lane == event.other || open_backwards_.size() == kMaxOpenBackwards)) {
+      stale != nullptr && (stale->lane == event.other || state_.open_backwards.size() == kMaxOpenBackwards)) {
     close_backward(*stale);
   }
-  OpenBackward& open = open_backwards_.emplace_back(
+  OpenBackward& open = state_.open_backwards.emplace_back(
       OpenBackward{.lane = event.other, .index = static_cast<uint32_t>(process_.backwards.size())});
   ++process_.backward_count;
   process_.backwards.push_back(
-      {.begin = ordinal_, .stack = event.stack, .flags = event.flags, .step = process_.step_count + 1});
-  process_.backwards.back().work_before = ordinal_ - readings_and_waits_ - work_at_last_backward_;
-  if (!event.has(flag::kReturnsGrads)) return;
+      {.begin = state_.ordinal,
+       .stack = event.stack,
+       .flags = event.flags,
+       .step = process_.step_count + 1,
+       .index = open.index,
+       .accumulating_before = state_.accumulating_backwards,
+       .work_before = state_.ordinal - state_.readings_and_waits - state_.work_at_last_backward});
+  if (!event.has(flag::kReturnsGrads)) {
+    ++state_.accumulating_backwards;
+    return;
+  }
   for (const Operand& requested : event.outputs) {
     const Meaning* meaning = process_.meaning(requested.id);
     if (meaning == nullptr) continue;
     for (const ParameterId id : meaning->parameters) {
       open.reached.push_back(id);
-      progress_[id].arrived_in = open.index;
-      if (!progress_[id].accumulated_since_step) progress_[id].unreduced_in = open.index;
+      state_.progress[id].arrived_in = open.index;
+      if (!state_.progress[id].accumulated_since_step) state_.progress[id].unreduced_in = open.index;
     }
   }
 }
@@ -54,7 +64,7 @@ void ProcessBuilder::add_gradient(const Event& event) {
   Parameter& parameter = process_.parameters[id];
   // A flat parameter's gradient is zeros where a view got none, so only the views count.
   if (meaning->role == Meaning::Role::Shard && parameter.tensor != event.inputs[0].id) return;
-  Progress& progress = progress_[id];
+  Progress& progress = state_.progress[id];
   if (progress.frozen_in_flat_parameter) return;
   if (event.has(flag::kUndefined)) {
     parameter.is_zero_filled = parameter.is_zero_filled || event.has(flag::kZeroFilled);
@@ -63,7 +73,7 @@ void ProcessBuilder::add_gradient(const Event& event) {
   }
   const uint32_t backward = progress.arrived_in = open->index;
   // One that is seen only after its backward comes too late to tell whether a reducer took it.
-  process_.backwards[backward].is_compiled = event.has(flag::kCompiled);
+  process_.backwards.edit(backward).is_compiled = event.has(flag::kCompiled);
   progress.unreduced_in = event.has(flag::kCompiled) ? kNone : backward;
   progress.accumulated_since_step = true;
   if (std::exchange(progress.reached_in, backward) == backward) return;
@@ -85,9 +95,9 @@ void ProcessBuilder::add_loose_gradient(TensorId tensor, uint32_t backward) {
 void ProcessBuilder::end_backward(const Event& event) {
   const OpenBackward* open = open_backward(event.other);
   if (event.has(flag::kInBackward) || open == nullptr) return;
-  Backward& backward = process_.backwards[open->index];
-  backward.end = ordinal_;
-  work_at_last_backward_ = ordinal_ - readings_and_waits_;
+  Backward& backward = process_.backwards.edit(open->index);
+  backward.end = state_.ordinal;
+  state_.work_at_last_backward = state_.ordinal - state_.readings_and_waits;
   process_.ends_light = event.has(flag::kLight);
   note_told_values();
   if (event.has(flag::kFailed)) {
@@ -106,12 +116,13 @@ void ProcessBuilder::end_backward(const Event& event) {
 }
 
 void ProcessBuilder::close_backward(const OpenBackward& open) {
-  process_.backwards[open.index].reached = intern(open.reached);
-  process_.backwards[open.index].continued = intern(open.continued);
-  process_.backwards[open.index].undefined = intern(open.undefined);
-  process_.backwards[open.index].reaches_input = open.reaches_input;
+  Backward& backward = process_.backwards.edit(open.index);
+  backward.reached = intern(open.reached);
+  backward.continued = intern(open.continued);
+  backward.undefined = intern(open.undefined);
+  backward.reaches_input = open.reaches_input;
   note_reached(open);
-  open_backwards_.erase(open_backwards_.begin() + (&open - open_backwards_.data()));
+  state_.open_backwards.erase(state_.open_backwards.begin() + (&open - state_.open_backwards.data()));
 }
 
 void ProcessBuilder::add_pile(const Event& event) {
@@ -125,7 +136,7 @@ void ProcessBuilder::add_pile(const Event& event) {
     return each.stack == event.stack && each.graphs >= event.value;
   };
   if (piles.size() < kMostPiles && std::ranges::none_of(piles, is_as_large))
-    piles.push_back({ordinal_, event.stack, event.inputs[0].id, event.value, process_.backwards.size()});
+    piles.push_back({state_.ordinal, event.stack, event.inputs[0].id, event.value, process_.backwards.size()});
 }
 
 void ProcessBuilder::add_stale_read(const Event& event) {
@@ -136,7 +147,7 @@ void ProcessBuilder::add_stale_read(const Event& event) {
   // FSDP frees the gathered weights after forward and fills them again for backward.
   if (!is_noticed && process_.code.is_inside(event.stack, FrameRole::Fsdp)) return;
   if (stale_lines_.insert({event.stack, event.name, written, is_noticed}).second) {
-    process_.stale_reads.push_back({ordinal_, current_backward(), event});
+    process_.stale_reads.push_back({state_.ordinal, current_backward(), event});
   }
 }
 
@@ -146,25 +157,25 @@ void ProcessBuilder::add_optimizer_event(const Event& event) {
   process_.has_engine = process_.has_engine || event.has(flag::kByEngine);
   if (optimizer.order == 0) optimizer.order = process_.optimizers.size();
   if (event.kind == Kind::Optimizer) {
-    optimizer.built = ordinal_;
+    optimizer.built = state_.ordinal;
     optimizer.built_at = event.stack;
     optimizer.backwards_before = last_backward() + 1;
     steps_before_.try_emplace(event.subject, process_.step_count);
   }
   ParameterList held, stand_ins, trainable, with_gradient, unreduced;
-  Step step{.ordinal = ordinal_, .stack = event.stack, .optimizer = event.subject};
+  Step step{.ordinal = state_.ordinal, .stack = event.stack, .optimizer = event.subject};
   for (const Operand& operand : event.inputs) {
     const Meaning& meaning = declare(operand.id);
     for (const ParameterId id : meaning.parameters) {
-      const bool is_stale = progress_[id].shard != 0 && progress_[id].shard != operand.id && event.kind == Kind::Step &&
-                            !operand.has(Operand::kGradient);
+      const bool is_stale = state_.progress[id].shard != 0 && state_.progress[id].shard != operand.id &&
+                            event.kind == Kind::Step && !operand.has(Operand::kGradient);
       const bool is_trained =
           !process_.parameters[id].is_sharded || (meaning.role == Meaning::Role::Shard && !is_stale);
       (is_trained ? held : stand_ins).push_back(id);
       if (!is_trained || event.kind != Kind::Step) continue;
       if (operand.has(Operand::kRequiresGrad)) trainable.push_back(id);
-      const bool was_reached = std::exchange(progress_[id].accumulated_since_step, false);
-      const uint32_t unreduced_in = std::exchange(progress_[id].unreduced_in, kNone);
+      const bool was_reached = std::exchange(state_.progress[id].accumulated_since_step, false);
+      const uint32_t unreduced_in = std::exchange(state_.progress[id].unreduced_in, kNone);
       if (event.has(flag::kByEngine) ? !was_reached : !operand.has(Operand::kGradient)) continue;
       with_gradient.push_back(id);
       note_applied(id, event, operand);
@@ -190,11 +201,11 @@ void ProcessBuilder::add_optimizer_event(const Event& event) {
 uint64_t ProcessBuilder::count_step(uint64_t number) {
   if (number > process_.step_count) return process_.step_count = number;
   const Ordinal previous = process_.steps.empty() ? 0 : process_.steps.back().ordinal;
-  for (auto each = process_.backwards.rbegin(); each != process_.backwards.rend() && each->begin > previous; ++each)
-    each->step = process_.step_count;
-  for (auto each = process_.collectives.rbegin(); each != process_.collectives.rend() && each->ordinal > previous;
-       ++each)
-    each->step = static_cast<uint32_t>(process_.step_count);
+  for (size_t count = process_.backwards.size(); count > 0 && process_.backwards[count - 1].begin > previous; --count)
+    process_.backwards.edit(count - 1).step = process_.step_count;
+  for (size_t count = process_.collectives.size(); count > 0 && process_.collectives[count - 1].ordinal > previous;
+       --count)
+    process_.collectives.edit(count - 1).step = static_cast<uint32_t>(process_.step_count);
   return process_.step_count;
 }
 
@@ -202,6 +213,7 @@ uint64_t ProcessBuilder::count_step(uint64_t number) {
 void ProcessBuilder::place_resumes() {
   uint64_t previous = 0;
   for (const Step& step : process_.steps) {
+    if (own_counts_.empty()) return;
     const bool begins_step = std::exchange(previous, step.step) != step.step;
     const auto count = own_counts_.lower_bound({step.optimizer, 0});
     // The step that followed the load may have been dropped.

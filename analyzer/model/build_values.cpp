@@ -5,7 +5,7 @@ namespace gradblame {
 
 void ProcessBuilder::add_loss_values(const Event& event) {
   if (const uint32_t index = process_.backward_before(back(event.value)); index != kNone)
-    process_.backwards[index].loss_classes = event.subject & Operand::kNonFinite;
+    process_.backwards.edit(index).loss_classes = event.subject & Operand::kNonFinite;
 }
 
 void ProcessBuilder::add_gradient_values(const Event& event) {
@@ -29,12 +29,12 @@ void ProcessBuilder::add_gradient_values(const Event& event) {
   }
   history.gradient.add(event.subject);
   if (!gradient.has(Operand::kNonFinite)) return;
-  if (index != non_finite_in_) {
+  if (index != state_.non_finite_in) {
     close_non_finite();
-    non_finite_in_ = index;
-    process_.backwards[index].turned = turned;
+    state_.non_finite_in = index;
+    process_.backwards.edit(index).turned = turned;
   }
-  if (non_finite_.size() < process_.parameters.size()) non_finite_.push_back(id);
+  if (state_.non_finite.size() < process_.parameters.size()) state_.non_finite.push_back(id);
 }
 
 void ProcessBuilder::add_surge(const Event& event) {
@@ -45,15 +45,16 @@ void ProcessBuilder::add_surge(const Event& event) {
 }
 
 void ProcessBuilder::close_non_finite() {
-  if (non_finite_in_ != kNone) process_.backwards[non_finite_in_].non_finite = intern(non_finite_);
-  non_finite_.clear();
+  if (state_.non_finite_in != kNone)
+    process_.backwards.edit(state_.non_finite_in).non_finite = intern(state_.non_finite);
+  state_.non_finite.clear();
 }
 
 void ProcessBuilder::note_told_values() {
-  std::vector<Backward>& backwards = process_.backwards;
-  for (; told_backwards_ < backwards.size() && backwards.size() - told_backwards_ > process_.values_lag;
-       ++told_backwards_)
-    backwards[told_backwards_].values_told_by = ordinal_;
+  Folded<Backward>& backwards = process_.backwards;
+  for (; state_.told_backwards < backwards.size() && backwards.size() - state_.told_backwards > process_.values_lag;
+       ++state_.told_backwards)
+    backwards.edit(state_.told_backwards).values_told_by = state_.ordinal;
 }
 
 void ProcessBuilder::add_weight_values(const Event& event) {

@@ -29,8 +29,13 @@ struct SquaredNorms {
 class CurveBuilder {
  public:
   CurveBuilder(const Process& process, uint32_t optimizer) : curve_{.process = &process} {
-    for (const Step& step : process.steps) {
-      if (step.optimizer == optimizer) curve_.points.push_back({process.own_count(step.step), &step});
+    curve_.points.reserve(std::min<size_t>(process.optimizers.at(optimizer).steps, process.steps.size()));
+    numbers_.reserve(curve_.points.capacity());
+    for (auto step = process.steps.begin(); step != process.steps.end(); ++step) {
+      const Step own = *step;
+      if (own.optimizer != optimizer) continue;
+      curve_.points.push_back({process.own_count(own.step), step});
+      numbers_.push_back(own.number);
     }
     losses_.resize(curve_.points.size());
   }
@@ -41,10 +46,11 @@ class CurveBuilder {
   }
 
   void add(const trace::StepNumbers& numbers) {
-    const auto point = std::ranges::lower_bound(curve_.points, numbers.step, {},
-                                                [](const CurvePoint& each) { return each.made_by->number; });
-    if (point == curve_.points.end() || point->made_by->number != numbers.step) return;
-    const auto index = static_cast<size_t>(point - curve_.points.begin());
+    if (next_ >= numbers_.size() || numbers_[next_] != numbers.step)
+      next_ = static_cast<size_t>(std::ranges::lower_bound(numbers_, numbers.step) - numbers_.begin());
+    if (next_ == numbers_.size() || numbers_[next_] != numbers.step) return;
+    const size_t index = next_++;
+    CurvePoint* point = &curve_.points[index];
     if (numbers.loss) losses_[index].add(*numbers.loss);
     if (numbers.rate && (!point->rate || *numbers.rate > *point->rate)) point->rate = numbers.rate;
     if (!numbers.norm) return;
@@ -83,6 +89,8 @@ class CurveBuilder {
   }
 
   Curve curve_;
+  std::vector<uint32_t> numbers_;  // By point: Step::number.
+  size_t next_ = 0;                // The point that is likely to come next.
   std::vector<Mean> losses_;
   std::map<std::string, std::vector<SquaredNorms>> stages_;
   std::vector<SquaredNorms>* stage_ = nullptr;
@@ -94,9 +102,9 @@ std::vector<Curve> join_curves(const Job& job) {
   std::map<std::pair<size_t, std::string_view>, CurveBuilder> builders;
   for (const auto& process : job.processes) {
     std::unordered_map<uint32_t, CurveBuilder*> own;
-    for (const trace::StepNumbers& numbers : process->trace.step_numbers()) {
+    process->trace.visit_step_numbers([&](const trace::StepNumbers& numbers) {
       const auto optimizer = process->optimizers.find(numbers.optimizer);
-      if (optimizer == process->optimizers.end()) continue;
+      if (optimizer == process->optimizers.end()) return;
       CurveBuilder*& builder = own[numbers.optimizer];
       if (builder == nullptr) {
         const std::pair key(optimizer->second.order, optimizer->second.type);
@@ -104,7 +112,7 @@ std::vector<Curve> join_curves(const Job& job) {
         builder->begin_rank(*process, numbers.optimizer);
       }
       builder->add(numbers);
-    }
+    });
   }
   std::vector<Curve> curves;
   std::map<std::string_view, int> of_kind;

@@ -12,9 +12,9 @@ namespace gradblame {
 struct Job;
 
 struct CurvePoint {
-  uint64_t step = 0;              // By the optimizer's own count.
-  const Step* made_by = nullptr;  // On the curve's process.
-  std::optional<float> loss{};    // The mean over the ranks.
+  uint64_t step = 0;                 // By the optimizer's own count.
+  Folded<Step>::Iterator made_by{};  // On the curve's process.
+  std::optional<float> loss{};       // The mean over the ranks.
   std::optional<float> norm{};
   std::optional<float> clipped_norm{};  // Only if the optimizer read another gradient than backward left.
   std::optional<float> rate{};

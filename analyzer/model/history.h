@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <tuple>
 
 #include "analyzer/model/values.h"
 
@@ -15,6 +16,9 @@ struct Streak {
   uint64_t observations = 0;
 
   uint32_t backwards() const { return observations == 0 ? 0 : last - first + 1; }
+
+  static constexpr std::tuple kCounters{&Streak::first, &Streak::last, &Streak::observations};
+  bool operator==(const Streak&) const = default;
 };
 
 // The answers to one question through a run. Of the stretches before the last only the longest is kept, so that a
@@ -30,6 +34,9 @@ struct Answers {
 
   // It was yes, and has since been no for at least so many observations, and for far longer than ever before.
   bool has_stopped(uint64_t fewest_observations) const;
+
+  static constexpr std::tuple kCounters{&Answers::yes, &Answers::no, &Answers::last_yes, &Answers::final_no};
+  bool operator==(const Answers&) const = default;
 };
 
 // The size of a number, as a trace has it: its biased binary exponent. 0 if it is not known.
@@ -38,6 +45,8 @@ struct Trend {
 
   void add(uint32_t exponent);
   uint32_t halvings() const { return highest - last; }  // From its peak to its last value.
+
+  bool operator==(const Trend&) const = default;
 };
 
 struct History {
@@ -58,6 +67,10 @@ struct History {
 
   uint64_t steps() const { return has_rate.yes + has_rate.no; }  // Those on its gradient.
   uint32_t first_step() const { return std::min(has_rate.first_yes, has_rate.first_no); }
+
+  static constexpr std::tuple kCounters{&History::arrived,  &History::non_zero, &History::applied,
+                                        &History::has_rate, &History::moved,    &History::last_awaited_in_vain};
+  bool operator==(const History&) const = default;
 };
 
 }  // namespace gradblame

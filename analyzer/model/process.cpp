@@ -96,6 +96,14 @@ bool Process::owns(ModuleId owner, ParameterId parameter) const {
   return ancestor != 0;
 }
 
+const Step* Process::step_before(const Step& step) const {
+  if (step.number == 1) return nullptr;
+  for (auto each = std::ranges::lower_bound(steps, step.ordinal, {}, &Step::ordinal); each != steps.begin();) {
+    if ((--each)->optimizer == step.optimizer) return each.pin();
+  }
+  return nullptr;
+}
+
 bool Process::has_ops_in(uint64_t step) const {
   const auto first = std::ranges::lower_bound(backwards, step, {}, &Backward::step);
   const auto last = std::ranges::upper_bound(backwards, step, {}, &Backward::step);
@@ -121,8 +129,14 @@ Ordinal Process::values_end() const {
 }
 
 uint32_t Process::backward_before(Ordinal ordinal) const {
+  if (!backwards.empty() && backwards.back().begin <= ordinal) return backwards.back().index;
   const auto next = std::ranges::upper_bound(backwards, ordinal, {}, &Backward::begin);
   return next == backwards.begin() ? kNone : static_cast<uint32_t>(next - backwards.begin() - 1);
+}
+
+Folded<Collective>::Range Process::collectives_in(Ordinal first, Ordinal last) const {
+  const auto begin = std::ranges::lower_bound(collectives, first, {}, &Collective::ordinal);
+  return {begin, std::ranges::upper_bound(begin, collectives.end(), last, {}, &Collective::ordinal)};
 }
 
 Site Process::site(StackId stack) const {

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "analyzer/lore/api.h"
+#include "analyzer/model/folded.h"
 #include "analyzer/model/history.h"
 #include "analyzer/stacks/code.h"
 
@@ -52,6 +53,10 @@ struct Parameter {
   bool is_dropped() const { return replaced && gradients == 0 && history.arrived.no == 0 && wrap == kNone; }
   bool is_matrix() const { return shape.find(',') != std::string_view::npos; }  // Or has more dimensions still.
   bool is_narrow() const { return (values.first_classes & (Operand::kHalf | Operand::kBFloat)) != 0; }
+
+  static constexpr std::tuple kCounters{&Parameter::gradients, &Parameter::clearings, &Parameter::last_gradient,
+                                        &Parameter::history};
+  bool operator==(const Parameter&) const = default;
 };
 
 // A tensor that gets gradients, and that no module, optimizer or reducer holds.
@@ -59,6 +64,9 @@ struct LooseLeaf {
   uint32_t first_gradient = kNone, second_gradient = kNone, last_gradient = kNone;  // Indices into backwards.
   uint64_t gradients = 0;
   bool updated = false;
+
+  static constexpr std::tuple kCounters{&LooseLeaf::last_gradient, &LooseLeaf::gradients};
+  bool operator==(const LooseLeaf&) const = default;
 };
 
 struct Module {
@@ -84,9 +92,10 @@ struct Backward {
   StackId stack = 0;
   uint32_t flags = 0;
   uint64_t step = 0;
-  ListId reached = 0;    // In the order that the gradients arrived.
-  ListId continued = 0;  // Reached on top of a .grad that an earlier backward had left.
-  ListId undefined = 0;  // Reached with None.
+  uint32_t index = 0, accumulating_before = 0;  // Its place in Process::backwards, and among those that accumulate.
+  ListId reached = 0;                           // In the order that the gradients arrived.
+  ListId continued = 0;                         // Reached on top of a .grad that an earlier backward had left.
+  ListId undefined = 0;                         // Reached with None.
   std::string_view error{};
   Ordinal failed_op = 0;
   ListId behind_failure = 0;
@@ -104,11 +113,20 @@ struct Backward {
   bool has_ops() const { return (flags & flag::kLight) == 0; }  // Those since the backward before it.
   bool has_all_values() const { return has_ops() && (flags & flag::kUnreadResult) == 0; }
   bool accumulates() const { return (flags & flag::kReturnsGrads) == 0; }
+
+  static constexpr std::tuple kCounters{
+      &Backward::begin,     &Backward::end,           &Backward::step, &Backward::index, &Backward::accumulating_before,
+      &Backward::failed_op, &Backward::values_told_by};
+  void operator&() const = delete;
+  bool operator==(const Backward&) const = default;
 };
 
 // How many edges of earlier steps' graphs still led to one parameter.
 struct OldGraphs {
   uint64_t step = 0, edges = 0;
+
+  static constexpr std::tuple kCounters{&OldGraphs::step};
+  bool operator==(const OldGraphs&) const = default;
 };
 
 // Graphs that piled up between two backwards, or without any: those of the ops that read one leaf.
@@ -135,6 +153,9 @@ struct Optimizer {
   Trend rate{};  // Of its highest, while that was not zero.
   ListId held = 0;
   ListId stand_ins = 0;  // Parameters that it holds through an object which FSDP does not train.
+
+  static constexpr std::tuple kCounters{&Optimizer::steps};
+  bool operator==(const Optimizer&) const = default;
 };
 
 struct Step {
@@ -147,6 +168,10 @@ struct Step {
   ListId unreduced = 0;  // Under DDP, and holding a gradient that no reducer averaged.
   uint32_t unreduced_backward = kNone;
   bool has_rate = false;  // Other than zero, for some parameter with a gradient.
+
+  static constexpr std::tuple kCounters{&Step::ordinal, &Step::number, &Step::step, &Step::unreduced_backward};
+  void operator&() const = delete;
+  bool operator==(const Step&) const = default;
 };
 
 // A backward whose gradients were far larger than usual.
@@ -182,6 +207,10 @@ struct Reduction {
   uint32_t first_backward = kNone, last_backward = kNone;  // Those that marked a parameter.
   ListId marked = 0;
   bool finished = false;
+
+  static constexpr std::tuple kCounters{&Reduction::armed, &Reduction::first_backward, &Reduction::last_backward};
+  void operator&() const = delete;
+  bool operator==(const Reduction&) const = default;
 };
 
 struct Group {
@@ -201,6 +230,11 @@ struct Collective {
   trace::StringId layout = 0;           // "Float[4, 8]"
   ListId payload = 0;
   int peer = -1;  // Or the root.
+
+  static constexpr std::tuple kCounters{&Collective::ordinal, &Collective::work_before, &Collective::number,
+                                        &Collective::step, &Collective::forwards};
+  void operator&() const = delete;
+  bool operator==(const Collective&) const = default;
 };
 
 struct StaleRead {
@@ -242,7 +276,24 @@ struct Switch {
   bool trainable = false;
 };
 
-struct Process {
+// What the events of an ordinary step change, beside the sequences that they add to.
+struct Totals {
+  bool ends_light = false;  // The ops after its last backward were not recorded.
+  uint64_t backward_count = 0, step_count = 0, scaler_updates = 0;
+  uint64_t values_lag = 0;        // The readings of so many backwards at the end never came from the device.
+  Ordinal last_synchronized = 0;  // When the host last waited for its device, after a collective.
+  Ordinal last_failed_op = 0;
+  std::vector<Parameter> parameters;
+  std::map<TensorId, LooseLeaf> loose_leaves;  // Those of the first backwards.
+  std::map<uint32_t, Optimizer> optimizers;
+
+  static constexpr std::tuple kCounters{&Totals::backward_count,    &Totals::step_count,     &Totals::scaler_updates,
+                                        &Totals::last_synchronized, &Totals::last_failed_op, &Totals::parameters,
+                                        &Totals::loose_leaves,      &Totals::optimizers};
+  bool operator==(const Totals&) const = default;
+};
+
+struct Process : Totals {
   Process(trace::Trace recorded, std::string file);
   Process(const Process&) = delete;
   Process& operator=(const Process&) = delete;
@@ -255,35 +306,27 @@ struct Process {
   Life life;
   EndedBy ended_by;
   bool joined = false, exited = false, has_gaps = false, has_replicas = false;
-  bool ends_light = false;      // The ops after its last backward were not recorded.
   bool has_engine = false;      // A library averages, clears and clips the gradients, and steps on copies.
   bool hides_training = false;  // As that, in a trace whose recorder could not follow it.
   std::string left_world{};     // The start of its groups' keys, once it has begun to destroy them.
-  uint64_t backward_count = 0, step_count = 0, scaler_updates = 0;
-  uint64_t work = 0;              // Its events, less the landmarks whose number depends on the values.
-  uint64_t values_lag = 0;        // The readings of so many backwards at the end never came from the device.
-  Ordinal last_synchronized = 0;  // When the host last waited for its device, after a collective.
+  uint64_t work = 0;            // Its events, less the landmarks whose number depends on the values.
 
-  std::vector<Parameter> parameters;
   std::unordered_map<TensorId, Meaning> meanings;
-  std::map<TensorId, LooseLeaf> loose_leaves;  // Those of the first backwards.
   std::map<ModuleId, Module> modules;
-  std::vector<Backward> backwards;
-  std::map<uint32_t, Optimizer> optimizers;
-  std::vector<Step> steps;
+  Folded<Backward> backwards;
+  Folded<Step> steps;
   std::map<uint64_t, uint64_t> resumes;  // By step: its number by the optimizer's own count, where that was loaded.
   std::vector<Surge> surges;
-  std::vector<OldGraphs> old_graphs;
+  Folded<OldGraphs> old_graphs;
   std::vector<GraphPile> piles;  // Of those that one stack makes again and again, only ever larger ones.
   std::vector<Wrap> wraps;
   std::map<uint32_t, Reducer> reducers;
-  std::vector<Reduction> reductions;
+  Folded<Reduction> reductions;
   std::map<uint32_t, Group> groups;
-  std::vector<Collective> collectives;
+  Folded<Collective> collectives;
   std::vector<StaleRead> stale_reads;  // One for each pair of lines.
   std::map<uint32_t, Unit> units;
   std::vector<Failure> failures;
-  Ordinal last_failed_op = 0;
   std::vector<Ordinal> labels;
   std::map<std::string_view, StackId> unobserved;
   std::string_view unread_device;  // The kind of one that it trained on, if its values cannot be read.
@@ -300,11 +343,14 @@ struct Process {
   bool owns(ModuleId module, ParameterId parameter) const;
 
   uint64_t own_count(uint64_t step) const;  // The step itself, unless an optimizer's state was loaded before it.
+  const Step* step_before(const Step& step) const;  // Of its optimizer; null if there is none.
   bool has_ops_in(uint64_t step) const;
   size_t with_ops_like(size_t backward) const;  // It, or one soon after that has ops and reaches the same.
   size_t backwards_with_values() const { return backwards.size() - std::min<size_t>(values_lag, backwards.size()); }
   Ordinal values_end() const;                       // From here on, readings may be missing.
   uint32_t backward_before(Ordinal ordinal) const;  // The last that began by then; kNone if none did.
+
+  Folded<Collective>::Range collectives_in(Ordinal first, Ordinal last) const;
 
   Site site(StackId stack) const;
   Site site_at_line(StackId stack, uint32_t line) const;  // Another line of the stack's innermost function.

@@ -3,19 +3,41 @@
 #include <algorithm>
 
 #include "analyzer/lore/ops.h"
+#include "analyzer/model/loop_skipper.h"
 
 namespace gradblame {
+namespace {
+
+// When these come again, they change nothing that LoopSkipper does not compare.
+bool is_of_ordinary_step(Kind kind) {
+  using enum Kind;
+  constexpr std::array kKinds = {Op,      RequiresGrad, BackwardBegin,  BackwardEnd, Gradient,     StaleRead,
+                                 Step,    Updated,      Collective,     Payload,     Armed,        Marked,
+                                 Reduced, UnitState,    UnitOutput,     StandIn,     OldGraphs,    LossValues,
+                                 Moves,   Rate,         GradientValues, ValuesLag,   Synchronized, PiledGraphs};
+  constexpr uint64_t kBits = [&] {
+    uint64_t bits = 0;
+    for (const Kind each : kKinds) bits |= trace::bit_of(each);
+    return bits;
+  }();
+  return (kBits & trace::bit_of(kind)) != 0;
+}
+
+}  // namespace
 
 void ProcessBuilder::build(Process& process) {
   ProcessBuilder builder(process);
+  LoopSkipper skipper(process, builder.state_);
   process.trace.visit_landmarks([&](Ordinal ordinal, const Event& event) { builder.add(ordinal, event); },
-                                [&](const trace::Tallies& tallies) { builder.resume_after_gap(tallies); });
+                                [&](const trace::Tallies& tallies) { builder.resume_after_gap(tallies); },
+                                [&](uint64_t done, uint64_t left) { return skipper.skips(done, left); });
   builder.finish();
 }
 
 void ProcessBuilder::add(Ordinal ordinal, const Event& event) {
-  ordinal_ = ordinal;
-  if (event.follows_device()) ++readings_and_waits_;
+  state_.ordinal = ordinal;
+  if (event.follows_device()) ++state_.readings_and_waits;
+  if (!is_of_ordinary_step(event.kind)) ++state_.unusual_events;
   switch (event.kind) {
     case Kind::Gradient:
       return add_gradient(event);
@@ -90,12 +112,12 @@ void ProcessBuilder::add(Ordinal ordinal, const Event& event) {
 
 void ProcessBuilder::resume_after_gap(const trace::Tallies& tallies) {
   process_.has_gaps = true;
-  while (in_backward()) close_backward(open_backwards_.back());
-  open_reductions_.clear();
-  for (Progress& progress : progress_) progress.unreduced_in = kNone;
+  while (in_backward()) close_backward(state_.open_backwards.back());
+  state_.open_reductions.clear();
+  for (Progress& progress : state_.progress) progress.unreduced_in = kNone;
   for (const auto& [lane, count] : tallies) {
     if (lane.first == Kind::BackwardBegin) process_.backward_count = count;
-    if (lane.first == Kind::Collective) collective_counts_[lane.second] = count;
+    if (lane.first == Kind::Collective) state_.collective_counts[lane.second] = count;
     if (lane.first == Kind::Step) process_.optimizers[lane.second].steps = count;
     if (lane.first == Kind::Step)
       process_.step_count = std::max(process_.step_count, steps_before_[lane.second] + count);
@@ -104,7 +126,7 @@ void ProcessBuilder::resume_after_gap(const trace::Tallies& tallies) {
 
 void ProcessBuilder::finish() {
   finish_groups();
-  process_.work = process_.trace.end() - readings_and_waits_;
+  process_.work = process_.trace.end() - state_.readings_and_waits;
   process_.hides_training = std::ranges::any_of(process_.unobserved, [](const auto& each) {
     const bool adapter_failed = each.first.starts_with("DeepSpeed (");
     return each.first == "deepspeed" || adapter_failed || each.first.starts_with(trace::kEarlier);
@@ -113,22 +135,22 @@ void ProcessBuilder::finish() {
   note_told_values();
   // It never came back from destroying its groups, so nothing caught the exception.
   if (is_unwinding_ && !process_.exited) process_.failures.back().uncaught = true;
-  while (in_backward()) close_backward(open_backwards_.back());
-  for (const auto& [reducer, open] : open_reductions_) process_.reductions[open.index].marked = intern(open.marked);
+  while (in_backward()) close_backward(state_.open_backwards.back());
+  for (const auto& [reducer, open] : state_.open_reductions)
+    process_.reductions.edit(open.index).marked = intern(open.marked);
   if (process_.step_count == 0) number_backwards_as_steps();
   place_resumes();
   finish_histories();
+  // A job may have thousands of processes.
+  [](auto&... each) { (each.shrink_to_fit(), ...); }(process_.parameters, process_.backwards, process_.steps,
+                                                     process_.reductions, process_.collectives);
 }
 
 // A gradient that goes into a loss, as a penalty's does, is part of the step of that loss.
 void ProcessBuilder::number_backwards_as_steps() {
-  const auto only_returns = [](const Backward& each) { return (each.flags & flag::kReturnsGrads) != 0; };
-  const bool none_accumulates = std::ranges::all_of(process_.backwards, only_returns);
-  uint64_t step = 1;
-  for (Backward& backward : process_.backwards) {
-    backward.step = step;
-    step += none_accumulates || !only_returns(backward) ? 1 : 0;
-  }
+  const bool none_accumulates = state_.accumulating_backwards == 0;
+  process_.backwards.change_all(
+      [&](Backward& each) { each.step = none_accumulates ? each.index + 1 : each.accumulating_before + 1; });
 }
 
 ListId ProcessBuilder::intern(const ParameterList& list) {
@@ -148,7 +170,7 @@ const Meaning& ProcessBuilder::declare(TensorId tensor) {
                                  .declared_at = created != created_at_.end() ? created->second : 0,
                                  .declared_after_optimizers = process_.optimizers.size(),
                                  .declared_after_steps = process_.step_count});
-  progress_.emplace_back();
+  state_.progress.emplace_back();
   return entry->second;
 }
 
@@ -164,7 +186,7 @@ ParameterList ProcessBuilder::declare_all(const std::vector<Operand>& operands, 
 
 void ProcessBuilder::add_remark(const Event& event) {
   if (event.kind == Kind::Failure)
-    process_.failures.push_back({ordinal_, event.stack, text(event.name), event.has(flag::kUncaught),
+    process_.failures.push_back({state_.ordinal, event.stack, text(event.name), event.has(flag::kUncaught),
                                  event.value == static_cast<uint64_t>(trace::FailureScope::Thread)});
   if (event.kind == Kind::Failure) is_unwinding_ = event.value == static_cast<uint64_t>(trace::FailureScope::Unwinding);
   if (event.kind == Kind::Members)
@@ -182,9 +204,9 @@ void ProcessBuilder::add_remark(const Event& event) {
   } else if (event.kind == Kind::Unobserved) {
     process_.unobserved.try_emplace(text(event.name), event.stack);
   }
-  if (event.kind == Kind::Synchronized) process_.last_synchronized = ordinal_;
-  if (event.kind == Kind::Label) process_.labels.push_back(ordinal_);
-  if (event.kind == Kind::Op && event.has(flag::kFailed)) process_.last_failed_op = ordinal_;
+  if (event.kind == Kind::Synchronized) process_.last_synchronized = state_.ordinal;
+  if (event.kind == Kind::Label) process_.labels.push_back(state_.ordinal);
+  if (event.kind == Kind::Op && event.has(flag::kFailed)) process_.last_failed_op = state_.ordinal;
   if (event.kind == Kind::Op && ops::has(text(event.name), ops::UpdatesScale)) ++process_.scaler_updates;
 }
 

@@ -7,6 +7,75 @@
 
 namespace gradblame {
 
+// What the builder carries from one ordinary step to the next.
+struct BuildState {
+  struct OpenBackward {
+    uint64_t lane = 0;
+    uint32_t index = 0;
+    ParameterList reached{}, continued{}, undefined{};
+    bool reaches_input = false;
+
+    static constexpr std::tuple kCounters{&OpenBackward::index};
+    bool operator==(const OpenBackward&) const = default;
+  };
+  struct OpenReduction {
+    size_t index = 0;
+    ParameterList marked;
+
+    static constexpr std::tuple kCounters{&OpenReduction::index};
+    bool operator==(const OpenReduction&) const = default;
+  };
+  // Of one parameter's gradient.
+  struct Progress {
+    uint32_t reached_in = kNone, unreduced_in = kNone;  // Indices into Process::backwards.
+    uint32_t arrived_in = kNone;                        // Also through autograd.grad.
+    bool accumulated_since_step = false;
+    bool frozen_in_flat_parameter = false;
+    TensorId shard = 0;  // The newest, under FSDP2, which has one at a time.
+
+    static constexpr std::tuple kCounters{&Progress::reached_in, &Progress::unreduced_in, &Progress::arrived_in};
+    bool operator==(const Progress&) const = default;
+  };
+  // A kind of backward is its line, and whether it asks about an input, as attribution does.
+  using BackwardKind = std::pair<StackId, bool>;
+  struct Round {
+    uint32_t first_backward = 0;     // Of the next.
+    std::set<BackwardKind> kinds{};  // Of the last.
+
+    static constexpr std::tuple kCounters{&Round::first_backward};
+    bool operator==(const Round&) const = default;
+  };
+
+  Ordinal ordinal = 0;
+  uint64_t unusual_events = 0;  // Those that change more than this and Totals.
+  std::vector<OpenBackward> open_backwards;
+  size_t backwards_at_last_end = 0;
+  std::vector<Progress> progress;
+  std::map<uint32_t, Round> rounds;  // By optimizer, and at 0 for updates by hand.
+  uint32_t non_finite_in = kNone;    // The backward whose list is still growing.
+  ParameterList non_finite;
+  uint64_t readings_and_waits = 0, work_at_last_backward = 0;
+  uint32_t accumulating_backwards = 0;
+  size_t told_backwards = 0;  // All of whose readings have come.
+  std::map<uint32_t, uint64_t> collective_counts;
+  std::map<uint32_t, OpenReduction> open_reductions;
+  trace::StringId purpose = 0;
+  ListId payload = 0;
+
+  static constexpr std::tuple kCounters{&BuildState::ordinal,
+                                        &BuildState::open_backwards,
+                                        &BuildState::backwards_at_last_end,
+                                        &BuildState::progress,
+                                        &BuildState::rounds,
+                                        &BuildState::readings_and_waits,
+                                        &BuildState::work_at_last_backward,
+                                        &BuildState::accumulating_backwards,
+                                        &BuildState::told_backwards,
+                                        &BuildState::collective_counts,
+                                        &BuildState::open_reductions};
+  bool operator==(const BuildState&) const = default;
+};
+
 class ProcessBuilder {
  public:
   static void build(Process& process);
@@ -18,31 +87,17 @@ class ProcessBuilder {
           {reinterpret_cast<const char*>(list.data()), list.size() * sizeof(ParameterId)});
     }
   };
-  struct OpenBackward {
-    uint64_t lane = 0;
-    uint32_t index = 0;
-    ParameterList reached{}, continued{}, undefined{};
-    bool reaches_input = false;
-  };
-  struct OpenReduction {
-    size_t index = 0;
-    ParameterList marked;
-  };
-  // Of one parameter's gradient.
-  struct Progress {
-    uint32_t reached_in = kNone, unreduced_in = kNone;  // Indices into Process::backwards.
-    uint32_t arrived_in = kNone;                        // Also through autograd.grad.
-    bool accumulated_since_step = false;
-    bool frozen_in_flat_parameter = false;
-    TensorId shard = 0;  // The newest, under FSDP2, which has one at a time.
-  };
+  using OpenBackward = BuildState::OpenBackward;
+  using Progress = BuildState::Progress;
 
   explicit ProcessBuilder(Process& process) : process_(process) {}
 
   std::string_view text(uint64_t id) const { return process_.trace.text(id); }
-  Ordinal back(uint64_t distance) const { return distance != 0 && distance < ordinal_ ? ordinal_ - distance : 0; }
-  bool in_backward() const { return !open_backwards_.empty(); }
-  uint32_t current_backward() const { return in_backward() ? open_backwards_.back().index : kNone; }
+  Ordinal back(uint64_t distance) const {
+    return distance != 0 && distance < state_.ordinal ? state_.ordinal - distance : 0;
+  }
+  bool in_backward() const { return !state_.open_backwards.empty(); }
+  uint32_t current_backward() const { return in_backward() ? state_.open_backwards.back().index : kNone; }
 
   uint32_t last_backward() const { return static_cast<uint32_t>(process_.backwards.size() - 1); }  // Or kNone.
 
@@ -109,39 +164,21 @@ class ProcessBuilder {
   void finish_reduction(const Event& event);
 
   Process& process_;
-  Ordinal ordinal_ = 0;
+  BuildState state_;
   std::unordered_map<ParameterList, ListId, ListHash> list_ids_;
   std::unordered_map<TensorId, StackId> created_at_;
   std::map<std::pair<ModuleId, trace::StringId>, size_t> slots_;
 
-  std::vector<OpenBackward> open_backwards_;
-  std::vector<Progress> progress_;
   std::map<uint32_t, uint64_t> steps_before_;  // By optimizer, the steps that were done when it was built.
   std::map<std::pair<uint32_t, uint64_t>, uint64_t> own_counts_;  // By optimizer and Step::number.
   std::set<std::tuple<StackId, trace::StringId, TensorId, bool>> stale_lines_;
-  // A kind of backward is its line, and whether it asks about an input, as attribution does.
-  using BackwardKind = std::pair<StackId, bool>;
-  struct Round {
-    uint32_t first_backward = 0;     // Of the next.
-    std::set<BackwardKind> kinds{};  // Of the last.
-  };
-  std::vector<BackwardKind> backward_kinds_;  // By backward.
-  std::map<uint32_t, Round> rounds_;          // By optimizer, and at 0 for updates by hand.
   bool has_light_backwards_ = false;
-  uint32_t non_finite_in_ = kNone;  // The backward whose list is still growing.
-  ParameterList non_finite_;
-  uint64_t readings_and_waits_ = 0, work_at_last_backward_ = 0;
-  size_t told_backwards_ = 0;  // All of whose readings have come.
 
   bool world_is_declared_ = false;
   int worlds_ = 0;
   std::map<std::string, int> unnamed_groups_;
   std::map<std::string, uint64_t> members_;  // By the start of a group's key.
   bool is_unwinding_ = false;
-  std::map<uint32_t, uint64_t> collective_counts_;
-  std::map<uint32_t, OpenReduction> open_reductions_;
-  trace::StringId purpose_ = 0;
-  ListId payload_ = 0;
 };
 
 }  // namespace gradblame

@@ -7,6 +7,7 @@
 
 #include "analyzer/lore/errors.h"
 #include "analyzer/model/ending.h"
+#include "analyzer/model/parallel.h"
 #include "analyzer/model/rendezvous.h"
 #include "analyzer/text/wording.h"
 
@@ -68,24 +69,46 @@ bool has_served(const Process& process) {
   return has_many;
 }
 
+struct Loaded {
+  std::unique_ptr<Process> process{};
+  std::string problem{};  // If there is none.
+};
+
+std::vector<Loaded> load_processes(const std::vector<trace::NumberedPath>& files) {
+  const auto pool = std::make_shared<trace::Pool>();
+  std::vector<Loaded> loaded(files.size());
+  for_each_in_parallel(files.size(), [&](size_t index) {
+    const fs::path& path = files[index].path;
+    try {
+      loaded[index].process = std::make_unique<Process>(trace::Trace::open(path, pool), path.string());
+    } catch (const trace::FormatError& error) {
+      loaded[index].problem = fmt::format("cannot read {}: {}", path.string(), error.what());
+    }
+  });
+  return loaded;
+}
+
 Run load_run(size_t source, int number, const fs::path& folder) {
   // Read first: a process that it speaks of has written all that it will.
   Run run{.command_end = CommandEnd::read_from(folder)};
   std::vector<Job> serving;  // Beside training, they are only its helpers.
-  for (const auto& [order, path] : trace::trace_files(folder)) {
-    try {
-      auto process = std::make_unique<Process>(trace::Trace::open(path), path.string());
-      if (process->life == Life::Unknown && run.command_end && run.command_end->traces.contains(path.filename()))
-        process->life = Life::Ended;
-      const bool trains = has_begun_to_train(*process);
-      if (!trains) note_idle_process(run, *process);
-      if (!trains && (!run.jobs.empty() || ending_of(*process) != Ending::Finished || !has_served(*process))) continue;
-      std::vector<Job>& jobs = trains ? run.jobs : serving;
-      jobs.push_back({.name = {}, .runs = {number}, .order = {source, number, order}});
-      jobs.back().processes.push_back(std::move(process));
-    } catch (const trace::FormatError& error) {
-      run.problems.push_back({GapKind::Unreadable, fmt::format("cannot read {}: {}", path.string(), error.what())});
+  const std::vector<trace::NumberedPath> files = trace::trace_files(folder);
+  std::vector<Loaded> loaded = load_processes(files);
+  for (size_t index = 0; index < files.size(); ++index) {
+    const auto& [order, path] = files[index];
+    auto& [process, problem] = loaded[index];
+    if (!process) {
+      run.problems.push_back({GapKind::Unreadable, std::move(problem)});
+      continue;
     }
+    if (process->life == Life::Unknown && run.command_end && run.command_end->traces.contains(path.filename()))
+      process->life = Life::Ended;
+    const bool trains = has_begun_to_train(*process);
+    if (!trains) note_idle_process(run, *process);
+    if (!trains && (!run.jobs.empty() || ending_of(*process) != Ending::Finished || !has_served(*process))) continue;
+    std::vector<Job>& jobs = trains ? run.jobs : serving;
+    jobs.push_back({.name = {}, .runs = {number}, .order = {source, number, order}});
+    jobs.back().processes.push_back(std::move(process));
   }
   run.jobs = join_parts(std::move(run.jobs.empty() ? serving : run.jobs));
   return run;

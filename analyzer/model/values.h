@@ -14,6 +14,8 @@ struct Turned {
   trace::Ordinal op = 0;            // 0 if ops were not checked.
   uint16_t classes = 0;             // With the type that it happened in.
   bool is_only_first_seen = false;  // It was so already, after derivatives that were not read.
+
+  bool operator==(const Turned&) const = default;
 };
 
 struct ParameterValues {
@@ -27,6 +29,8 @@ struct ParameterValues {
   uint16_t spoiled_classes = 0;
   trace::Ordinal lost_after = 0;  // Its last step, if it was freed before a doubt from a device could be settled.
   uint32_t unread_steps = 0;      // Before either of those steps: its steps after which it was not read.
+
+  bool operator==(const ParameterValues&) const = default;
 };
 
 }  // namespace gradblame

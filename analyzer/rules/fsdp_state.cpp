@@ -165,7 +165,7 @@ class BackwardExaminer {
 
   const Process& process_;
   size_t index_;
-  const Backward& backward_;
+  Backward backward_;
   ValueGraph graph_;
   std::map<uint32_t, UnitHistory> history_;
 };

@@ -72,20 +72,21 @@ std::vector<NotJudged> bad_endings(const Job& job) {
 
 // The program caught the error. If a later backward of that line went through, it was handled.
 std::optional<NotJudged> failing_backward(const Process& process) {
-  if (process.fatal_failure() != nullptr || std::ranges::none_of(process.backwards, &Backward::failed))
+  if (process.fatal_failure() != nullptr ||
+      std::ranges::none_of(process.backwards.representatives(), &Backward::failed))
     return std::nullopt;
-  std::map<StackId, std::vector<const Backward*>> failures_since_success;
+  std::map<StackId, std::vector<uint32_t>> failures_since_success;
   for (const Backward& backward : process.backwards) {
     auto& failures = failures_since_success[process.code.location(backward.stack)];
-    backward.failed() ? failures.push_back(&backward) : failures.clear();
+    backward.failed() ? failures.push_back(backward.index) : failures.clear();
   }
   for (const auto& [line, failures] : failures_since_success) {
     if (failures.empty()) continue;
-    const Site forward = process.site_of(failures[0]->failed_op);
+    const Site forward = process.site_of(process.backwards[failures[0]].failed_op);
     return NotJudged{GapKind::Unfinished,
                      fmt::format("{} at {}, which failed with \"{}\"{} while the program went on",
                                  counted(failures.size(), "backward"), process.site(line).brief(),
-                                 first_sentence(failures[0]->error),
+                                 first_sentence(process.backwards[failures[0]].error),
                                  forward.location() != nullptr ? " in the derivative of " + forward.brief() + "," : ""),
                      "mend that failure"};
   }

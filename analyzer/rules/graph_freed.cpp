@@ -29,7 +29,7 @@ Freeing find_freeing(const ValueGraph& graph, size_t failed, NodeId victim) {
     if (earlier.begin < graph.node(victim).ordinal) break;
     const NodeId loss = graph.node_at(earlier.begin);
     if ((earlier.flags & flag::kKeepsGraph) == 0 && loss != kNone && leads_back[loss])
-      return {&earlier, graph.ancestors({loss}, true)};
+      return {graph.process().backwards.pin(index), graph.ancestors({loss}, true)};
   }
   return {};
 }

@@ -71,17 +71,15 @@ StackId last_backward_in(const ValueGraph& graph) {
 }
 
 void find_keeper(const Process& process, GrowingGraphs& fault) {
-  constexpr size_t kStepsCompared = 3;
-  std::span<const Step> steps = process.steps;
-  if (fault.are_dropped) steps = {steps.begin(), std::ranges::lower_bound(steps, fault.last_step, {}, &Step::step)};
+  constexpr ptrdiff_t kStepsCompared = 3;
+  const Folded<Step>& steps = process.steps;
+  auto end = fault.are_dropped ? std::ranges::lower_bound(steps, fault.last_step, {}, &Step::step) : steps.end();
   const auto has_ops = [&](const Step& each) { return process.has_ops_in(each.step); };
-  while (steps.size() > kStepsCompared && !std::ranges::all_of(steps.last(kStepsCompared + 1), has_ops))
-    steps = steps.first(steps.size() - 1);
-  if (steps.size() <= kStepsCompared || steps.back().step < fault.first_step) return;
-  steps = steps.last(kStepsCompared + 1);
-  const ValueGraph graph(process, steps.front().ordinal, steps.back().ordinal);
-  fault.chain = find_chain(graph, steps[kStepsCompared - 1].ordinal);
-  if (!fault.chain) fault.stores = find_stores(graph, last_backward_in(graph), steps.back().stack);
+  while (end - steps.begin() > kStepsCompared && !std::all_of(end - kStepsCompared - 1, end, has_ops)) --end;
+  if (end - steps.begin() <= kStepsCompared || end[-1].step < fault.first_step) return;
+  const ValueGraph graph(process, end[-kStepsCompared - 1].ordinal, end[-1].ordinal);
+  fault.chain = find_chain(graph, end[-2].ordinal);
+  if (!fault.chain) fault.stores = find_stores(graph, last_backward_in(graph), end[-1].stack);
 }
 
 CopiedGraph explain_failed_copy(const Process& process, const Failure& failure) {

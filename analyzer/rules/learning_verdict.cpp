@@ -10,11 +10,10 @@ std::optional<uint64_t> idle_loop_from(const Process& process) {
   constexpr std::ptrdiff_t kFewestIdle = 8;
   const auto last = std::ranges::find_if(process.backwards.rbegin(), process.backwards.rend(), &Backward::reached);
   if (last == process.backwards.rend()) return std::nullopt;
-  const std::span<const Step> steps(std::ranges::upper_bound(process.steps, last->begin, {}, &Step::ordinal),
-                                    process.steps.end());
+  const auto next = std::ranges::upper_bound(process.steps, last->begin, {}, &Step::ordinal), end = process.steps.end();
   const auto is_same_call = [&](const Backward& each) { return each.stack == last->stack; };
-  const bool only_steps = !steps.empty() && std::ranges::count(steps, 0U, &Step::with_gradient) >=
-                                                kFewestIdle * std::ssize(process.optimizers);
+  const bool only_steps = next != end && std::ranges::count(next, end, 0U, &Step::with_gradient) >=
+                                             kFewestIdle * std::ssize(process.optimizers);
   const bool reaches_none =
       process.optimizers.empty() && std::count_if(process.backwards.rbegin(), last, is_same_call) >= kFewestIdle;
   return only_steps || reaches_none ? std::optional(last->step + 1) : std::nullopt;
@@ -30,8 +29,10 @@ uint64_t backwards_after_training(const Process& process) {
   }
   const bool shows_updates =
       !process.steps.empty() || (process.trace.observed(trace::Observation::Changes) && !process.ends_light);
-  const auto later = std::span(process.backwards).subspan(next);
-  return shows_updates ? static_cast<uint64_t>(std::ranges::count_if(later, &Backward::reached)) : 0;
+  const auto later = process.backwards.from(next);
+  return shows_updates
+             ? static_cast<uint64_t>(std::ranges::count_if(later, process.backwards.end(), &Backward::reached))
+             : 0;
 }
 
 }  // namespace

@@ -21,7 +21,7 @@ uint32_t first_to_go_nowhere(const Job& job, const Process& process) {
   const auto goes_nowhere = [](const Backward& each) {
     return each.completed() && each.accumulates() && each.reached == 0 && each.undefined == 0;
   };
-  const std::vector<Backward>& backwards = process.backwards;
+  const Folded<Backward>& backwards = process.backwards;
   if (backwards.empty() || process.steps.empty()) return kNone;
   if (std::ranges::none_of(process.parameters, &Parameter::gradients))
     return goes_nowhere(backwards[0]) && process.steps.back().with_gradient == 0 ? 0 : kNone;

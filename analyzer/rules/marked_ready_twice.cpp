@@ -64,7 +64,7 @@ RuleResult check<FindingKind::MarkedReadyTwice>(const Job& job) {
   RuleResult result;
   OncePerLikeness explanations;
   for (const auto& process : job.processes) {
-    for (const Reduction& reduction : process->reductions) {
+    for (const Reduction& reduction : process->reductions.representatives()) {
       if (reduction.marked == 0 || reduction.last_backward == kNone) continue;
       const Backward& backward = process->backwards[reduction.last_backward];
       if (!tells_of(backward.error, TorchError::ReadyTwice)) continue;

@@ -10,7 +10,7 @@ namespace {
 
 bool always_reaches_all(const Process& process, uint32_t reducer) {
   std::set<ListId> lists;
-  for (const Reduction& reduction : process.reductions) {
+  for (const Reduction& reduction : process.reductions.representatives()) {
     if (reduction.reducer != reducer || reduction.last_backward == kNone) continue;
     if ((reduction.flags & flag::kFindUnused) == 0 || !reduction.finished) return false;
     lists.insert(process.backwards[reduction.last_backward].reached);

@@ -52,15 +52,18 @@ void note_aftermath(const Job& job, const std::vector<Channel>& channels, Mismat
 void check_crossed_steps(const Channel& channel, RuleResult& result) {
   const Lane& first = channel.lanes[0];
   for (size_t index = 0; index < first.calls.size() && !first.process->has_gaps; ++index) {
-    if (first.calls[index]->purpose == 0) continue;
+    index = channel.next_new(index);
+    const Collective own = first.call_at(index);
+    if (own.purpose == 0) continue;
     for (const Lane& other : std::span(channel.lanes).subspan(1)) {
-      const Collective* call = other.process->has_gaps ? nullptr : other.call_number(index);
-      if (call == nullptr || call->purpose == 0 || call->forwards == first.calls[index]->forwards) continue;
-      const bool first_skips = first.calls[index]->forwards > call->forwards;
+      if (other.process->has_gaps || index >= other.calls.size()) continue;
+      const Collective call = other.call_at(index);
+      if (call.purpose == 0 || call.forwards == own.forwards) continue;
+      const bool first_skips = own.forwards > call.forwards;
       const Lane &skipper = first_skips ? first : other, &caller = first_skips ? other : first;
       const std::optional<Skip> skip = find_earlier_skip(caller, skipper, index + 1);
       if (!skip || skip->branch.guard->type != Guard::Type::Jump) return;
-      const CrossedSteps fault{{skip->branch, {skipper.process->rank}}, call->step};
+      const CrossedSteps fault{{skip->branch, {skipper.process->rank}}, call.step};
       return result.add(*skipper.process, describe(fault), {.stop_by_step = kAnyStep});
     }
   }

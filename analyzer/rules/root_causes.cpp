@@ -37,11 +37,11 @@ bool lacks_ops(const Process& process, const Finding& finding) {
 
 // The program caught the error, and a later backward gave gradients again.
 bool was_survived(const Job& job, const Finding& finding) {
-  const std::vector<Backward>& backwards = job.processes.at(finding.focus.process)->backwards;
+  const Folded<Backward>& backwards = job.processes.at(finding.focus.process)->backwards;
   const size_t index = finding.focus.backward.value_or(backwards.size());
   const auto trains = [](const Backward& each) { return each.completed() && each.reached != 0; };
   return index < backwards.size() && backwards[index].failed() &&
-         std::ranges::any_of(std::span(backwards).subspan(index + 1), trains);
+         std::any_of(backwards.from(index + 1), backwards.end(), trains);
 }
 
 class RootCauses {

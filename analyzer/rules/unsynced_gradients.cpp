@@ -18,10 +18,7 @@ namespace {
 
 // What autograd.grad returns cannot be tied to a parameter either.
 bool may_reduce_returned_gradients(const Process& process, const Backward& backward, const Step& step) {
-  return !backward.accumulates() &&
-         std::any_of(process.collectives.begin(), process.collectives.end(), [&](const Collective& each) {
-           return each.ordinal > backward.begin && each.ordinal < step.ordinal;
-         });
+  return !backward.accumulates() && !process.collectives_in(backward.begin, step.ordinal).empty();
 }
 
 // A parameter that is unused leaves its whole bucket unreduced, which is that finding's consequence.
@@ -112,7 +109,7 @@ UnsyncedGradients::Blame why_unsynced(const ValueGraph& graph, const Step& step,
 bool has_better_recorded_step(const Process& process, const Step& step) {
   return step.unreduced_backward != kNone &&
          process.with_ops_like(step.unreduced_backward) != step.unreduced_backward &&
-         std::ranges::any_of(process.steps, [&](const Step& later) {
+         std::ranges::any_of(process.steps.representatives(), [&](const Step& later) {
            return later.ordinal > step.ordinal && later.unreduced == step.unreduced &&
                   process.backwards[later.unreduced_backward].has_ops();
          });
@@ -130,7 +127,7 @@ std::vector<Finding> explain_unsynced(const Process& process, const Step& step, 
   for (const ParameterId id : unreduced) {
     if (exchanged[id]) continue;
     const auto [known, is_new] = by_module.try_emplace(process.parameters[id].module, faults.size());
-    if (is_new) faults.push_back({&step, why_unsynced(graph, step, id)});
+    if (is_new) faults.push_back({std::addressof(step), why_unsynced(graph, step, id)});
     faults[known->second].parameters.push_back(id);
   }
   std::vector<Finding> found;
@@ -151,7 +148,7 @@ RuleResult check<FindingKind::UnsyncedGradients>(const Job& job) {
     if (const std::optional<UnreducedShards> fault = find_unreduced_shards(*process))
       result.add_about_parameters(*process, describe(*process, *fault), {.stop_by_step = fault->step.step});
     std::set<ListId> seen{0};
-    for (const Step& step : process->steps) {
+    for (const Step& step : process->steps.representatives()) {
       if (seen.contains(step.unreduced) || has_better_recorded_step(*process, step)) continue;
       seen.insert(step.unreduced);
       if (!result.is_within(seen.size() - 1, kMostExplainedSteps, "averaging, in sets of parameters that lacked it"))

@@ -33,6 +33,9 @@ std::vector<std::pair<uint64_t, uint64_t>> parse_ranges(std::string_view text) {
   return ranges;
 }
 
+// Of "Net@train.py:32/weight", "weight".
+std::string_view without_root(std::string_view name) { return name.substr(name.find('/') + 1); }
+
 // Ignores case, and the difference between - and _.
 size_t edit_distance(std::string_view left, std::string_view right) {
   const auto plain = [](char letter) { return letter == '_' ? '-' : std::tolower(static_cast<unsigned char>(letter)); };
@@ -102,8 +105,27 @@ bool NamePattern::matches_whole(std::string_view text) const {
 }
 
 bool NamePattern::matches(std::string_view name) const {
-  const size_t slash = name.find('/');
-  return matches_whole(name) || (slash != std::string_view::npos && matches_whole(name.substr(slash + 1)));
+  return matches_whole(name) || (without_root(name) != name && matches_whole(without_root(name)));
+}
+
+void NamePatterns::add(std::string_view glob) {
+  const size_t index = whole_names_.size() + others_.size();
+  if (literal_pattern(glob) == glob) {
+    whole_names_.emplace(glob, index);
+  } else {
+    others_.emplace_back(NamePattern(glob), index);
+  }
+}
+
+std::vector<size_t> NamePatterns::matching(std::string_view name) const {
+  std::vector<size_t> found;
+  for (const std::string_view each : std::set{name, without_root(name)}) {
+    for (auto [same, end] = whole_names_.equal_range(each); same != end; ++same) found.push_back(same->second);
+  }
+  for (const auto& [pattern, index] : others_) {
+    if (pattern.matches(name)) found.push_back(index);
+  }
+  return found;
 }
 
 std::string literal_pattern(std::string_view name) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -28,6 +29,17 @@ class NamePattern {
   };
 
   std::vector<Token> tokens_;
+};
+
+// Many patterns at once. A baseline's are mostly whole names, which are looked up.
+class NamePatterns {
+ public:
+  void add(std::string_view glob);
+  std::vector<size_t> matching(std::string_view name) const;  // By the order in which they were added.
+
+ private:
+  std::multimap<std::string, size_t, std::less<>> whole_names_;
+  std::vector<std::pair<NamePattern, size_t>> others_;
 };
 
 std::string literal_pattern(std::string_view name);  // The glob that matches this name.

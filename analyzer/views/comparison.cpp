@@ -125,7 +125,7 @@ std::map<std::string, Site> collectives_in(const Job& job, uint64_t steps) {
   std::map<std::string, Site> found;
   for (const auto& process : job.processes) {
     std::set<std::pair<StackId, trace::StringId>> seen;
-    for (const Collective& call : process->collectives) {
+    for (const Collective& call : process->collectives.representatives()) {
       if (call.step > steps || call.purpose != 0 || !seen.emplace(call.stack, call.op).second ||
           !is_programs_own(*process, call))
         continue;

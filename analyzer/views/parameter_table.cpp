@@ -128,7 +128,7 @@ void add_facts(ParameterTable& table, const Process& process, const std::vector<
   for (const auto& [number, unit] : process.units)
     tell(unit.parameters, Role::Reduced, fmt::format("by {}, which also shards it", unit.kind), unit.built_at);
   std::set<std::pair<StackId, ListId>> seen;
-  for (const Collective& call : process.collectives) {
+  for (const Collective& call : process.collectives.representatives()) {
     if (call.payload == 0 || call.purpose != 0 || !seen.insert({call.stack, call.payload}).second) continue;
     Collective bare = call;
     bare.payload = bare.layout = 0;

@@ -41,14 +41,6 @@ Ordinal end_before(const Process& process, size_t backward) {
   return backward < process.backwards.size() ? start_of(process, backward) - 1 : process.trace.end();
 }
 
-std::span<const Collective> collectives_in(const Process& process, Window window) {
-  const auto from = [&](Ordinal ordinal) {
-    return std::partition_point(process.collectives.begin(), process.collectives.end(),
-                                [&](const Collective& each) { return each.ordinal < ordinal; });
-  };
-  return {from(window.first), from(std::max(window.first, window.last + 1))};
-}
-
 // Finds the same stretch of the run on every rank.
 class Windows {
  public:
@@ -71,13 +63,13 @@ class Windows {
     const Round round = round_around(Turns(*reference_), backward);
     step = finding != nullptr && finding->step != 0 ? finding->step : reference_->backwards[backward].step;
     first_ = round.first;
-    const std::vector<Backward>& all = reference_->backwards;
+    const Folded<Backward>& all = reference_->backwards;
     while (finding == nullptr && first_ > 0 && round.last - first_ + 1 < kMostMicroBatches &&
            all[first_ - 1].step == step)
       --first_;
     backwards_ = round.last - first_ + 1;
-    const auto earlier = collectives_in(*reference_, {1, start_of(*reference_, first_) - 1});
-    anchor_ = earlier.empty() ? nullptr : &earlier.back();
+    const auto earlier = reference_->collectives_in(1, start_of(*reference_, first_) - 1);
+    anchor_ = earlier.empty() ? nullptr : std::prev(earlier.end()).pin();
     if (anchor_ != nullptr) since_anchor_ = first_ - std::min(first_, backward_after(*reference_, anchor_->ordinal));
   }
 
@@ -88,11 +80,10 @@ class Windows {
     if (const Collective* anchor = anchor_on(process); anchor != nullptr && &process != reference_) {
       first = backward_after(process, anchor->ordinal);
       const size_t furthest = std::min(first + since_anchor_, process.backwards.size());
-      while (first < furthest &&
-             collectives_in(process, {anchor->ordinal + 1, start_of(process, first + 1) - 1}).empty())
+      while (first < furthest && process.collectives_in(anchor->ordinal + 1, start_of(process, first + 1) - 1).empty())
         ++first;
       start = start_of(process, first);
-      const auto between = collectives_in(process, {anchor->ordinal + 1, start - 1});
+      const auto between = process.collectives_in(anchor->ordinal + 1, start - 1);
       if (start <= anchor->ordinal || !between.empty()) start = anchor->ordinal + 1;
     }
     Ordinal last = divergence.empty() ? end_before(process, first + backwards_) : process.trace.end();
@@ -122,7 +113,7 @@ class Windows {
         std::find_if(process.collectives.rbegin(), process.collectives.rend(), [&](const Collective& each) {
           return each.number == anchor_->number && process.groups.at(each.group).key == key;
         });
-    return found == process.collectives.rend() ? nullptr : &*found;
+    return found == process.collectives.rend() ? nullptr : std::prev(found.base()).pin();
   }
 
   const Process* reference_;
@@ -139,7 +130,7 @@ std::string signature_of(const Process& process, Window window, const RankSummar
     signature += std::to_string(
         std::hash<std::string_view>{}({reinterpret_cast<const char*>(list.data()), list.size() * sizeof(ParameterId)}));
   };
-  for (const Collective& call : collectives_in(process, window)) {
+  for (const Collective& call : process.collectives_in(window.first, window.last)) {
     signature += fmt::format(" {} {} {} ", process.trace.text(call.op), call.bytes, call.peer);
     add(call.payload);
   }
@@ -156,7 +147,8 @@ class Narrator {
   Narrator(const Process& process, const Finding* finding) : process_(process), finding_(finding) {}
 
   std::vector<Moment> tell(Window window, const RankSummary& summary, const Windows& windows) && {
-    calls_ = collectives_in(process_, window);
+    const auto calls = process_.collectives_in(window.first, window.last);
+    calls_.assign(calls.begin(), calls.end());
     const auto own = windows.divergence.find(process_.rank);
     divergence_ = own != windows.divergence.end() ? own->second : 0;
     process_.trace.visit(window.first, window.last, [&](Ordinal ordinal, const Event& event) { add(ordinal, event); });
@@ -265,7 +257,7 @@ class Narrator {
 
   const Process& process_;
   const Finding* finding_;
-  std::span<const Collective> calls_;
+  std::vector<Collective> calls_;
   Ordinal divergence_ = 0;
   StackId last_stack_ = 0;
   size_t slot_ = 0, buckets_ = 0;

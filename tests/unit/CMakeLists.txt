@@ -4,12 +4,12 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 set_source_files_properties(main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 set(session ${PROJECT_SOURCE_DIR}/runtime/core/session.cpp)
 add_executable(unit_tests EXCLUDE_FROM_ALL ${sources} ${session} ${PROJECT_SOURCE_DIR}/runtime/values/scan.cpp
-               ${PROJECT_SOURCE_DIR}/runtime/ledger/key.cpp)
+               ${PROJECT_SOURCE_DIR}/runtime/ledger/key.cpp ${PROJECT_SOURCE_DIR}/cli/looker.cpp)
 target_link_libraries(unit_tests PRIVATE gradblame_trace gradblame_analyzer gradblame_viz gradblame_resolver doctest::doctest)
 target_compile_definitions(unit_tests PRIVATE GRADBLAME_TEST_DATA="${PROJECT_SOURCE_DIR}/tests/data")
 add_test(NAME unit_tests COMMAND unit_tests)
 
-# The only code here that has threads, apart so that a build with ThreadSanitizer is short.
+# The recorder's threads are tested apart, so that a build with ThreadSanitizer is short.
 add_executable(writer_tests EXCLUDE_FROM_ALL main.cpp trace_writer_test.cpp ${session})
 target_link_libraries(writer_tests PRIVATE gradblame_trace doctest::doctest)
 

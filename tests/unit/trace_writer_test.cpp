@@ -78,7 +78,8 @@ TEST_CASE("the cap drops whole steps, and keeps the start and the end") {
   trace.visit_landmarks([&](Ordinal, const Event&) { ++step_count; },
                         [&](const Tallies& tallies) {
                           step_count = tallies.at({Kind::Step, 1});
-                        });
+                        },
+                        [](uint64_t, uint64_t) { return false; });
   CHECK(step_count == 1400);
 }
 
@@ -177,7 +178,9 @@ TEST_CASE("a step's numbers come back, and take at most 24 bytes") {
         {1, step, 1 / number, number, step % 100 != 0 ? std::optional(1.0F) : std::nullopt, 1e-3F, step % 2 == 0});
     writer.add_numbers(written.back());
   }
-  CHECK(Trace::open(writer.path()).step_numbers() == written);
+  std::vector<StepNumbers> read;
+  Trace::open(writer.path()).visit_step_numbers([&](const StepNumbers& each) { read.push_back(each); });
+  CHECK(read == written);
   CHECK(std::filesystem::file_size(writer.path()) - before <= 24 * kSteps);
 }
 

@@ -49,7 +49,7 @@ std::string sentence_of(const JudgedGap& judged) {
 
 std::string excuse_of(const JudgedFinding& judged) {
   std::vector<std::string> excuses;
-  for (const Allowance& allowance : judged.allowed_by)
+  for (const AllowedBy& allowance : judged.allowed_by)
     excuses.push_back(allowance.mention.brief() + (allowance.reason.empty() ? "" : ": " + allowance.reason));
   return join(excuses, "; ");
 }

@@ -93,7 +93,7 @@ Finding describe(const Process& process, const LeakedGradient& fault) {
                     process.code.has_file(fault.foreign->stack, FrameRole::Lightning)
                         ? "or put toggle_optimizer and untoggle_optimizer around the other network's turn"
                         : "or freeze them during the other network's turn"},
-          .focus = {.backward = static_cast<size_t>(fault.foreign - process.backwards.data())},
+          .focus = {.backward = fault.foreign->index},
           .has_no_edit = !fault.is_spent};
 }
 

@@ -15,7 +15,8 @@ constexpr size_t kBackwardsSearched = 8, kRoundsCompared = 3;
 bool is_used(const Process& process, const GraphPile& pile) {
   if (pile.next_backward == process.backwards.size()) return false;
   const size_t count = std::min(kBackwardsSearched, process.backwards.size() - pile.next_backward);
-  const auto later = std::span(process.backwards).subspan(pile.next_backward, count);
+  const std::vector later(process.backwards.from(pile.next_backward),
+                          process.backwards.from(pile.next_backward + count));
   const auto is_near = [&](const Backward& each) { return each.begin - pile.ordinal < kLongestForwardSearched; };
   if (!is_near(later[0]) || !later[0].has_ops()) return true;
   const auto last = std::find_if(later.rbegin(), later.rend(), is_near);

@@ -19,7 +19,7 @@ const Step* other_step_on(const AuditedStep& own, const Backward& backward) {
   for (auto step = std::ranges::upper_bound(process.steps, backward.begin, {}, &Step::ordinal);
        step != process.steps.end() && step->ordinal < end; ++step) {
     const ParameterList& theirs = process.list(step->with_gradient);
-    if (std::ranges::none_of(theirs, is_own) && std::ranges::any_of(theirs, is_reached)) return &*step;
+    if (std::ranges::none_of(theirs, is_own) && std::ranges::any_of(theirs, is_reached)) return step.pin();
   }
   return nullptr;
 }
@@ -53,7 +53,7 @@ std::optional<LeakedGradient> leak_of(const AuditedStep& step, uint32_t index, c
   };
   const auto own = std::find_if(entered.rbegin(), entered.rend(), is_own);
   if (own == entered.rend() || !only_passes_through(step, foreign, theirs)) return std::nullopt;
-  LeakedGradient fault{.foreign = &foreign, .own = &process.backwards[*own], .step = step.step};
+  LeakedGradient fault{.foreign = process.backwards.pin(index), .own = process.backwards.pin(*own), .step = step.step};
   fault.is_spent = other->ordinal < fault.own->begin;
   double agreement = 0;
   for (const SteppedGradient& gradient : step.gradients) {

@@ -102,7 +102,8 @@ std::vector<NotStepped::Line> clearing_before(const Process& process, StackId st
 
 std::map<uint32_t, const Step*> last_steps(const Process& process) {
   std::map<uint32_t, const Step*> found;
-  for (const Step& step : process.steps) found[step.optimizer] = &step;
+  // A repeat is followed by one more of its turns.
+  for (const Step& step : process.steps.representatives()) found[step.optimizer] = std::addressof(step);
   return found;
 }
 

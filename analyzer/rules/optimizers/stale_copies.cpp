@@ -53,7 +53,7 @@ std::map<ParameterId, NodeId> copies_before(const ValueGraph& graph, const Backw
 void check_optimizer(const Process& process, uint32_t optimizer, RuleResult& result) {
   std::vector<const Step*> steps;
   for (auto step = process.steps.begin(); step != process.steps.end() && steps.size() < 2; ++step) {
-    if (step->optimizer == optimizer) steps.push_back(&*step);
+    if (step->optimizer == optimizer) steps.push_back(step.pin());
   }
   const std::set<ParameterId> unread =
       steps.size() == 2 ? stepped_unread(process, *steps[0], *steps[1]) : std::set<ParameterId>();

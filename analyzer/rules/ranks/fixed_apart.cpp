@@ -19,7 +19,7 @@ bool share_a_reducer(const Process& one, const Process& other) {
 // A module that exchanges values by itself, as a layer of sharded experts does, may rightly hold others on each rank.
 std::set<ModuleId> communicating_modules(const Process& process) {
   std::set<StackId> stacks;
-  for (const Collective& call : process.collectives) {
+  for (const Collective& call : process.collectives.representatives()) {
     if (call.purpose == 0 && !process.code.is_inside(call.stack, FrameRole::Parallel)) stacks.insert(call.stack);
   }
   std::set<ModuleId> modules;

@@ -31,7 +31,7 @@ std::vector<bool> exchanged_by_hand(const Process& process, Ordinal from, Exchan
   constexpr size_t kMostCallSites = 16;
   std::vector<bool> exchanged(process.parameters.size());
   std::set<StackId> sites;
-  for (const Collective& collective : process.collectives) {
+  for (const Collective& collective : process.collectives.representatives()) {
     if (collective.ordinal < from || collective.purpose != 0 ||
         process.code.is_inside(collective.stack, FrameRole::Ddp))
       continue;
@@ -39,8 +39,7 @@ std::vector<bool> exchanged_by_hand(const Process& process, Ordinal from, Exchan
     if (gathers && !process.steps.empty() && collective.ordinal > process.steps.back().ordinal) continue;
     for (const ParameterId id : process.list(what == Exchanged::Either ? collective.payload : 0)) exchanged[id] = true;
     if (sites.size() == kMostCallSites || !sites.insert(collective.stack).second) continue;
-    const auto next = std::find_if(process.backwards.begin(), process.backwards.end(),
-                                   [&](const Backward& each) { return each.begin > collective.ordinal; });
+    const auto next = std::ranges::upper_bound(process.backwards, collective.ordinal, {}, &Backward::begin);
     const ValueGraph graph(process, next == process.backwards.begin() ? 1 : std::prev(next)->begin,
                            next == process.backwards.end() ? process.trace.end() : next->begin);
     const std::set<ParameterId> written = gathers ? written_after(graph, collective) : std::set<ParameterId>();
@@ -62,8 +61,7 @@ std::vector<bool> exchanged_by_hand(const Process& process, Ordinal from, Exchan
 
 bool reduces_in_hooks(const Process& process, const Backward& backward) {
   const Code& code = process.code;
-  return std::ranges::any_of(process.collectives, [&](const Collective& each) {
-    if (each.ordinal <= backward.begin || each.ordinal >= backward.end) return false;
+  return std::ranges::any_of(process.collectives_in(backward.begin, backward.end), [&](const Collective& each) {
     const bool is_untied = each.purpose == 0 && each.payload == 0;
     const bool is_torchs =
         code.call(each.stack).is(FrameRole::Engine) || code.is_inside(each.stack, FrameRole::SyncBatchNorm);

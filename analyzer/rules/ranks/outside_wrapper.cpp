@@ -46,8 +46,7 @@ Traffic traffic_around(const Process& process, size_t index) {
   const std::vector<bool> shapes_loss = graph.ancestors(graph.losses(backward), false),
                           computed = computed_from_parameters(graph);
   Traffic traffic;
-  for (const Collective& call : process.collectives) {
-    if (call.ordinal < first || call.ordinal > last) continue;
+  for (const Collective& call : process.collectives_in(first, last)) {
     if (!is_among_ranks(process, call) || is_wrappers_own(process, call)) continue;
     const NodeId node = graph.node_at(call.ordinal);
     const std::string_view op = process.trace.text(call.op);
@@ -73,11 +72,9 @@ bool is_trained_alike(const Job& job, const Parameter& own) {
 // As a reference that every rank trains alike, before or after the wrapped model, to compare the two.
 bool is_equal_copy(const Job& job, const Parameter& own) {
   const Process& first = *job.processes[0];
-  const auto is_meanwhile = [&](const Collective& call) {
-    return call.ordinal > first.backwards[own.first_gradient].begin &&
-           call.ordinal < first.backwards[own.last_gradient].end;
-  };
-  return own.values.moved_digest != 0 && std::ranges::none_of(first.collectives, is_meanwhile) &&
+  const auto meanwhile =
+      first.collectives_in(first.backwards[own.first_gradient].begin, first.backwards[own.last_gradient].end);
+  return own.values.moved_digest != 0 && meanwhile.empty() &&
          std::ranges::all_of(job.processes, [&](const auto& process) {
            const std::optional<ParameterId> same = process->parameter_named(own.name);
            return same && process->parameters[*same].values.moved_digest == own.values.moved_digest;
@@ -103,20 +100,20 @@ ParameterList unaveraged(const Job& job, const Step& step, bool wrappers_reach_o
   return found;
 }
 
-OutsideWrapper why_outside(const Process& process, const Step& step, ParameterId id, bool others_are_averaged) {
+OutsideWrapper why_outside(const Process& process, const Step* step, ParameterId id, bool others_are_averaged) {
   using enum OutsideWrapper::Reason;
   if (const Wrap* wrap = wrapper_of(process, id)) {
-    if (wrap->is_earlier() && wrap->reducer == 0) return {NeverArmed, step.stack, &step, id};
-    return {wrap->kind == "FSDP1" ? Fsdp1OfOne : GroupOfOne, wrap->stack, &step, id};
+    if (wrap->is_earlier() && wrap->reducer == 0) return {NeverArmed, step->stack, step, id};
+    return {wrap->kind == "FSDP1" ? Fsdp1OfOne : GroupOfOne, wrap->stack, step, id};
   }
-  if (!others_are_averaged) return {NothingAveraged, step.stack, &step, id};
+  if (!others_are_averaged) return {NothingAveraged, step->stack, step, id};
   const Parameter& parameter = process.parameters[id];
   const StackId made =
       parameter.module != 0 ? process.module(process.root_of(parameter.module)).built_at : parameter.declared_at;
   const bool is_prepared =
       !process.wraps.empty() && process.code.has_file(process.wraps[0].stack, FrameRole::Accelerate);
   return {is_prepared ? LeftOutOfAccelerate : LeftOut,
-          process.code.location(made) != 0 ? made : process.optimizers.at(step.optimizer).built_at, &step, id};
+          process.code.location(made) != 0 ? made : process.optimizers.at(step->optimizer).built_at, step, id};
 }
 
 bool has_wrapper_among_ranks(const Process& process) {
@@ -124,7 +121,7 @@ bool has_wrapper_among_ranks(const Process& process) {
     return (call.purpose != 0 || (call.flags & flag::kInBackward) != 0) && is_among_ranks(process, call);
   };
   const auto has_peers = [&](const auto& reducer) { return process.groups.at(reducer.second.group).size > 1; };
-  return process.has_engine || std::ranges::any_of(process.collectives, is_exchange) ||
+  return process.has_engine || std::ranges::any_of(process.collectives.representatives(), is_exchange) ||
          std::ranges::any_of(process.reducers, has_peers);
 }
 
@@ -136,7 +133,7 @@ RuleResult find_outside_wrapper(const Job& job) {
   if (job.processes.size() < 2 || !process.unobserved.empty() || process.has_gaps) return result;
   const bool wrappers_reach_others = has_wrapper_among_ranks(process);
   std::set<ListId> seen;
-  for (const Step& step : process.steps) {
+  for (const Step& step : process.steps.representatives()) {
     if (!seen.insert(step.with_gradient).second) continue;
     if (!result.is_within(seen.size(), kMostListsExamined,
                           "averaging outside a wrapper, in sets of stepped parameters"))
@@ -156,7 +153,8 @@ RuleResult find_outside_wrapper(const Job& job) {
       return exchanged[id] || traffic.unexplained_bytes >= fewest_bytes(process.parameters[id]);
     });
     for (const ParameterId id : parameters) {
-      result.add_about_parameters(process, describe(job, why_outside(process, step, id, others_are_averaged)),
+      result.add_about_parameters(process,
+                                  describe(job, why_outside(process, std::addressof(step), id, others_are_averaged)),
                                   {.stop_by_step = kAnyStep});
     }
   }

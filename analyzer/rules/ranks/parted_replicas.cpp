@@ -21,7 +21,7 @@ std::vector<const Collective*> calls_in(const AuditedStep& step) {
   std::vector<const Collective*> calls;
   for (auto call = std::ranges::upper_bound(process.collectives, step.begin, {}, &Collective::ordinal);
        call != process.collectives.end() && call->ordinal < step.step->ordinal; ++call) {
-    if (process.groups.at(call->group).size > 1) calls.push_back(&*call);
+    if (process.groups.at(call->group).size > 1) calls.push_back(call.pin());
   }
   return calls;
 }

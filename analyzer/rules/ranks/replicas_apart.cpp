@@ -23,7 +23,7 @@ std::set<std::pair<uint32_t, ParameterId>> averaged_in(const Process& process, R
     for (const ParameterId id : reducer.parameters) averaged.emplace(reducer.group, id);
   }
   std::set<std::pair<uint32_t, ListId>> seen;
-  for (const Collective& call : process.collectives) {
+  for (const Collective& call : process.collectives.representatives()) {
     if (call.payload == 0 || !ops::has(process.trace.text(call.op), ops::AllReduces) ||
         !seen.emplace(call.group, call.payload).second)
       continue;

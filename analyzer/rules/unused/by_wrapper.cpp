@@ -21,7 +21,8 @@ std::vector<Finding> explain_unfinished(const Job& job, const Process& process, 
   const Failure* failure = failure_after(process, process.backwards[backward].end);
   std::vector<Finding> found;
   for (const LostGradient& lost : explain_lost_gradients(job, process, backward, missing))
-    found.push_back(describe(job, process, UnusedParameter{Waiter::Reducer, backward, lost, &reduction, failure}));
+    found.push_back(
+        describe(job, process, UnusedParameter{Waiter::Reducer, backward, lost, std::addressof(reduction), failure}));
   return found;
 }
 
@@ -30,20 +31,19 @@ bool moved_on(const Process& process, const Reduction& reduction) {
   const Backward& backward = process.backwards[reduction.last_backward];
   if (!backward.completed()) return false;
   const auto& backwards = process.backwards;
-  if (reduction.last_backward + 1 < backwards.size() && !backwards[reduction.last_backward + 1].completed() &&
-      &reduction == &process.reductions.back())
+  const bool is_last = reduction.armed == process.reductions.back().armed;
+  if (reduction.last_backward + 1 < backwards.size() && !backwards[reduction.last_backward + 1].completed() && is_last)
     return false;
-  return &reduction != &process.reductions.back() || process.exited ||
-         failure_after(process, backward.end) != nullptr ||
+  return !is_last || process.exited || failure_after(process, backward.end) != nullptr ||
          (!process.steps.empty() && process.steps.back().ordinal > backward.end);
 }
 
 // With static_graph=True the reducer expects in every step what it saw in the first.
 void check_static_graph(const Job& job, const Process& process, RuleResult& result) {
   const Reduction* first = nullptr;
-  for (const Reduction& reduction : process.reductions) {
+  for (const Reduction& reduction : process.reductions.representatives()) {
     if ((reduction.flags & flag::kStaticGraph) == 0 || reduction.last_backward == kNone) continue;
-    if (first == nullptr || first->reducer != reduction.reducer) first = &reduction;
+    if (first == nullptr || first->reducer != reduction.reducer) first = std::addressof(reduction);
     if (reduction.finished && !process.backwards[reduction.last_backward].failed()) continue;
     const Backward& now = process.backwards[reduction.last_backward];
     const ParameterList& usual = process.list(process.backwards[first->last_backward].reached);
@@ -56,7 +56,8 @@ void check_static_graph(const Job& job, const Process& process, RuleResult& resu
       if (reads[id] != 0) absent.push_back(id);
     }
     for (const LostGradient& lost : explain_lost_gradients(job, process, first->last_backward, absent)) {
-      const UnusedParameter fault{Waiter::StaticGraph, first->last_backward, lost, first, nullptr, &now};
+      const UnusedParameter fault{
+          Waiter::StaticGraph, first->last_backward, lost, first, nullptr, process.backwards.pin(now.index)};
       result.add_about_parameters(process, describe(job, process, fault));
     }
     return;
@@ -88,7 +89,7 @@ RuleResult find_unused_by_wrapper(const Job& job) {
   for (const auto& process : job.processes) {
     check_static_graph(job, *process, result);
     check_flat_parameters(job, *process, result);
-    for (const Reduction& reduction : process->reductions) {
+    for (const Reduction& reduction : process->reductions.representatives()) {
       if (reduction.finished || reduction.marked == 0 || reduction.last_backward == kNone ||
           !moved_on(*process, reduction))
         continue;

@@ -81,7 +81,7 @@ class OnsetTracer {
 
   // While the weights stay good, the same NaN comes again, and the recorder then reads a device's backward in full.
   void follow_recurrence(uint32_t first) {
-    const auto later = std::span(process_.backwards).subspan(first);
+    const auto later = Folded<Backward>::Range{process_.backwards.from(first), process_.backwards.end()};
     const auto full = std::ranges::find_if(later, [](const Backward& each) { return each.has_all_values(); });
     if (full == later.begin() || full == later.end() ||
         !std::all_of(later.begin(), full + 1, std::mem_fn(&Backward::is_non_finite)))

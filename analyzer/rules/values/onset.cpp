@@ -15,10 +15,7 @@ constexpr size_t kStuckFromStart = 3, kStuckLater = 8, kStuckInHalf = 25;
 
 // The first bad one among the backwards whose gradients this step applies.
 uint32_t first_bad_before(const Process& process, const Step& step, ParameterId id) {
-  const Step* previous = &step;
-  do {
-    previous = previous == process.steps.data() ? nullptr : previous - 1;
-  } while (previous != nullptr && previous->optimizer != step.optimizer);
+  const Step* previous = process.step_before(step);
   uint32_t found = kNone;
   for (uint32_t index = process.backward_before(step.ordinal); index != kNone; --index) {
     const Backward& backward = process.backwards[index];
@@ -32,18 +29,17 @@ uint32_t first_bad_before(const Process& process, const Step& step, ParameterId 
 
 const Step* step_at(const Process& process, Ordinal ordinal) {
   const auto step = std::ranges::lower_bound(process.steps, ordinal, {}, &Step::ordinal);
-  return ordinal != 0 && step != process.steps.end() ? &*step : nullptr;
+  return ordinal != 0 && step != process.steps.end() ? step.pin() : nullptr;
 }
 
 // A device's weight is read steps after a bad backward. Of `last` and the steps before it that went unread, this is the
 // first that applied one; null if none did.
-const Step* first_bad_step(const Process& process, ParameterId id, const Step& last) {
+const Step* first_bad_step(const Process& process, ParameterId id, const Step* last) {
   if (process.scaler_updates > 0) return nullptr;  // A scaler applies no bad gradient.
-  const Step* found = first_bad_before(process, last, id) != kNone ? &last : nullptr;
+  const Step* found = first_bad_before(process, *last, id) != kNone ? last : nullptr;
   uint32_t unread = process.parameters[id].values.unread_steps;
-  for (const Step* step = &last; unread > 0 && step != process.steps.data();) {
-    if ((--step)->optimizer != last.optimizer) continue;
-    if (step->with_gradient != last.with_gradient && !has_parameter(process.list(step->with_gradient), id)) continue;
+  for (const Step* step = last; unread > 0 && (step = process.step_before(*step)) != nullptr;) {
+    if (step->with_gradient != last->with_gradient && !has_parameter(process.list(step->with_gradient), id)) continue;
     --unread;
     if (first_bad_before(process, *step, id) != kNone) found = step;
   }
@@ -52,7 +48,7 @@ const Step* first_bad_step(const Process& process, ParameterId id, const Step& l
 
 const Step* spoiling_step(const Process& process, ParameterId id) {
   const Step* seen = step_at(process, process.parameters[id].values.spoiled_by);
-  const Step* earlier = first_bad_step(process, id, *seen);
+  const Step* earlier = first_bad_step(process, id, seen);
   return earlier != nullptr ? earlier : seen;
 }
 
@@ -68,7 +64,7 @@ std::optional<Onset> spoiled_weights(const Process& process) {
   constexpr size_t kMostTried = 64;
   const Step* step = spoiling_step(process, spoiled[0]);
   for (size_t index = 1; index < spoiled.size(); index += spoiled.size() / kMostTried + 1)
-    step = std::min(step, spoiling_step(process, spoiled[index]));
+    step = std::ranges::min(step, spoiling_step(process, spoiled[index]), {}, &Step::ordinal);
   Onset onset{.process = &process, .harm = Harm::Weights, .step = step->step, .spoiler = step};
   const uint32_t last = process.backward_before(step->ordinal);
   for (const ParameterId id : spoiled) {
@@ -84,8 +80,8 @@ std::optional<Onset> spoiled_weights(const Process& process) {
 }
 
 std::optional<Onset> applied_bad_loss(const Process& process) {
-  for (uint32_t index = 0; index < process.backwards.size(); ++index) {
-    const Backward& backward = process.backwards[index];
+  for (const Backward& backward : process.backwards.representatives()) {
+    const uint32_t index = backward.index;
     if (backward.loss_classes == 0 || backward.non_finite != 0 || backward.reached == 0 || !backward.completed() ||
         !backward.accumulates() || backward.values_told_by == 0)
       continue;
@@ -243,7 +239,7 @@ std::optional<Onset> guarded(const Process& process) {
 const Step* unread_step_on_bad_gradients(const Process& process) {
   for (ParameterId id = 0; id < process.parameters.size(); ++id) {
     const Step* last = step_at(process, process.parameters[id].values.lost_after);
-    if (const Step* step = last != nullptr ? first_bad_step(process, id, *last) : nullptr) return step;
+    if (const Step* step = last != nullptr ? first_bad_step(process, id, last) : nullptr) return step;
   }
   return nullptr;
 }
