@@ -130,10 +130,9 @@ void add_gradient(Draft& draft, const c10::TensorImpl* tensor, AuditEntry entry)
   });
 }
 
-void note_arrival(const c10::TensorImpl* leaf, trace::TensorId parameter, const at::RecordFunction& record) {
-  if (record.inputs().empty() || !record.inputs()[0].isTensor()) return;
-  const c10::TensorImpl *gradient = record.inputs()[0].toTensor().unsafeGetTensorImpl(),
-                        *numbers = dense_numbers_of(gradient);
+void note_arrival(const c10::TensorImpl* leaf, trace::TensorId parameter, const c10::TensorImpl* gradient) {
+  if (gradient == nullptr) return;
+  const c10::TensorImpl* numbers = dense_numbers_of(gradient);
   const WithGradient both(leaf != nullptr ? leaf : c10::UndefinedTensorImpl::singleton());
   Draft draft;
   with_session([&](Session& session) {

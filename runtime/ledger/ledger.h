@@ -23,7 +23,7 @@ void next_step(uint32_t optimizer, Tensors held);  // After the Step event.
 void finish();
 
 // gradients.cpp. `leaf` is null for a view of FSDP's flat parameter.
-void note_arrival(const c10::TensorImpl* leaf, trace::TensorId parameter, const at::RecordFunction& record);
+void note_arrival(const c10::TensorImpl* leaf, trace::TensorId parameter, const c10::TensorImpl* gradient);
 std::vector<SymbolPatch> patches();
 
 // writes.cpp. For top-level ops.
@@ -33,7 +33,7 @@ void after_op(const at::RecordFunction& record);
 // losses.cpp
 void note_loss_op(const at::RecordFunction& record, const Event& event, Ordinal op);
 void note_losses(Tensors losses);
-void begin_node(const compat::Node& node, const at::RecordFunction& record);
+void begin_node(const compat::Node& node, compat::Gradients gradients);
 void note_results(const torch::autograd::edge_list& edges, const torch::autograd::variable_list& gradients);
 
 }  // namespace gradblame::runtime::ledger

@@ -66,16 +66,16 @@ void note_losses(Tensors losses) {
   draft.commit();
 }
 
-void begin_node(const compat::Node& node, const at::RecordFunction& record) {
+void begin_node(const compat::Node& node, compat::Gradients gradients) {
   loss_node.reset();
-  if (record.inputs().size() != 1 || !is_one_number(record.inputs()[0]) || !compat::is_builtin(node)) return;
+  if (gradients.size() != 1 || gradients[0] == nullptr || gradients[0]->numel_ != 1 || !compat::is_builtin(node)) return;
   with_session([&](Session& session) {
     auto& ops = session.table<LossOps>();
     const auto op = ops.by_ordinal.find(session.table<NodeOrigins>().op_of(node));
     if (op != ops.by_ordinal.end() && ops.nodes_read++ < kMostNodesOfBackward) loss_node = {&node, op->second, {}};
   });
   if (loss_node)
-    loss_node->gradient = read_magnitude(dense_numbers_of(record.inputs()[0].toTensor().unsafeGetTensorImpl()));
+    loss_node->gradient = read_magnitude(dense_numbers_of(gradients[0]));
 }
 
 void note_results(const torch::autograd::edge_list& edges, const torch::autograd::variable_list& gradients) {

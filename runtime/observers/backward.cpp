@@ -71,11 +71,6 @@ StackId stack_of_served_backward(Session& session) {
   return calls.empty() || this_thread(session).lane != 0 || !in_backward() ? 0 : calls.back().second;
 }
 
-bool has_defined_input(const at::RecordFunction& record) {
-  return std::ranges::any_of(record.inputs(),
-                             [](const c10::IValue& input) { return input.isTensor() && input.toTensor().defined(); });
-}
-
 // While an optimizer steps, its Step events tell of the updates.
 void watch_for_update(Session& session, const c10::TensorImpl* leaf, Identities::Entry& entry) {
   if (!std::exchange(entry.awaits_update, true) || (entry.declared && session.table<Rounds>().is_step_overdue()))
@@ -178,54 +173,51 @@ bool is_node_wanted_when_light(const compat::Node* node) {
          OldGraphs::is_counting || (cuda::captures_begun > 0 && !compat::is_builtin(*node));
 }
 
-void begin_node(const at::RecordFunction& record) {
-  const compat::Node* node = torch::autograd::get_current_node().get();
-  if (node == nullptr || compat::is_tracing()) return;
-  ThreadState& thread = this_thread();
+void begin_node(ThreadState& thread, const compat::Node& node, compat::Gradients gradients, const void* observer) {
   thread.recorded = true;
-  thread.nodes.push_back({&record, node, std::uncaught_exceptions(), thread.muted});
-  if (!NodeOrigins::is_unnumbered(*node)) thread.last_numbered_node = {node->thread_id(), node->sequence_nr()};
-  const c10::TensorImpl* leaf = compat::leaf_of(*node);
+  thread.nodes.push_back({observer, &node, thread.muted});
+  if (!NodeOrigins::is_unnumbered(node)) thread.last_numbered_node = {node.thread_id(), node.sequence_nr()};
+  const c10::TensorImpl* leaf = compat::leaf_of(node);
+  const bool is_defined = std::ranges::any_of(gradients, std::identity());
   Arrival arrival;
   if (leaf != nullptr) {
     leaves_reached.fetch_add(1, std::memory_order_relaxed);
-    with_session([&](Session& session) { arrival = record_arrival(session, leaf, has_defined_input(record)); });
+    with_session([&](Session& session) { arrival = record_arrival(session, leaf, is_defined); });
   } else if (has_flat_views.load(std::memory_order_relaxed)) {
-    with_session(
-        [&](Session& session) { arrival = record_flat_view_arrival(session, *node, has_defined_input(record)); });
+    with_session([&](Session& session) { arrival = record_flat_view_arrival(session, node, is_defined); });
   }
   if (arrival.event != 0 && values::are_checked())
-    values::note_arrival(*node, record, arrival.parameter, arrival.event);
+    values::note_arrival(node, gradients[0], arrival.parameter, arrival.event);
   if (ledger::is_auditing()) {
-    if (arrival.event != 0) ledger::note_arrival(leaf, arrival.parameter.id, record);
-    ledger::begin_node(*node, record);
+    if (arrival.event != 0) ledger::note_arrival(leaf, arrival.parameter.id, gradients[0]);
+    ledger::begin_node(node, gradients);
   }
-  if (values::may_check_ops() && !Light::skips_ops()) values::begin_node(*node, record);
-  if (leaf == nullptr && !compat::is_builtin(*node)) {
-    const bool is_compiled = std::string_view(record.name()).starts_with("CompiledFunction");
-    is_compiled ? values::release_held() : values::before_unseen_writes(record);
-  }
+  if (values::may_check_ops() && !Light::skips_ops()) values::begin_node(node, gradients);
+  const bool is_builtin = leaf == nullptr && compat::is_builtin(node);
+  if (leaf == nullptr && !is_builtin && batches::hold_any())
+    node.name().starts_with("CompiledFunction") ? values::release_held() : values::before_unseen_writes(gradients);
   if (leaf == nullptr && Replicas::exist.load(std::memory_order_relaxed))
-    with_session([&](Session& session) { session.table<Replicas>().note_node(*node, record.inputs()); });
+    with_session([&](Session& session) { session.table<Replicas>().note_node(node, gradients); });
   if (OldGraphs::is_counting.load(std::memory_order_relaxed)) {
     const auto references = static_cast<size_t>(torch::autograd::get_current_node().use_count());
-    with_session([&](Session& session) { session.table<OldGraphs>().note_node(*node, references); });
+    with_session([&](Session& session) { session.table<OldGraphs>().note_node(node, references); });
   }
-  const bool plain = std::ranges::none_of(record.inputs(), [](const c10::IValue& input) {
-    return input.isTensor() && compat::is_subclass(input.toTensor().unsafeGetTensorImpl());
-  });
-  thread.muted = plain && leaf == nullptr && !c10::GradMode::is_enabled() && compat::is_builtin(*node);
+  const auto is_subclass = [](const c10::TensorImpl* each) { return each != nullptr && compat::is_subclass(each); };
+  // The first gradient of a leaf is only handed over.
+  const bool writes_nothing = leaf != nullptr && compat::gradient_of(leaf) == nullptr && !ledger::is_auditing() &&
+                              !compat::has_accumulation_hook(leaf);
+  thread.muted =
+      (is_builtin || writes_nothing) && std::ranges::none_of(gradients, is_subclass) && !c10::GradMode::is_enabled();
 }
 
-void end_node(const at::RecordFunction& record) {
-  ThreadState& thread = this_thread();
-  if (thread.nodes.empty() || thread.nodes.back().record != &record) return;
+void end_node(ThreadState& thread, const void* observer, bool has_failed) {
+  if (thread.nodes.empty() || thread.nodes.back().observer != observer) return;
   const ThreadState::OpenNode open = thread.nodes.back();
   thread.nodes.pop_back();
   thread.muted = open.was_muted;
   if (thread.values) values::end_node();
   const auto& node = *static_cast<const compat::Node*>(open.node);
-  if (std::uncaught_exceptions() > open.exceptions) {
+  if (has_failed) {
     record_failed_node(node);
   } else if (const c10::TensorImpl* leaf = compat::leaf_of(node)) {
     with_session([&](Session& session) { mark_gradient_of(session, leaf); });
@@ -293,7 +285,6 @@ void BackwardCall::returned_without_graph(Tensors gradients) {
 }
 
 BackwardCall::~BackwardCall() {
-  const bool was_light = Light::skips_ops();
   if (!failure_ && recording() && leaves_reached == leaves_before_) record_compiled_arrivals(root_tensors_);
   if (session_ != 0 && (flags_ & flag::kInBackward) == 0 && values::are_checked()) {
     metrics::look_for_surge(call_);
@@ -336,8 +327,7 @@ BackwardCall::~BackwardCall() {
     session.table<Writes>().end_backward();
     session.table<NodeOrigins>().end_backward(session.writer().next_ordinal());
   });
-  if (Light::skips_ops()) patch_new_objects();  // An extension may run collectives, and knows of no callback now.
-  if (Light::skips_ops() != was_light) follow_light();
+  if (session_ != 0 && (flags_ & flag::kInBackward) == 0) unregister_callback();
 }
 
 Progress take_progress(Session& session) {

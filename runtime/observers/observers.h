@@ -11,7 +11,7 @@
 namespace gradblame::runtime {
 
 // recorder.cpp. Not under the lock.
-void follow_light();
+void unregister_callback();
 
 // ops.cpp
 void begin_record(const at::RecordFunction& record);
@@ -21,10 +21,15 @@ void record_blob(const void* memory, const c10::TensorImpl* made);
 uint32_t context_flags(const ThreadState& thread);
 
 // backward.cpp
-void begin_node(const at::RecordFunction& record);
+void begin_node(ThreadState& thread, const compat::Node& node, compat::Gradients gradients, const void* observer);
+void end_node(ThreadState& thread, const void* observer, bool has_failed);
 bool is_node_wanted_when_light(const compat::Node* node);
-void end_node(const at::RecordFunction& record);
 void record_failed_node(const compat::Node& failed);
+
+// engine.cpp
+std::unique_ptr<at::ObserverContext> begin_node_record(const at::RecordFunction& record);
+void end_node_record(const at::RecordFunction& record, const at::ObserverContext* context);
+std::vector<SymbolPatch> engine_patches();
 
 // saved_reads.cpp
 void check_recomputed_input(Session& session, const c10::TensorImpl* tensor, Ordinal saved_by);

@@ -13,8 +13,10 @@
 namespace gradblame::runtime {
 namespace {
 
+std::mutex callback_mutex;
 std::optional<at::CallbackHandle> callback_handle;
 std::atomic<bool> is_unregistered{false};
+std::atomic<bool> engine_has_asked{false};  // So this build of torch calls its own functions through the patched slots.
 std::optional<at::StepCallbacks> (*torch_callbacks_unless_empty)(at::RecordScope) = nullptr;
 at::StepCallbacks (*torch_callbacks)(at::RecordScope) = nullptr;
 
@@ -46,19 +48,14 @@ void begin_light_record(const at::RecordFunction& record) {
 
 std::unique_ptr<at::ObserverContext> on_begin(const at::RecordFunction& record) {
   if (!recording()) return nullptr;
-  if (record.scope() == at::RecordScope::BACKWARD_FUNCTION) {
-    begin_node(record);
-  } else if (Light::skips_ops()) {
-    begin_light_record(record);
-  } else {
-    begin_record(record);
-  }
+  if (record.scope() == at::RecordScope::BACKWARD_FUNCTION) return begin_node_record(record);
+  Light::skips_ops() ? begin_light_record(record) : begin_record(record);
   return nullptr;
 }
 
-void on_end(const at::RecordFunction& record, at::ObserverContext*) {
+void on_end(const at::RecordFunction& record, at::ObserverContext* context) {
   if (record.scope() == at::RecordScope::BACKWARD_FUNCTION) {
-    end_node(record);
+    end_node_record(record, context);
   } else {
     end_record(record);
   }
@@ -68,50 +65,53 @@ bool only_ours(const at::StepCallbacks& callbacks) {
   return callbacks.callbacks_.size() == 1 && callbacks.callbacks_[0].start_ == on_begin;
 }
 
-bool is_wanted_when_light(at::RecordScope scope, const void* site) {
-  if (scope == at::RecordScope::BACKWARD_FUNCTION)
-    return is_node_wanted_when_light(torch::autograd::get_current_node().get());
-  if (scope != at::RecordScope::FUNCTION || plain_call_sites.contains(site)) return false;
+bool is_wanted(at::RecordScope scope, const void* site) {
+  const ThreadState& thread = this_thread();
+  if (scope == at::RecordScope::BACKWARD_FUNCTION) return !thread.declines_node;
+  if (scope != at::RecordScope::FUNCTION || thread.muted) return false;
+  if (!Light::skips_ops()) return true;
+  if (plain_call_sites.contains(site)) return false;
   asking_site = site;
   return true;
 }
 
-void add_ours(std::optional<at::StepCallbacks>& callbacks, at::RecordScope scope) {
-  if (!recording() || !at::isRecordFunctionEnabled()) return;
-  if (!callbacks) callbacks.emplace(at::RecordFunction::currentThreadId(), scope);
-  callbacks->callbacks_.push_back({on_begin, on_end});
-  callbacks->needs_inputs_ = true;
+void add_ours(at::StepCallbacks& callbacks) {
+  callbacks.callbacks_.push_back({on_begin, on_end});
+  callbacks.needs_inputs_ = true;
+  callbacks.needs_outputs_ = callbacks.needs_outputs_ || !Light::skips_ops();
 }
 
-void register_callback() {
-  is_unregistered = false;
-  if (callback_handle) return;
-  callback_handle = at::addGlobalCallback(at::RecordFunctionCallback(on_begin, on_end)
-                                              .needsInputs(true)
-                                              .needsOutputs(true)
-                                              .scopes({at::RecordScope::FUNCTION, at::RecordScope::BACKWARD_FUNCTION}));
-}
+bool may_add_ours() { return is_unregistered.load(std::memory_order_relaxed) && at::isRecordFunctionEnabled(); }
 
 // Six of seven callbacks are for ops nested in another, and torch boxes all their arguments before the callback can
 // decline. Torch asks these functions first, so a muted thread answers "nobody listens", unless a profiler does.
 std::optional<at::StepCallbacks> callbacks_unless_empty(at::RecordScope scope) {
   std::optional<at::StepCallbacks> callbacks = torch_callbacks_unless_empty(scope);
-  if (is_unregistered.load(std::memory_order_relaxed)) {
-    if (is_wanted_when_light(scope, __builtin_return_address(0))) add_ours(callbacks, scope);
-    return callbacks;
+  if (!recording() || !is_wanted(scope, __builtin_return_address(0))) {
+    if (callbacks && only_ours(*callbacks)) callbacks.reset();
+  } else if (may_add_ours()) {
+    add_ours(callbacks ? *callbacks : callbacks.emplace(at::RecordFunction::currentThreadId(), scope));
   }
-  const bool unwanted = !recording() || (scope == at::RecordScope::FUNCTION && this_thread().muted);
-  if (callbacks && unwanted && only_ours(*callbacks)) callbacks.reset();
   return callbacks;
 }
 
 // The scopes that are not operators. The engine opens one around each node, with a name that it builds each time.
 at::StepCallbacks callbacks(at::RecordScope scope) {
   at::StepCallbacks found = torch_callbacks(scope);
+  if (scope != at::RecordScope::FUNCTION) return found;
   const ThreadState& thread = this_thread();
-  const bool unwanted = Light::skips_ops() || thread.muted || (thread.nodes.empty() && in_backward());
-  if (scope == at::RecordScope::FUNCTION && unwanted && only_ours(found)) found.callbacks_.clear();
+  const bool is_engines = thread.nodes.empty() && !thread.muted && in_backward();
+  if (is_engines && torch_callbacks_unless_empty != nullptr) engine_has_asked.store(true, std::memory_order_relaxed);
+  if (Light::skips_ops() || thread.muted || is_engines || !recording()) {
+    if (only_ours(found)) found.callbacks_.clear();
+  } else if (may_add_ours()) {
+    add_ours(found);
+  }
   return found;
+}
+
+void remove_callback() {
+  if (callback_handle) at::removeCallback(*std::exchange(callback_handle, std::nullopt));
 }
 
 struct Capability {
@@ -123,7 +123,7 @@ std::vector<Capability> capabilities() {
   return {{saved_read_patches(), trace::Observation::SavedReads},
           {switch_patches(), trace::Observation::Switches},
           {reducer_patches(), trace::Observation::Reducer},
-          {values::gradient_patches(), std::nullopt},
+          {engine_patches(), std::nullopt},
           {ledger::patches(), trace::Observation::Audits},
           {cuda::patches(), std::nullopt},
           {{redirect("_ZN2at27getStepCallbacksUnlessEmptyE", callbacks_unless_empty, torch_callbacks_unless_empty),
@@ -172,16 +172,23 @@ void start(Settings settings) {
   values::Coverage::reset();
   batches::reset();
   begin_session(std::move(settings));
-  register_callback();
+  const std::lock_guard lock(callback_mutex);
+  is_unregistered = false;
+  if (callback_handle) return;
+  callback_handle = at::addGlobalCallback(at::RecordFunctionCallback(on_begin, on_end)
+                                              .needsInputs(true)
+                                              .needsOutputs(true)
+                                              .scopes({at::RecordScope::FUNCTION, at::RecordScope::BACKWARD_FUNCTION}));
 }
 
-// Torch rebuilds its list of callbacks for each node of a backward, so even one that declines is costly.
-void follow_light() {
-  static std::mutex mutex;
-  const std::lock_guard lock(mutex);
-  if (!recording() || torch_callbacks_unless_empty == nullptr) return;
-  if (!Light::skips_ops()) return register_callback();
-  if (callback_handle) at::removeCallback(*std::exchange(callback_handle, std::nullopt));
+// Torch rebuilds its list of callbacks for each node of a backward, so even one that declines is costly. Once a
+// backward has shown which libraries the program uses, the callback is only added where torch asks for it.
+void unregister_callback() {
+  patch_new_objects();
+  if (is_unregistered || !engine_has_asked) return;
+  const std::lock_guard lock(callback_mutex);
+  if (!recording()) return;
+  remove_callback();
   is_unregistered = true;
 }
 
@@ -189,7 +196,8 @@ void stop(std::optional<int> exit_status) {
   ledger::finish();
   values::finish();
   exit_status ? end_session_for_exit(*exit_status) : end_session();
-  if (callback_handle) at::removeCallback(*std::exchange(callback_handle, std::nullopt));
+  const std::lock_guard lock(callback_mutex);
+  remove_callback();
   remove_patches();
 }
 

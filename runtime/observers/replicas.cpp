@@ -20,7 +20,7 @@ const c10::TensorImpl* Replicas::original_of(const compat::Node& node, size_t ou
   return next != nullptr ? compat::leaf_of(*next) : nullptr;
 }
 
-void Replicas::note_node(const compat::Node& node, c10::ArrayRef<const c10::IValue> gradients) {
+void Replicas::note_node(const compat::Node& node, compat::Gradients gradients) {
   const bool fills_in = is_broadcast(node);
   for (size_t index = 0; index < node.num_outputs(); ++index) {
     const compat::Node* next = node.next_edge(index).function.get();
@@ -28,7 +28,7 @@ void Replicas::note_node(const compat::Node& node, c10::ArrayRef<const c10::IVal
     if (leaf == nullptr) continue;
     bool is_real = !fills_in;
     for (size_t copy = index; copy < gradients.size() && !is_real; copy += node.num_outputs())
-      is_real = gradients[copy].isTensor() && gradients[copy].toTensor().defined();
+      is_real = gradients[copy] != nullptr;
     got_gradient_[leaf] |= is_real;
   }
 }

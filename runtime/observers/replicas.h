@@ -20,7 +20,7 @@ class Replicas {
   // The parameter that an output of `node` is a copy of; null if it is none.
   const c10::TensorImpl* original_of(const compat::Node& node, size_t output) const;
 
-  void note_node(const compat::Node& node, c10::ArrayRef<const c10::IValue> gradients);
+  void note_node(const compat::Node& node, compat::Gradients gradients);
   bool take_only_zeros(const c10::TensorImpl* leaf);  // Whether all that now arrives at it was filled in.
   void end_backward() { got_gradient_.clear(); }
 

@@ -48,6 +48,7 @@ void check_saved(const torch::autograd::SavedVariable& saved, const compat::Node
   const c10::TensorImpl* tensor = compat::saved_tensor_of(saved);
   if (tensor == nullptr) return;
   const bool noticed = compat::fails_version_check(saved);
+  if (!noticed && !Writes::may_follow(node)) return;
   Ordinal saved_by = 0;
   std::optional<Writes::Write> write;
   with_session([&](Session& session) {

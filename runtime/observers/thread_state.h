@@ -23,9 +23,8 @@ struct ThreadState {
     bool began_with_grad;
   };
   struct OpenNode {
-    const void* record;
+    const void* observer;  // Its RecordFunction, or its edges if the engine's call of it was seen.
     const void* node;
-    int exceptions;
     bool was_muted;
   };
 
@@ -44,6 +43,7 @@ struct ThreadState {
 
   std::vector<OpenFunction> functions;
   std::vector<OpenNode> nodes;
+  bool declines_node = false;  // The one that the engine is running needs no callback.
   std::pair<uint64_t, uint64_t> last_numbered_node;  // That ran here: the thread that made it, and its number.
   uint32_t lane = 0;                                 // Of the backward that this thread called and is still in.
   Ordinal recomputing_for = 0;  // While a checkpoint recomputes: the op whose saved tensor is wanted.

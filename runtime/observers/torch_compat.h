@@ -17,12 +17,15 @@
 
 #include <cstring>
 #include <mutex>
+#include <span>
 #include <typeinfo>
 
 namespace gradblame::runtime::compat {
 
 using torch::autograd::Node;
 using NodePointer = decltype(torch::autograd::Edge::function);  // shared_ptr, later intrusive_ptr.
+
+using Gradients = std::span<const c10::TensorImpl* const>;  // A node's inputs. Null for one that is undefined.
 
 inline const c10::FunctionSchema* schema_of(const at::RecordFunction& record) {
   const auto* schema = std::get_if<at::RecordFunction::schema_ref_t>(&record.fn_);
@@ -145,6 +148,17 @@ inline c10::TensorImpl* leaf_of(const Node& node) {
     return nullptr;
   }
   return static_cast<const AccumulateGradLayout&>(node).variable.unsafeGetTensorImpl();
+}
+
+// Whether something may change a node's inputs before it runs.
+inline bool has_pre_hooks(const Node& node, const c10::TensorImpl* leaf) {
+  const auto* meta = leaf != nullptr ? autograd_of(leaf) : nullptr;
+  return !node.pre_hooks_.empty() || !node.tensor_pre_hooks_.empty() || !node.retains_grad_hooks_.empty() ||
+         (meta != nullptr && !meta->hooks_.empty());
+}
+
+inline bool has_accumulation_hook(const c10::TensorImpl* leaf) {
+  return autograd_of(leaf) != nullptr && autograd_of(leaf)->post_acc_grad_hooks_;
 }
 
 // Null if hooks keep the tensor, or if it was freed.

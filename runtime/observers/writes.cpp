@@ -61,6 +61,7 @@ void Writes::end_backward() {
 
 void Writes::add(Session& session, const c10::TensorImpl* tensor, Write write) {
   if (memory_of(tensor) == nullptr) return;
+  note_moment();
   History& known = history(tensor);
   if (!known.watched.empty() || known.awaits_update) report_update(session, tensor);
   write.ordinal = session.writer().next_ordinal();
@@ -83,6 +84,7 @@ void Writes::add_rebinding(Session& session, const c10::TensorImpl* target, cons
                            Write write) {
   report_update(session, target);
   if (memory_of(source) == nullptr || memory_of(source) == memory_of(target)) return;
+  note_moment();
   History& known = history(source);
   write.ordinal = session.writer().next_ordinal();
   write.rebound = target;

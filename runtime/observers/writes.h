@@ -3,7 +3,7 @@
 
 #include <c10/util/flat_hash_map.h>
 
-#include <array>
+#include <atomic>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -34,6 +34,12 @@ class Writes {
   // `target.data = source`
   void add_rebinding(Session& session, const c10::TensorImpl* target, const c10::TensorImpl* source, Write write);
 
+  // False only if nothing at all has been written since the node was made. It needs no lock.
+  static bool may_follow(const compat::Node& node) {
+    const uint64_t last = last_write_.load(std::memory_order_relaxed), own = moment(node.thread_id(), node.sequence_nr());
+    return last != 0 && (last >> kSequenceBits != own >> kSequenceBits || last >= own);
+  }
+
   bool was_written(const c10::TensorImpl* tensor) const;
 
   // The first write after op `saved_by` that reached the tensor; if `noticed`, that shares its version counter.
@@ -51,6 +57,10 @@ class Writes {
 
  private:
   static constexpr size_t kDepth = 6;
+  static constexpr int kSequenceBits = 44;
+
+  static uint64_t moment(uint64_t thread, uint64_t sequence) { return (thread << kSequenceBits) + sequence; }
+  static void note_moment() { last_write_.store(moment(at::RecordFunction::currentThreadId(), at::sequence_number::peek()), std::memory_order_relaxed); }
 
   struct History {
     c10::weak_intrusive_ptr<c10::intrusive_ptr_target> memory{c10::intrusive_ptr<c10::intrusive_ptr_target>()};
@@ -62,6 +72,7 @@ class Writes {
   History& history(const c10::TensorImpl* tensor);
   void sweep();
 
+  static inline std::atomic<uint64_t> last_write_{0};
   ska::flat_hash_map<const void*, History> histories_;
   Sweeps sweeps_;
   bool saw_update_ = false;

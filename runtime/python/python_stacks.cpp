@@ -111,20 +111,44 @@ StackId PythonStacks::intern(Session& session, std::span<const RawFrame> frames,
   while (shared < frames.size() && shared < last_.size() && last_[shared].frame == frames[shared]) ++shared;
   last_.resize(shared);
   quoted_ = ran_op ? frames.size() : std::min(quoted_, shared);
-  StackId stack = shared > 0 ? last_.back().stack : 0;
-  auto& stacks = session.table<Stacks>();
+  const auto innermost = [&] { return last_.empty() ? 0 : last_.back().stack; };
   for (const RawFrame& frame : frames.subspan(shared)) {
-    const KnownFrame known = known_frame(session, frame, ran_op);
-    // `train(model)` also has a module for its first argument, but runs inside it only if the module's own code calls
-    // it.
-    const bool is_inside =
-        known.is_method || (!last_.empty() && last_.back().is_inside && last_.back().frame.first == frame.first);
-    const auto module = is_inside ? modules_.find(frame.first) : modules_.end();
-    if (!known.is_left_out)
-      stack = stacks.extend(session, stack, known.id, module != modules_.end() ? module->second : 0);
-    last_.push_back({frame, stack, is_inside});
+    if (!push_as_forecast(frame, innermost())) push(session, frame, innermost(), ran_op);
   }
-  return stack;
+  return innermost();
+}
+
+// `train(model)` also has a module for its first argument, but runs inside it only if the module's own code calls it.
+bool PythonStacks::is_inside(const RawFrame& frame, bool is_method) const {
+  return is_method || (!last_.empty() && last_.back().is_inside && last_.back().frame.first == frame.first);
+}
+
+bool PythonStacks::push_as_forecast(const RawFrame& frame, StackId caller) {
+  const StackId stack = forecasts_[latest_].next;
+  const Forecast& forecast = forecasts_[stack];
+  if (forecast.frame.code != frame.code || forecast.frame.offset != frame.offset || forecast.caller != caller ||
+      forecast.codes_forgotten != codes_forgotten_ || forecast.is_inside != is_inside(frame, forecast.is_method))
+    return false;
+  const bool is_same_module = forecast.module != 0 ? forecast.frame.first == frame.first && is_alive_[forecast.module]
+                                                   : !forecast.is_inside || modules_.count(frame.first) == 0;
+  if (!is_same_module) return false;
+  last_.push_back({frame, latest_ = stack, forecast.is_inside});
+  return true;
+}
+
+void PythonStacks::push(Session& session, const RawFrame& frame, StackId caller, bool ran_op) {
+  const KnownFrame known = known_frame(session, frame, ran_op);
+  const bool is_in_object = is_inside(frame, known.is_method);
+  if (known.is_left_out) return last_.push_back({frame, caller, is_in_object});
+  const auto found = is_in_object ? modules_.find(frame.first) : modules_.end();
+  const trace::ModuleId module = found != modules_.end() ? found->second : 0;
+  const StackId stack = session.table<Stacks>().extend(session, caller, known.id, module);
+  last_.push_back({frame, stack, is_in_object});
+  if (stack >= forecasts_.size()) forecasts_.resize(stack + 1);
+  // One whose line is not quoted yet must come this way again.
+  if (known.is_quoted)
+    forecasts_[stack] = {frame, caller, forecasts_[stack].next, module, codes_forgotten_, known.is_method, is_in_object};
+  forecasts_[std::exchange(latest_, stack)].next = stack;
 }
 
 void PythonStacks::walk() {
@@ -179,15 +203,23 @@ StackId PythonStacks::outside_of(Session& session, const PyObject* object) {
 
 trace::ModuleId PythonStacks::add_module(const PyObject* module) {
   last_.clear();
-  return modules_[module] = ++module_count_;
+  forget_module(module);
+  is_alive_.push_back(true);
+  return modules_[module] = static_cast<trace::ModuleId>(is_alive_.size() - 1);
 }
 
 void PythonStacks::forget_module(const PyObject* module) {
-  if (modules_.erase(module) > 0) last_.clear();
+  const auto known = modules_.find(module);
+  if (known == modules_.end()) return;
+  is_alive_[known->second] = false;
+  modules_.erase(known);
+  last_.clear();
 }
 
 void PythonStacks::forget_code(const PyCodeObject* code) {
-  if (codes_.erase(code) > 0) last_.clear();
+  if (codes_.erase(code) == 0) return;
+  ++codes_forgotten_;
+  last_.clear();
 }
 
 void install_python_stacks() {

@@ -65,12 +65,24 @@ class PythonStacks {
     bool leads_to_collective = false;
   };
 
+  // How a stack's innermost frame looked, and which stack was made next the last time. Steps repeat, and stacks are
+  // numbered as they first appear, so following these reads memory in order, where a hash table would miss the cache.
+  struct Forecast {
+    RawFrame frame{};
+    StackId caller = 0, next = 0;
+    trace::ModuleId module = 0;
+    uint32_t codes_forgotten = 0;
+    bool is_method = false, is_inside = false;
+  };
+
+  bool is_inside(const RawFrame& frame, bool is_method) const;
+  bool push_as_forecast(const RawFrame& frame, StackId caller);
+  void push(Session& session, const RawFrame& frame, StackId caller, bool ran_op);
   KnownFrame& known_frame(Session& session, const RawFrame& frame, bool ran_op);
   void walk();
 
   ska::flat_hash_map<const PyCodeObject*, KnownCode> codes_;
   ska::flat_hash_map<const PyObject*, trace::ModuleId> modules_;
-  trace::ModuleId module_count_ = 0;
   std::string engine_folder_;
   ska::flat_hash_set<StackId> collective_stacks_;
   bool has_new_ways_ = false;
@@ -78,6 +90,10 @@ class PythonStacks {
   // Successive ops share most of their stack, so only the frames that differ from the last one are looked up.
   std::vector<RawFrame> walked_;
   std::vector<InternedFrame> last_;
+  std::vector<Forecast> forecasts_{1};  // By stack.
+  StackId latest_ = 0;
+  uint32_t codes_forgotten_ = 0;
+  std::vector<bool> is_alive_{false};  // By module.
   size_t quoted_ = 0;  // How many of those are known to be quoted.
 };
 

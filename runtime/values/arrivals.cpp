@@ -98,10 +98,9 @@ void mark_placeholders(Arrivals& arrivals, const std::vector<trace::TensorId>& s
 
 }  // namespace
 
-void note_arrival(const compat::Node& node, const at::RecordFunction& record, Operand parameter, Ordinal event) {
-  const bool is_tensor = !record.inputs().empty() && record.inputs()[0].isTensor();
-  const c10::TensorImpl* numbers = is_tensor ? numbers_in(record.inputs()[0].toTensor()) : nullptr;
-  if (is_tensor && numbers == nullptr) tell_if_out_of_reach(record.inputs()[0].toTensor().unsafeGetTensorImpl());
+void note_arrival(const compat::Node& node, const c10::TensorImpl* gradient, Operand parameter, Ordinal event) {
+  const c10::TensorImpl* numbers = numbers_of(gradient);
+  if (gradient != nullptr && numbers == nullptr) tell_if_out_of_reach(gradient);
   Arrivals::Count count;
   with_session([&](Session& session) {
     Arrivals::Count& known = session.table<Arrivals>().by_parameter[parameter.id];

@@ -85,6 +85,12 @@ void before_unseen_writes(const at::RecordFunction& record) {
   for (const c10::IValue& input : record.inputs()) compat::for_each_tensor(input, before_write);
 }
 
+void before_unseen_writes(compat::Gradients gradients) {
+  for (const c10::TensorImpl* each : gradients) {
+    if (each != nullptr) before_write(each);
+  }
+}
+
 void release_held() {
   if (batches::hold_any()) exchange();
 }

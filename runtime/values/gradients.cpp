@@ -1,9 +1,7 @@
 // Reads losses, and gradients as they pass from node to node.
-#include "runtime/ledger/ledger.h"
 #include "runtime/observers/light.h"
 #include "runtime/observers/node_origins.h"
 #include "runtime/observers/observers.h"
-#include "runtime/snapshots/snapshots.h"
 #include "runtime/values/turns.h"
 #include "runtime/values/values.h"
 
@@ -12,10 +10,6 @@ namespace {
 
 std::atomic<uint64_t> backwards_begun{0};
 
-using Complaint = std::function<std::string(const std::string&)>;
-void (*torch_validate_outputs)(const torch::autograd::edge_list&, torch::autograd::variable_list&,
-                               const Complaint&) = nullptr;
-
 // Ops are made of several nodes, and a device's are read only where the gradient enters and leaves the op.
 bool is_inner_edge(Ordinal op, const compat::Node& receiver) {
   bool is_inner = false;
@@ -23,8 +17,7 @@ bool is_inner_edge(Ordinal op, const compat::Node& receiver) {
   return is_inner;
 }
 
-void read_results(const compat::Node& node, const torch::autograd::variable_list& gradients) {
-  InProgress& own = in_progress();
+void read_results(InProgress& own, const compat::Node& node, const torch::autograd::variable_list& gradients) {
   OpenNode& ended = own.ended_node;
   Readings readings = std::move(ended.inputs);
   const bool has_usual_input = std::ranges::none_of(readings, &Reading::may_be_unusual);
@@ -36,7 +29,7 @@ void read_results(const compat::Node& node, const torch::autograd::variable_list
       own.unread_edges.emplace_back(&node, receiver);
       continue;
     }
-    const c10::TensorImpl* numbers = numbers_in(gradients[index]);
+    const c10::TensorImpl* numbers = numbers_of(gradients[index].unsafeGetTensorImpl());
     if (numbers == nullptr) continue;
     if (!compat::is_builtin(node) && compat::leaf_of(*receiver) != nullptr) gets_from_functions = true;
     const bool is_late = is_on_device(numbers);
@@ -71,23 +64,6 @@ void read_results(const compat::Node& node, const torch::autograd::variable_list
   exchange_if_full();
 }
 
-// The engine calls this with each node's results, which no callback is given. It also casts them.
-void validate_outputs(const torch::autograd::edge_list& edges, torch::autograd::variable_list& gradients,
-                      const Complaint& complaint) {
-  try {
-    torch_validate_outputs(edges, gradients, complaint);
-  } catch (...) {
-    const compat::Node* node = torch::autograd::get_current_node().get();
-    if (node != nullptr && &node->next_edges() == &edges) record_failed_node(*node);
-    throw;
-  }
-  if (ledger::is_auditing()) ledger::note_results(edges, gradients);
-  if (snapshots::are_values_followed()) snapshots::note_derivatives(edges, gradients);
-  if (!recording() || !may_check_ops()) return;
-  const auto* node = static_cast<const compat::Node*>(std::exchange(in_progress().ended_node.node, nullptr));
-  if (node != nullptr && &node->next_edges() == &edges) read_results(*node, gradients);
-}
-
 }  // namespace
 
 void begin_backward(std::span<c10::TensorImpl* const> losses, Ordinal call) {
@@ -112,7 +88,7 @@ void begin_backward(std::span<c10::TensorImpl* const> losses, Ordinal call) {
   if (!Light::skips_ops()) exchange();
 }
 
-void begin_node(const compat::Node& node, const at::RecordFunction& record) {
+void begin_node(const compat::Node& node, compat::Gradients gradients) {
   InProgress& own = in_progress();
   OpenNode& open = own.nodes.emplace_back(OpenNode{&node});
   // A backward that failed, or wanted only some gradients, leaves nodes behind whose addresses are used again.
@@ -131,9 +107,8 @@ void begin_node(const compat::Node& node, const at::RecordFunction& record) {
     open.are_inputs_read = !is_inner;
     if (!open.is_read || is_inner) return;
   }
-  for (const c10::IValue& input : record.inputs()) {
-    if (!input.isTensor() || !input.toTensor().defined()) continue;
-    const c10::TensorImpl* tensor = input.toTensor().unsafeGetTensorImpl();
+  for (const c10::TensorImpl* tensor : gradients) {
+    if (tensor == nullptr) continue;
     if (open.memory == nullptr)
       std::tie(open.memory, open.numbers) = std::pair(compat::storage_of(tensor), tensor->numel_);
     if (!reads_inputs.load(std::memory_order_relaxed)) break;
@@ -149,11 +124,12 @@ void end_node() {
   own.nodes.pop_back();
 }
 
-Ordinal op_that_spoiled(Session& session, Ordinal call) { return session.table<Turns>().last_non_finite(call); }
-
-std::vector<SymbolPatch> gradient_patches() {
-  return {redirect("_ZN5torch8autograd16validate_outputsERKSt6vectorINS0_4EdgeE", validate_outputs,
-                   torch_validate_outputs)};
+void note_results(InProgress& own, const torch::autograd::edge_list& edges,
+                  const torch::autograd::variable_list& gradients) {
+  const auto* node = static_cast<const compat::Node*>(std::exchange(own.ended_node.node, nullptr));
+  if (node != nullptr && &node->next_edges() == &edges) read_results(own, *node, gradients);
 }
+
+Ordinal op_that_spoiled(Session& session, Ordinal call) { return session.table<Turns>().last_non_finite(call); }
 
 }  // namespace gradblame::runtime::values

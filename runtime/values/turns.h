@@ -14,10 +14,6 @@ namespace gradblame::runtime::values {
 inline std::atomic<bool> reads_inputs{false}, has_non_finite{false}, sees_results{false};
 inline std::atomic<bool> gets_from_functions{false};  // A custom Function has handed a gradient straight to a leaf.
 
-inline const c10::TensorImpl* numbers_in(const at::Tensor& tensor) {
-  return tensor.defined() ? numbers_of(tensor.unsafeGetTensorImpl()) : nullptr;
-}
-
 inline void raise_doubt(Session& session) {
   session.table<Doubts>().raise();
   session.table<Light>().note_trouble();

@@ -8,7 +8,6 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "runtime/core/symbol_patch.h"
 #include "runtime/observers/thread_state.h"
 #include "runtime/recorder.h"
 #include "runtime/values/batches.h"
@@ -142,14 +141,14 @@ void end_op(ThreadState& thread, const at::RecordFunction& record, Ordinal op);
 
 // gradients.cpp
 void begin_backward(std::span<c10::TensorImpl* const> losses, Ordinal call);
-void begin_node(const compat::Node& node, const at::RecordFunction& record);
+void begin_node(const compat::Node& node, compat::Gradients gradients);
 void end_node();
+void note_results(InProgress& own, const torch::autograd::edge_list& edges, const torch::autograd::variable_list& gradients);
 // Under the lock. The last whose derivative made a NaN or Inf in the backward `call`; 0 if none is known to have.
 Ordinal op_that_spoiled(Session& session, Ordinal call);
-std::vector<SymbolPatch> gradient_patches();
 
 // arrivals.cpp
-void note_arrival(const compat::Node& node, const at::RecordFunction& record, Operand parameter, Ordinal event);
+void note_arrival(const compat::Node& node, const c10::TensorImpl* gradient, Operand parameter, Ordinal event);
 void note_compiled_arrival(const c10::TensorImpl* gradient, Operand parameter, Ordinal event);
 void look_for_placeholders(std::span<c10::TensorImpl* const> held);  // After a step.
 
@@ -172,6 +171,7 @@ void take_in();
 void before_op(const c10::FunctionSchema& schema, const at::RecordFunction& record);
 void after_op();
 void before_unseen_writes(const at::RecordFunction& record);  // A custom kernel may write to any of its inputs.
+void before_unseen_writes(compat::Gradients gradients);
 // Before writes that no callback may see. Also before compiled code, whose CUDA graphs are recorded anew if other
 // tensors are alive than the last time.
 void release_held();

@@ -116,23 +116,38 @@ PathId CallPaths::unwind(uintptr_t frame) {
   if (is_new) paths_.push_back(&known->first);
 
   if (!std::ranges::all_of(frames, lies_in_its_slot)) return known->second;
-  if (hints_.size() > kMostHints) hints_.clear();
+  if (hints_.size() > kMostHints) {
+    hints_.clear();
+    layouts_.assign(1, {});
+    latest_layout_ = 0;
+  }
+  Layout& layout = layouts_.emplace_back(Layout{.frame = frame, .path = known->second});
   Hint* hint = &hint_after(0, frame);
   for (const Unwound& each : frames) {
+    layout.slots.emplace_back(slot_of(each), each.return_address);
     hint->slot = slot_of(each);
     hint = &hint_after(hint->id, each.return_address);
   }
-  *hint = {hint->id, known->second, nullptr};
+  *hint = {hint->id, static_cast<uint32_t>(layouts_.size() - 1), nullptr};
   return known->second;
 }
 
 // A slot is read only after every return address below it matched, so it lies in a frame of this stack.
 [[gnu::noinline, gnu::no_sanitize_address]] PathId CallPaths::capture() {
   const auto frame = reinterpret_cast<uintptr_t>(__builtin_frame_address(0));
-  auto hint = hints_.find({0, frame});
-  while (hint != hints_.end() && hint->second.slot != nullptr)
-    hint = hints_.find({hint->second.id, *hint->second.slot});
-  return latest_ = hint != hints_.end() ? hint->second.path : unwind(frame);
+  uint32_t& next = layouts_[latest_layout_].next;
+  bool is_next = layouts_[next].frame == frame;
+  for (auto each = layouts_[next].slots.begin(); is_next && each != layouts_[next].slots.end(); ++each)
+    is_next = *each->first == each->second;
+  if (!is_next) {
+    auto hint = hints_.find({0, frame});
+    while (hint != hints_.end() && hint->second.slot != nullptr)
+      hint = hints_.find({hint->second.id, *hint->second.slot});
+    if (hint == hints_.end()) return latest_ = unwind(frame);
+    next = hint->second.layout;
+  }
+  latest_layout_ = next;
+  return latest_ = layouts_[next].path;
 }
 
 StackId CallPaths::stack_of(Session& session, PathId path) {

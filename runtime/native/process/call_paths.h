@@ -33,11 +33,18 @@ class CallPaths {
 
     auto operator<=>(const Call&) const = default;
   };
-  // Where the next return address lies, after those read so far. At the end of a stack, its path.
+  // Where the next return address lies, after those read so far. At the end of a stack, its layout.
   struct Hint {
-    uint32_t id = 0;
-    PathId path = 0;
+    uint32_t id = 0, layout = 0;
     const uintptr_t* slot = nullptr;
+  };
+  // One stack's return addresses and their places, and which stack came next the last time. Steps repeat, so that one is
+  // tried first.
+  struct Layout {
+    uintptr_t frame = 0;
+    std::vector<std::pair<const uintptr_t*, uintptr_t>> slots{};
+    PathId path = 0;
+    uint32_t next = 0;
   };
   using HintKey = std::pair<uint32_t, uintptr_t>;
   struct HintHash {
@@ -52,6 +59,8 @@ class CallPaths {
   std::vector<Binary> binaries_;
   std::map<std::vector<Call>, PathId> path_ids_;
   std::vector<const std::vector<Call>*> paths_{nullptr};  // Innermost first.
+  std::vector<Layout> layouts_{1};
+  uint32_t latest_layout_ = 0;
   PathId latest_ = 0;
 };
 
