@@ -12,14 +12,50 @@
 namespace gradblame::runtime {
 namespace {
 
+// Every call reads all its ops, so they lie in two arrays, and not in a thousand blocks of the heap.
+struct PackedRegion {
+  struct Op {
+    Kind kind;
+    uint32_t flags;
+    StackId stack, grad_off_at;
+    trace::StringId name;
+    uint32_t inputs, outputs;
+  };
+  struct Slot {
+    uint32_t index;
+    uint16_t flags;
+  };
+
+  explicit PackedRegion(Region region)
+      : result_slots(std::move(region.result_slots)),
+        slot_count(region.slot_count),
+        may_communicate(region.may_communicate) {
+    for (const Event& op : region.ops) {
+      ops.push_back({op.kind, op.flags, op.stack, static_cast<StackId>(op.value), op.name,
+                     static_cast<uint32_t>(op.inputs.size()), static_cast<uint32_t>(op.outputs.size())});
+      for (const auto* side : {&op.inputs, &op.outputs}) {
+        for (const Operand& each : *side) operands.push_back({static_cast<uint32_t>(each.id), each.flags});
+      }
+      if (!op.inputs.empty() && op.inputs[0].has(Operand::kWritten)) first_writes.emplace(op.inputs[0].id, ops.back());
+    }
+  }
+
+  std::vector<Op> ops;
+  std::vector<Slot> operands;
+  std::unordered_map<size_t, Op> first_writes;  // By slot.
+  std::vector<uint32_t> result_slots;
+  uint32_t slot_count;
+  bool may_communicate;
+};
+
 struct Regions {
-  std::map<std::pair<uint64_t, StackId>, Region> by_call_site;
+  std::map<std::pair<uint64_t, StackId>, PackedRegion> by_call_site;
 };
 
 struct OpenRegion {
   uint64_t session = 0;
   StackId stack = 0;
-  const Region* region = nullptr;
+  const PackedRegion* region = nullptr;
   std::vector<uint32_t> versions{};
   std::vector<Operand> slots{};
   Event event{};
@@ -27,23 +63,21 @@ struct OpenRegion {
 
 thread_local OpenRegion open_region;
 
-void note_writes(Session& session, const Region& region, Tensors arguments) {
+void note_writes(Session& session, const PackedRegion& region, Tensors arguments) {
   for (size_t slot = 0; slot < arguments.size(); ++slot) {
     if (compat::version_of(arguments[slot]) == open_region.versions[slot]) continue;
     const Operand written = session.table<Identities>().describe(arguments[slot]);
-    const auto writer = std::ranges::find_if(region.ops, [&](const Event& op) {
-      return !op.inputs.empty() && op.inputs[0].id == slot && op.inputs[0].has(Operand::kWritten);
-    });
-    const bool is_known = writer != region.ops.end();
+    const auto writer = region.first_writes.find(slot);
+    const bool is_known = writer != region.first_writes.end();
     if (written.has(Operand::kGradient)) continue;
     session.table<Writes>().add(session, arguments[slot],
-                                {.stack = is_known ? writer->stack : open_region.stack,
-                                 .op = is_known ? writer->name : session.intern("compiled code"),
+                                {.stack = is_known ? writer->second.stack : open_region.stack,
+                                 .op = is_known ? writer->second.name : session.intern("compiled code"),
                                  .tensor = written});
   }
 }
 
-void emit_ops(Session& session, const Region& region, Tensors arguments) {
+void emit_ops(Session& session, const PackedRegion& region, Tensors arguments) {
   auto& identities = session.table<Identities>();
   const ThreadState& thread = this_thread(session);
   std::vector<Operand>& slots = open_region.slots;
@@ -52,21 +86,25 @@ void emit_ops(Session& session, const Region& region, Tensors arguments) {
     if (arguments[slot] != nullptr) slots[slot] = identities.read(session, arguments[slot]);
   }
   const uint32_t context = (context_flags(thread) & ~flag::kGradOff) | flag::kCompiled;
-  const auto fill = [&](std::vector<Operand>& operands) {
-    for (Operand& operand : operands) {
-      Operand& slot = slots[operand.id];
+  auto next = region.operands.begin();
+  const auto fill = [&](std::vector<Operand>& operands, uint32_t count) {
+    operands.clear();
+    for (const auto end = next + count; next != end; ++next) {
+      Operand& slot = slots[next->index];
       if (slot.id == 0) slot.id = identities.new_id();
-      operand = {slot.id,
-                 static_cast<uint16_t>(operand.flags | (slot.flags & (Operand::kLasting | Operand::kGradient)))};
+      operands.push_back(
+          {slot.id, static_cast<uint16_t>(next->flags | (slot.flags & (Operand::kLasting | Operand::kGradient)))});
     }
   };
   Event& event = open_region.event;
-  for (const Event& op : region.ops) {
-    event = op;
-    event.flags |= context;
-    if (event.has(flag::kGradOff) && event.value == 0) event.value = grad_off_site(thread);
-    fill(event.inputs);
-    fill(event.outputs);
+  for (const PackedRegion::Op& op : region.ops) {
+    event.kind = op.kind;
+    event.flags = op.flags | context;
+    event.stack = op.stack;
+    event.name = op.name;
+    event.value = event.has(flag::kGradOff) && op.grad_off_at == 0 ? grad_off_site(thread) : op.grad_off_at;
+    fill(event.inputs, op.inputs);
+    fill(event.outputs, op.outputs);
     session.emit(event);
   }
 }
@@ -115,7 +153,7 @@ void end_region(Tensors arguments, Tensors results, bool has_returned) {
   Ordinal first = 0;
   with_session([&](Session& session) {
     if (session.serial() != open_region.session) return;
-    const Region& region = *open_region.region;
+    const PackedRegion& region = *open_region.region;
     first = session.writer().next_ordinal();
     if (has_returned) emit_ops(session, region, arguments);
     note_writes(session, region, arguments);

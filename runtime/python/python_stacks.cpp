@@ -147,33 +147,33 @@ void PythonStacks::push(Session& session, const RawFrame& frame, StackId caller,
   if (stack >= forecasts_.size()) forecasts_.resize(stack + 1);
   // One whose line is not quoted yet must come this way again.
   if (known.is_quoted)
-    forecasts_[stack] = {frame, caller, forecasts_[stack].next, module, codes_forgotten_, known.is_method, is_in_object};
+    forecasts_[stack] = {frame,           caller,      forecasts_[stack].next, module, codes_forgotten_,
+                         known.is_method, is_in_object};
   forecasts_[std::exchange(latest_, stack)].next = stack;
 }
 
-void PythonStacks::walk() {
-  walked_.clear();
-  for_each_frame([&](const RawFrame& frame) { walked_.push_back(frame); });
-  std::ranges::reverse(walked_);
+std::span<RawFrame> PythonStacks::walk() {
+  RawFrame* outermost = walked_.data() + walked_.size();
+  for_each_frame([&](const RawFrame& frame) {
+    if (outermost != walked_.data()) *--outermost = frame;
+  });
+  return {outermost, walked_.data() + walked_.size()};
 }
 
-StackId PythonStacks::current(Session& session) {
-  walk();
-  return intern(session, walked_);
-}
+StackId PythonStacks::current(Session& session) { return intern(session, walk()); }
 
 StackId PythonStacks::in_region(Session& session, size_t replaced, std::span<const RawFrame> frames) {
-  walk();
-  walked_.resize(walked_.size() - std::min(replaced, walked_.size()));
-  walked_.insert(walked_.end(), frames.begin(), frames.end());
-  return intern(session, walked_);
+  const std::span<RawFrame> own = walk();
+  std::vector<RawFrame> all(own.begin(), own.end() - static_cast<ptrdiff_t>(std::min(replaced, own.size())));
+  all.insert(all.end(), frames.begin(), frames.end());
+  return intern(session, all);
 }
 
 StackId PythonStacks::at_branch(Session& session, PyCodeObject* code, int offset) {
-  walk();
-  if (walked_.empty() || walked_.back().code != code) return 0;
-  walked_.back().offset = offset;  // Python has moved on to the jump's target already.
-  const StackId stack = intern(session, walked_, false);
+  const std::span<RawFrame> frames = walk();
+  if (frames.empty() || frames.back().code != code) return 0;
+  frames.back().offset = offset;  // Python has moved on to the jump's target already.
+  const StackId stack = intern(session, frames, false);
   KnownCode& known = codes_[code];
   if (!std::exchange(known.frames[offset].is_outlined, true) && known.source != nullptr)
     known.source->embed(session, known.positions.of(code, offset), false);
@@ -182,8 +182,7 @@ StackId PythonStacks::at_branch(Session& session, PyCodeObject* code, int offset
 
 void PythonStacks::note_collective(const Session& session, StackId stack) {
   if (!collective_stacks_.insert(stack).second) return;
-  walk();
-  for (const RawFrame& frame : walked_) {
+  for (const RawFrame& frame : walk()) {
     KnownCode& known = codes_[frame.code];
     if (known.leads_to_collective || !is_librarys_code(session, frame.code)) continue;
     known.leads_to_collective = has_new_ways_ = true;
@@ -196,9 +195,8 @@ bool PythonStacks::leads_to_collective(const PyCodeObject* code) const {
 }
 
 StackId PythonStacks::outside_of(Session& session, const PyObject* object) {
-  walk();
-  walked_.erase(std::ranges::find(walked_, object, &RawFrame::first), walked_.end());
-  return intern(session, walked_);
+  const std::span<RawFrame> frames = walk();
+  return intern(session, {frames.begin(), std::ranges::find(frames, object, &RawFrame::first)});
 }
 
 trace::ModuleId PythonStacks::add_module(const PyObject* module) {

@@ -5,6 +5,7 @@
 
 #include <c10/util/flat_hash_map.h>
 
+#include <array>
 #include <span>
 #include <string>
 #include <utility>
@@ -79,7 +80,7 @@ class PythonStacks {
   bool push_as_forecast(const RawFrame& frame, StackId caller);
   void push(Session& session, const RawFrame& frame, StackId caller, bool ran_op);
   KnownFrame& known_frame(Session& session, const RawFrame& frame, bool ran_op);
-  void walk();
+  std::span<RawFrame> walk();  // Outermost first, and until the next call.
 
   ska::flat_hash_map<const PyCodeObject*, KnownCode> codes_;
   ska::flat_hash_map<const PyObject*, trace::ModuleId> modules_;
@@ -88,13 +89,13 @@ class PythonStacks {
   bool has_new_ways_ = false;
 
   // Successive ops share most of their stack, so only the frames that differ from the last one are looked up.
-  std::vector<RawFrame> walked_;
+  std::array<RawFrame, trace::kMaxStackDepth> walked_;
   std::vector<InternedFrame> last_;
   std::vector<Forecast> forecasts_{1};  // By stack.
   StackId latest_ = 0;
   uint32_t codes_forgotten_ = 0;
   std::vector<bool> is_alive_{false};  // By module.
-  size_t quoted_ = 0;  // How many of those are known to be quoted.
+  size_t quoted_ = 0;                  // How many of those are known to be quoted.
 };
 
 // Makes these the recorder's stacks. Needs the GIL.
