@@ -1,10 +1,12 @@
 """Start-up, memory, trace size and the speed of analysis.
 
-python bench/footprint.py [startup] [long_run] [sizes] [audits] [large_step] [many_ranks] [hang] [page] [growth] [heap]
+python bench/footprint.py [startup] [long_run] [sizes] [audits] [large_step] [long_job] [many_ranks] [two_runs] [hang]
+    [page] [growth] [heap]
 """
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import shutil
@@ -13,14 +15,15 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from replicate import replicate
 
 GRADBLAME = os.environ.get("GRADBLAME_PROGRAM", "gradblame")
-LONG_RUN = Path(__file__).with_name("long_run.py")
-GROWTH = Path(__file__).with_name("growth.py")
+LONG_RUN = Path(__file__).resolve().with_name("long_run.py")
+GROWTH = Path(__file__).resolve().with_name("growth.py")
 LARGE_STEP = """
 import torch
 first, second = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
@@ -63,12 +66,12 @@ class Ran:
     peak_mb: float
 
 
-def run(*command: object) -> Ran:
+def run(*command: object, statuses: tuple[int, ...] = (0,)) -> Ran:
     start = time.perf_counter()
     with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as child:
         output = child.stdout.read().decode()
         _, status, usage = os.wait4(child.pid, 0)
-    if status != 0:
+    if os.waitstatus_to_exitcode(status) not in statuses:
         sys.exit(f"failed: {command}")
     return Ran(output, time.perf_counter() - start, usage.ru_maxrss / 1e3)
 
@@ -138,6 +141,15 @@ def large_step(folder: Path) -> None:
             sys.exit("the detach was not found")
 
 
+def long_job(folder: Path) -> None:
+    for workload, counts in [("mlp", (30_000, 300_000)), ("experts", (3000, 30_000))]:
+        for steps in counts:
+            real, many = folder / f"{workload}-{steps}", folder / f"{workload}-{steps}-8"
+            record(real, *TWO_RANKS[:-1], 1, LONG_RUN, workload, steps)
+            replicate(real, many, 8)
+            analyse(many, f"{workload}, 8 replicated ranks of {steps} steps")
+
+
 def many_ranks(folder: Path) -> None:
     record(folder / "real", *TWO_RANKS, LONG_RUN, "gpt2-16", 100)
     for ranks in (102, 1024):
@@ -192,12 +204,13 @@ def heap(folder: Path) -> None:
     print(f"peak memory of gpt2-256 over 300 steps: {extra:.0f} MB beyond plain")
 
 
-PARTS = {
-    part.__name__: part
-    for part in (startup, long_run, sizes, audits, large_step, many_ranks, two_runs, hang, page, growth, heap)
-}
+def run_parts(*parts: Callable[[Path], None]) -> None:
+    """Those that the command line names, or all."""
+    by_name = {part.__name__: part for part in parts}
+    for name in sys.argv[1:] or by_name:
+        with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+            by_name[name](Path(scratch))
+
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or PARTS:
-        with tempfile.TemporaryDirectory() as scratch:
-            PARTS[name](Path(scratch))
+    run_parts(startup, long_run, sizes, audits, large_step, long_job, many_ranks, two_runs, hang, page, growth, heap)

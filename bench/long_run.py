@@ -18,7 +18,7 @@ torch.set_num_threads(1)
 model, loss_of = WORKLOADS[workload]("cpu")
 if "RANK" in os.environ:
     torch.distributed.init_process_group("gloo")
-    model = torch.nn.parallel.DistributedDataParallel(model)
+    model = torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=workload == "experts")
 
 
 def loss_with_fault(model):

@@ -19,7 +19,7 @@ import time
 from pathlib import Path
 
 GRADBLAME = os.environ.get("GRADBLAME_PROGRAM", "gradblame")
-STEPPER = Path(__file__).with_name("stepper.py")
+STEPPER, FINE_TUNE = (Path(__file__).with_name(name) for name in ("stepper.py", "fine_tune.py"))
 # Left to itself, malloc returns memory in one process and not in another, which moves a step by a tenth.
 SETTINGS = {"OMP_NUM_THREADS": "1", "MALLOC_TRIM_THRESHOLD_": str(1 << 32), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
 RECORDERS = {"gradblame": [], "values_off": ["--values", "off"], "light": ["--light"]}
@@ -32,12 +32,13 @@ CLOSE_TO_PLAIN = (*RECORDERS, "plain")
 class Job(contextlib.AbstractContextManager):
     def __init__(self, tool: str, workload: str, options: argparse.Namespace) -> None:
         self.folder = tempfile.TemporaryDirectory()
-        command = [sys.executable, str(STEPPER), tool, workload, options.device]
+        command = [sys.executable, str(FINE_TUNE if workload == "trainer" else STEPPER), tool, workload, options.device]
         command = [GRADBLAME, "run", *RECORDERS[tool], "--", *command] if tool in RECORDERS else command
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         self.ranks = []
         for rank in range(options.ranks):
-            env = os.environ | SETTINGS | {"RANK": str(rank), "WORLD_SIZE": str(options.ranks)}
+            place = {"RANK": str(rank), "WORLD_SIZE": str(options.ranks)} if options.ranks > 1 else {}
+            env = os.environ | SETTINGS | place
             self.ranks.append(subprocess.Popen(command, cwd=self.folder.name, env=env, **pipes))
 
     def turn(self) -> float:

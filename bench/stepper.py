@@ -14,7 +14,7 @@ answers = os.fdopen(os.dup(1), "w")
 os.dup2(2, 1)
 torch.manual_seed(0)
 model, loss_of = WORKLOADS[workload](device)
-ranks = int(os.environ["WORLD_SIZE"])
+ranks = int(os.environ.get("WORLD_SIZE", 1))
 if ranks > 1:
     dist.set_debug_level(dist.DebugLevel.DETAIL if tool == "ddp_debug" else dist.DebugLevel.OFF)
     dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=int(os.environ["RANK"]), world_size=ranks)
@@ -52,7 +52,7 @@ def timed_step():
 step = trainer(model, (lambda _: loss_of(forward_under_torchlens)) if tool == "torchlens" else loss_of)
 for _ in sys.stdin:
     # The other process has just had the caches, which a short step would feel.
-    if workload.startswith("gpt2-16") or device == "cuda":
+    if workload.startswith(("gpt2-16", "experts")) or device == "cuda":
         timed_step()
     print(timed_step(), file=answers, flush=True)
 os._exit(0)

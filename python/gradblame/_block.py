@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import itertools
 import os
 import shutil
@@ -13,7 +12,7 @@ from pathlib import Path
 # First, because under `gradblame run` this import starts the recorder, which imports the modules below.
 import torch.distributed as dist
 
-from . import _native
+from . import _existing, _native
 from ._build import BuildError
 from ._interrupts import ignoring
 from ._recording import Recording, record_again
@@ -102,9 +101,8 @@ def recording_into(folder: Path, source: bool, values: str | None, light: bool) 
         _variable("GRADBLAME_VALUES", values) if values else contextlib.nullcontext(),
         _variable("GRADBLAME_LIGHT", "1") if light else contextlib.nullcontext(),
     ):
-        gc.collect()  # A dead model that still holds a living one would decide that one's names.
         try:
-            Recording(str(folder), find_existing=True)
+            Recording(str(folder), _existing.living())
             yield
         except (Exception, KeyboardInterrupt) as error:
             failure = error

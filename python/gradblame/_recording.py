@@ -5,17 +5,14 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
-import gc
 import os
 import sys
 import sysconfig
 from collections.abc import Callable
 
 import torch
-from torch import nn
-from torch.optim.optimizer import Optimizer
 
-from . import _native
+from . import _existing, _native
 from ._adapters.branches import Branches, can_watch_branches
 from ._adapters.compiled import Compiled
 from ._adapters.ddp import DataParallel
@@ -46,7 +43,8 @@ class Recording:
 
     current: Recording | None = None
 
-    def __init__(self, folder: str, find_existing: bool) -> None:
+    def __init__(self, folder: str, existing: list[object] | None = None) -> None:
+        """`existing` is given unless recording begins with the program."""
         self.folder = folder
         self._native = native = _native.load()
         self._patches: list[AdapterPatches] = []
@@ -70,9 +68,8 @@ class Recording:
         Compiled(self._adapter("compiled regions"), optimizers.stepped)
         watch_endings(self._adapter("threads and exits"), before_exit=self._before_immediate_exit)
         self._branches = Branches(self._adapter("branches"))
-        if find_existing:
+        if existing is not None:
             data_parallel.tell_rank()
-            existing = [each for each in gc.get_objects() if issubclass(type(each), (nn.Module, Optimizer))]
             for adapter in (self._modules, data_parallel, fsdp2, optimizers):
                 adapter.adopt(existing)
         if limit := step_limit():
@@ -174,7 +171,7 @@ def _tell_run(folder: str, problem: str) -> None:
 
 def record_again(folder: str) -> None:
     """Goes on in a new trace, after a fork or after a block that was recorded by itself."""
-    Recording(folder, find_existing=True)
+    Recording(folder, _existing.existing())
     _stop_at_worker_exit()
 
 
@@ -183,7 +180,7 @@ def record_process(folder: str) -> None:
     try:
         if os.environ.get("GRADBLAME_EAGER") == "1":
             torch.compiler.set_stance("force_eager")
-        Recording(folder, find_existing=False)
+        Recording(folder)
     except Exception as error:
         if Recording.current is not None:
             Recording.current.stop()

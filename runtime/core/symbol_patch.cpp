@@ -38,6 +38,7 @@ struct PatchedSlot {
   void** address;
   void* previous;
   bool read_only;
+  void* replacement;
 };
 
 struct Patched {
@@ -45,6 +46,10 @@ struct Patched {
   std::vector<SymbolPatch> patches;
   std::vector<PatchedSlot> slots;
   uint64_t loads = 0;
+
+  // Finding the slots takes longer than a small test does, so those of the last recording are kept.
+  std::vector<SymbolPatch> removed;
+  std::vector<PatchedSlot> removed_slots;
 };
 
 // Leaked, as a program may stop recording from an exit handler.
@@ -57,7 +62,7 @@ uint64_t loads_so_far() {
   uint64_t loads = 0;
   dl_iterate_phdr(
       [](dl_phdr_info* info, size_t, void* count) {
-        *static_cast<uint64_t*>(count) = info->dlpi_adds;
+        *static_cast<uint64_t*>(count) = info->dlpi_adds + info->dlpi_subs;
         return 1;
       },
       &loads);
@@ -140,7 +145,8 @@ bool matches(const SymbolPatch& patch, const char* name) {
 void patch_slot(const LoadedObject& object, uintptr_t address, const SymbolPatch& patch) {
   auto** slot = reinterpret_cast<void**>(address);
   if (*slot == patch.replacement || !holds(object, address, PF_W)) return;
-  patched().slots.push_back({slot, *slot, address >= object.read_only_begin && address < object.read_only_end});
+  patched().slots.push_back(
+      {slot, *slot, address >= object.read_only_begin && address < object.read_only_end, patch.replacement});
   store(patched().slots.back(), patch.replacement);
 }
 
@@ -218,26 +224,39 @@ class Patcher {
 
 void apply_patches(const std::vector<SymbolPatch>& patches) {
   const std::lock_guard lock(patched().mutex);
-  patched().loads = loads_so_far();
+  Patched& state = patched();
+  if (const uint64_t loads = loads_so_far(); std::exchange(state.loads, loads) != loads) state.removed.clear();
+  std::vector<SymbolPatch> unknown;
   for (const SymbolPatch& patch : patches) {
-    auto& known = patched().patches;
-    if (std::ranges::find(known, patch.original, &SymbolPatch::original) == known.end()) known.push_back(patch);
+    const auto is_same = [&](const SymbolPatch& each) { return each.original == patch.original; };
+    if (std::ranges::none_of(state.patches, is_same)) state.patches.push_back(patch);
+    if (std::erase_if(state.removed, is_same) == 0) {
+      unknown.push_back(patch);
+      continue;
+    }
+    for (const PatchedSlot& slot : state.removed_slots) {
+      if (slot.replacement != patch.replacement || *slot.address == slot.replacement) continue;
+      state.slots.push_back({slot.address, *slot.address, slot.read_only, slot.replacement});
+      store(slot, slot.replacement);
+    }
   }
-  Patcher(patches).run();
+  if (!unknown.empty()) Patcher(unknown).run();
 }
 
 void patch_new_objects() {
   // No waiting: the caller may be a library's initializer, which holds the loader's lock that the other thread needs.
   const std::unique_lock lock(patched().mutex, std::try_to_lock);
   const uint64_t loads = loads_so_far();
-  if (lock && std::exchange(patched().loads, loads) != loads) Patcher(patched().patches).run();
+  if (!lock || std::exchange(patched().loads, loads) == loads) return;
+  patched().removed.clear();
+  Patcher(patched().patches).run();
 }
 
 void remove_patches() {
   const std::lock_guard lock(patched().mutex);
   for (const PatchedSlot& slot : patched().slots) store(slot, slot.previous);
-  patched().slots.clear();
-  patched().patches.clear();
+  patched().removed_slots = std::exchange(patched().slots, {});
+  patched().removed = std::exchange(patched().patches, {});
 }
 
 }  // namespace gradblame::runtime

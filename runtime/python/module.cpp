@@ -118,6 +118,20 @@ PyObject* py_shape(PyObject*, PyObject* object) {
   return recorded_number([&](Session& session) { return tensor != nullptr ? session.intern(shape_of(tensor)) : 0; });
 }
 
+// A program has a million objects, and a loop in Python would take a tenth of a second over them.
+PyObject* py_instances_among(PyObject*, PyObject* arguments) {
+  PyObject *objects = nullptr, *types = nullptr;
+  if (PyArg_ParseTuple(arguments, "O!O!", &PyList_Type, &objects, &PyTuple_Type, &types) == 0) return nullptr;
+  PyObject* found = PyList_New(0);
+  const std::span wanted(PySequence_Fast_ITEMS(types), PyTuple_GET_SIZE(types));
+  for (PyObject* each : std::span(PySequence_Fast_ITEMS(objects), PyList_GET_SIZE(objects))) {
+    const auto is_its = [&](PyObject* type) { return PyObject_TypeCheck(each, reinterpret_cast<PyTypeObject*>(type)); };
+    if (found == nullptr || !PyType_HasFeature(Py_TYPE(each), Py_TPFLAGS_HEAPTYPE)) continue;
+    if (std::ranges::any_of(wanted, is_its) && PyList_Append(found, each) != 0) Py_CLEAR(found);
+  }
+  return found;
+}
+
 PyObject* py_stack_outside(PyObject*, PyObject* object) {
   return recorded_number([&](Session& session) { return session.table<PythonStacks>().outside_of(session, object); });
 }
@@ -273,6 +287,7 @@ PyMethodDef methods[] = {  // NOLINT(*-avoid-c-arrays)
     {"emit", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(py_emit)), METH_VARARGS | METH_KEYWORDS, nullptr},
     {"declare", py_declare, METH_O, nullptr},
     {"shape", py_shape, METH_O, nullptr},
+    {"instances_among", py_instances_among, METH_VARARGS, nullptr},
     {"stack_outside", py_stack_outside, METH_O, nullptr},
     {"traceback_stack", py_traceback_stack, METH_O, nullptr},
     {"add_module", py_add_module, METH_O, nullptr},
