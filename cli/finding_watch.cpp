@@ -50,10 +50,10 @@ FindingWatch::FindingWatch(std::filesystem::path folder, int run, Expectations e
 
 bool FindingWatch::poll(bool job_is_active) {
   if (const std::optional<std::string> answer = looker_.collect()) tell(*answer);
-  if (looker_.ran_out_of_memory() && !std::exchange(has_told_of_memory_, true)) {
+  if (looker_.cannot_afford_any() && !std::exchange(has_told_of_memory_, true)) {
     print_between_progress(fmt::format(
         "gradblame: analysing this job now takes over {} MB, which is too much beside it. Recording goes on, and "
-        "further findings come when it ends, or from `gradblame report`.",
+        "further findings may come only when it ends, or from `gradblame report`.",
         Looker::kMostBytes >> 20));
   }
   if (job_is_active) looks_owed_ = kLooksToConfirm;
@@ -67,8 +67,8 @@ bool FindingWatch::poll(bool job_is_active) {
 // For each finding whether it was witnessed, its name and its text.
 std::string FindingWatch::look() const {
   resolve_own_run(folder_ / fmt::format("run-{}", run_));
-  const Verdict verdict =
-      Analysis([&] { return load_jobs({folder_}, run_); }, analyze_with_source).verdict(expectations_);
+  const Verdict verdict = Analysis([&] { return load_jobs({folder_}, run_, looker_.extent()); }, analyze_with_source)
+                              .verdict(expectations_);
   std::string answer;
   for (const JudgedFinding& judged : verdict.findings) {
     const Finding& finding = judged.finding;
@@ -104,7 +104,8 @@ void FindingWatch::tell(const std::string& answer) {
     if (ever_told_.insert(name).second) print_between_progress(finding.text);
   }
   for (const auto& [name, is_witnessed] : std::map(standing_)) {
-    if (found.contains(name) || seen_last_.contains(name)) continue;
+    // A look that leaves steps out refutes nothing.
+    if (found.contains(name) || seen_last_.contains(name) || looker_.extent() != trace::Extent::Whole) continue;
     standing_.erase(name);
     print_between_progress(fmt::format("gradblame: withdrawn, as later steps refute it: {}", name));
   }

@@ -78,7 +78,8 @@ bool HangWatch::job_is_active() const {
 
 bool HangWatch::explain(bool after_long_silence) const {
   resolve_own_run(run_folder_);
-  const std::vector<Job> jobs = load_jobs({folder_}, run_);
+  const std::vector<Job> jobs =
+      load_jobs({folder_}, run_, after_long_silence ? trace::Extent::Whole : looker_.extent());
   const Job& job = jobs.back();
   const auto is_running = [](const auto& process) { return process->life != Life::Ended && !process->exited; };
   if (job.world_size() < 2 || std::none_of(job.processes.begin(), job.processes.end(), is_running)) return false;

@@ -59,7 +59,7 @@ std::optional<std::string> Looker::collect() {
   rusage used{};
   if (pid_ == 0 || wait4(pid_, &status, WNOHANG, &used) != pid_) return std::nullopt;
   pid_ = 0;
-  ran_out_of_memory_ = WIFEXITED(status) && WEXITSTATUS(status) == kOutOfMemory;
+  if (WIFEXITED(status) && WEXITSTATUS(status) == kOutOfMemory) ++times_out_of_memory_;
   next_look_ = std::max(next_look_, began_ + (duration_of(used.ru_utime) + duration_of(used.ru_stime)) * kRestPerWork);
   std::string answer(static_cast<size_t>(std::max<off_t>(lseek(answer_, 0, SEEK_END), 0)), '\0');
   const bool is_whole = pread(answer_, answer.data(), answer.size(), 0) == std::ssize(answer);

@@ -8,6 +8,8 @@
 #include <optional>
 #include <string>
 
+#include "trace/reader.h"
+
 namespace gradblame::cli {
 
 class Looker {
@@ -28,14 +30,17 @@ class Looker {
 
   void start(const std::function<std::string()>& look, uint64_t most_bytes = kMostBytes);
   std::optional<std::string> collect();  // What `look` returned, once it has; nothing if it threw.
-  bool ran_out_of_memory() const { return ran_out_of_memory_; }  // The last that was collected.
+
+  // How much of the traces a look can afford to read.
+  trace::Extent extent() const { return times_out_of_memory_ == 0 ? trace::Extent::Whole : trace::Extent::Ends; }
+  bool cannot_afford_any() const { return times_out_of_memory_ > 1; }
 
  private:
   Clock::duration least_interval_;
   Clock::time_point began_, next_look_ = Clock::now();
   pid_t pid_ = 0;
   int answer_ = -1;
-  bool ran_out_of_memory_ = false;
+  int times_out_of_memory_ = 0;
 };
 
 }  // namespace gradblame::cli

@@ -132,6 +132,12 @@ char* encode(const Event& event, TensorId& newest, char* out) {
   return has_fields ? encode_fields(event, out) : out;
 }
 
+std::string encoded(const Event& event, TensorId& newest) {
+  std::string bytes(max_encoded_size(event), '\0');
+  bytes.resize(static_cast<size_t>(encode(event, newest, bytes.data()) - bytes.data()));
+  return bytes;
+}
+
 void decode(Cursor& cursor, TensorId& newest, Event& event) {
   event.kind = static_cast<Kind>(std::min(cursor.varint(), static_cast<uint64_t>(Kind::Unknown)));
   const uint64_t flags = cursor.varint();

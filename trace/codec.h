@@ -59,8 +59,9 @@ inline size_t max_encoded_size(const Event& event) {
   return (15 + 2 * (event.inputs.size() + event.outputs.size())) * kMaxVarintBytes + event.payload.size();
 }
 
-// `newest` is the highest id that was stored by age so far; both functions advance it.
+// `newest` is the highest id that was stored by age so far; these advance it.
 char* encode(const Event& event, TensorId& newest, char* out);
+std::string encoded(const Event& event, TensorId& newest);
 void decode(Cursor& cursor, TensorId& newest, Event& event);
 
 uint32_t checksum(std::string_view bytes);

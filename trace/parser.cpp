@@ -6,6 +6,7 @@
 #include <sstream>
 
 #include "trace/reader.h"
+#include "trace/segments.h"
 
 namespace gradblame::trace {
 namespace {
@@ -59,6 +60,31 @@ std::ifstream open_regular(const std::filesystem::path& path) {
   return file;
 }
 
+// Leaves the file where it was, which is at its first block.
+size_t count_segments(std::istream& file) {
+  const std::streampos first = file.tellg();
+  size_t count = 0;
+  for (BlockHeader block; read_fields(file, block); file.seekg(block.size, std::ios::cur)) count += file.peek() & 1;
+  file.clear();
+  file.seekg(first);
+  return count;
+}
+
+// The events that outlast the chunk's segment. Their operands that are numbered by age would be wrong without the rest.
+std::string remainder_of(std::string_view chunk) {
+  std::string kept;
+  Event event;
+  TensorId newest = 0;
+  for (Cursor cursor(chunk); !cursor.done();) {
+    decode(cursor, newest, event);
+    if (!outlasts_its_segment(event)) continue;
+    for (auto* operands : {&event.inputs, &event.outputs})
+      std::erase_if(*operands, [](const Operand& each) { return !each.has(Operand::kLasting); });
+    kept += encoded(event, newest);
+  }
+  return kept;
+}
+
 bool is_observed(const Trace& trace, uint32_t version, size_t observation) {
   if (observation == static_cast<size_t>(Observation::Branches) && !trace.property(kBranchesLostKey).empty())
     return false;
@@ -88,9 +114,10 @@ class Parser {
   uint64_t tail_state() const { return header_.tail_state; }
 
   // In file order, and on to the end as it is then: a tail that is recycled meanwhile is superseded by its block.
-  Trace read() {
+  Trace read(Extent extent) {
     std::string tail;
     require(read_bytes(file_, header_.tail_capacity, tail), "it is truncated before its first event");
+    if (extent == Extent::Ends) segment_count_ = count_segments(file_);
     const auto& reason = header_.stop_reason;
     trace_.cut_short_.assign(reason.data(), strnlen(reason.data(), reason.size()));
     try {
@@ -108,7 +135,7 @@ class Parser {
 
  private:
   struct StoredChunk {
-    const Chunk* chunk;
+    const Chunk* chunk;  // Null if nothing of it is kept.
     Trace::StoredPayload payload{};
   };
 
@@ -135,7 +162,8 @@ class Parser {
       const uint64_t tag = cursor.varint();
       if ((tag & 1) != 0) {
         segment_chunks_.push_back(store(cursor.bytes(tag >> 1)));
-        require(segment_chunks_.back().chunk->events <= kMaxChunkEvents, "a chunk holds more than 256 events");
+        const Chunk* chunk = segment_chunks_.back().chunk;
+        require(chunk == nullptr || chunk->events <= kMaxChunkEvents, "a chunk holds more than 256 events");
         add(segment_chunks_.back());
         continue;
       }
@@ -163,6 +191,8 @@ class Parser {
     trace_.end_ = ordinal;
     newest_ = newest;
     segment_chunks_.clear();
+    ++segments_begun_;
+    is_dropping_ = segments_begun_ > 1 && segments_begun_ + kSegmentsKeptAtEnd <= segment_count_;
   }
 
   // It is cut into chunks where the ranks begin to differ, so that they can share the rest.
@@ -215,7 +245,7 @@ class Parser {
       }
       case Definition::StepNumbers:
         read_step_numbers(cursor);
-        trace_.step_numbers_ += record.substr(1, record.size() - 1 - cursor.rest().size());
+        if (!is_dropping_) trace_.step_numbers_ += record.substr(1, record.size() - 1 - cursor.rest().size());
         return;
     }  // Any other is a later release's.
   }
@@ -229,6 +259,10 @@ class Parser {
 
   // Of an event that is a chunk by itself and ends with its payload, only the rest is kept.
   StoredChunk store(std::string_view bytes) {
+    if (is_dropping_) {
+      const std::string kept = remainder_of(bytes);
+      return {kept.empty() ? nullptr : &validated(kept)};
+    }
     if (trace_.path_.empty() || !has_payload(bytes)) return {&validated(bytes)};
     Cursor cursor(bytes);
     TensorId newest = 0;
@@ -237,15 +271,15 @@ class Parser {
     const std::string payload = std::exchange(event.payload, {});
     if (!cursor.done() || !bytes.ends_with(payload) || !event.inputs.empty() || !event.outputs.empty())
       return {&validated(bytes)};
-    std::string rest(max_encoded_size(event), '\0');
     const auto end_in_block = static_cast<uint64_t>(bytes.end() - std::string_view(block_).begin());
-    return {&validated({rest.data(), encode(event, newest, rest.data())}),
+    return {&validated(encoded(event, newest)),
             {.position = block_position_ + end_in_block - payload.size(),
              .size = payload.size(),
              .hash = std::hash<std::string_view>{}(payload)}};
   }
 
   void add(const StoredChunk& stored) {
+    if (stored.chunk == nullptr) return;
     const Chunk& chunk = *stored.chunk;
     landmark_bytes_ += chunk.landmark_bytes + stored.payload.size;
     milestones_ += chunk.milestones;
@@ -301,21 +335,23 @@ class Parser {
   std::string block_;
   uint64_t block_position_ = 0, next_block_ = 0;
   std::vector<StoredChunk> segment_chunks_;
+  size_t segments_begun_ = 0, segment_count_ = 0;  // The second is 0 if all are read.
+  bool is_dropping_ = false;
   Trace::Phrase phrase_;
   std::unordered_map<std::string_view, uint32_t> phrase_ids_;  // By the bytes of their lists, which never move.
   uint64_t references_ = 0, landmark_bytes_ = 0, milestones_ = 0;
   TensorId newest_ = 0;
 };
 
-Trace Trace::open(const std::filesystem::path& path, const std::shared_ptr<Pool>& pool) {
+Trace Trace::open(const std::filesystem::path& path, const std::shared_ptr<Pool>& pool, Extent extent) {
   std::ifstream file = open_regular(path);
   Parser parser(file, path, pool);
-  Trace trace = parser.read();
+  Trace trace = parser.read(extent);
   const Life life = trace.properties_.contains("process") ? life_of(trace.property("process")) : Life::Ended;
   // It may have written its last events, and ended, since the file was read.
   if (life == Life::Ended && tail_state_of(path) != parser.tail_state()) {
     file = open_regular(path);
-    trace = Parser(file, path, pool).read();
+    trace = Parser(file, path, pool).read(extent);
   }
   trace.life_ = life;
   return trace;
@@ -323,7 +359,7 @@ Trace Trace::open(const std::filesystem::path& path, const std::shared_ptr<Pool>
 
 Trace Trace::parse(std::string_view bytes) {
   std::istringstream file{std::string(bytes)};
-  return Parser(file, {}, std::make_shared<Pool>()).read();
+  return Parser(file, {}, std::make_shared<Pool>()).read(Extent::Whole);
 }
 
 uint64_t tail_state_of(const std::filesystem::path& path) {

@@ -18,6 +18,9 @@
 
 namespace gradblame::trace {
 
+// With `Ends`, a trace is read as if the cap on its size had dropped all the segments that it may.
+enum class Extent : uint8_t { Whole, Ends };
+
 class Trace {
  public:
   static constexpr uint64_t kMaxFileSize = 4ULL << 30;
@@ -32,7 +35,8 @@ class Trace {
 
   // Both throw FormatError for what is no trace of a known version, or is past a limit. Damage further in only ends the
   // trace early.
-  static Trace open(const std::filesystem::path& path, const std::shared_ptr<Pool>& pool = std::make_shared<Pool>());
+  static Trace open(const std::filesystem::path& path, const std::shared_ptr<Pool>& pool = std::make_shared<Pool>(),
+                    Extent extent = Extent::Whole);
   static Trace parse(std::string_view bytes);
 
   Trace(Trace&&) = default;

@@ -8,8 +8,6 @@
 namespace gradblame::trace {
 namespace {
 
-constexpr size_t kSegmentsKeptAtEnd = 2;
-
 bool reads_lasting(const Event& event) { return !event.inputs.empty() && event.inputs[0].has(Operand::kLasting); }
 
 // These hold for the rest of the run, and refer to no other event.
@@ -38,7 +36,11 @@ bool is_declaration(const Event& event) {
   }
 }
 
+bool is_switch(const Event& event) { return event.kind == Kind::RequiresGrad && reads_lasting(event); }
+
 }  // namespace
+
+bool outlasts_its_segment(const Event& event) { return is_declaration(event) || is_switch(event); }
 
 void Segment::add_block(uint64_t end, std::string_view definitions) {
   extent_.end = end;
@@ -50,12 +52,11 @@ void Segment::note(const Event& event) {
   if (is_declaration(event) || event.has(flag::kFailed)) holds_news_ = true;
   // Weights turn bad once, and the segment where they did has the cause.
   if (event.kind == Kind::WeightValues && event.inputs[0].has(Operand::kNonFinite)) holds_news_ = true;
-  if (event.kind == Kind::RequiresGrad && reads_lasting(event)) last_switches_[event.inputs[0].id] = event;
+  if (is_switch(event)) last_switches_[event.inputs[0].id] = event;
 }
 
 void Segment::keep(const Event& event) {
-  std::string bytes(max_encoded_size(event), '\0');
-  bytes.resize(static_cast<size_t>(encode(event, newest_, bytes.data()) - bytes.data()));
+  const std::string bytes = encoded(event, newest_);
   append_varint(declarations_, (bytes.size() << 1) | 1);
   declarations_ += bytes;
 }

@@ -10,6 +10,11 @@
 
 namespace gradblame::trace {
 
+// The first segment and so many of the last are never dropped.
+inline constexpr size_t kSegmentsKeptAtEnd = 2;
+
+bool outlasts_its_segment(const Event& event);
+
 class Segment {
  public:
   // `start` is what its first block begins with.

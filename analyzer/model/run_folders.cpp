@@ -74,13 +74,13 @@ struct Loaded {
   std::string problem{};  // If there is none.
 };
 
-std::vector<Loaded> load_processes(const std::vector<trace::NumberedPath>& files) {
+std::vector<Loaded> load_processes(const std::vector<trace::NumberedPath>& files, trace::Extent extent) {
   const auto pool = std::make_shared<trace::Pool>();
   std::vector<Loaded> loaded(files.size());
   for_each_in_parallel(files.size(), [&](size_t index) {
     const fs::path& path = files[index].path;
     try {
-      loaded[index].process = std::make_unique<Process>(trace::Trace::open(path, pool), path.string());
+      loaded[index].process = std::make_unique<Process>(trace::Trace::open(path, pool, extent), path.string());
     } catch (const trace::FormatError& error) {
       loaded[index].problem = fmt::format("cannot read {}: {}", path.string(), error.what());
     }
@@ -88,12 +88,12 @@ std::vector<Loaded> load_processes(const std::vector<trace::NumberedPath>& files
   return loaded;
 }
 
-Run load_run(size_t source, int number, const fs::path& folder) {
+Run load_run(size_t source, int number, const fs::path& folder, trace::Extent extent) {
   // Read first: a process that it speaks of has written all that it will.
   Run run{.command_end = CommandEnd::read_from(folder)};
   std::vector<Job> serving;  // Beside training, they are only its helpers.
   const std::vector<trace::NumberedPath> files = trace::trace_files(folder);
-  std::vector<Loaded> loaded = load_processes(files);
+  std::vector<Loaded> loaded = load_processes(files, extent);
   for (size_t index = 0; index < files.size(); ++index) {
     const auto& [order, path] = files[index];
     auto& [process, problem] = loaded[index];
@@ -140,10 +140,10 @@ Run load_run(size_t source, int number, const fs::path& folder) {
 
 // One `run` for each machine gives one run folder each.
 std::vector<Job> with_other_parts(std::vector<Job> own, size_t source, int wanted,
-                                  const std::vector<trace::NumberedPath>& runs) {
+                                  const std::vector<trace::NumberedPath>& runs, trace::Extent extent) {
   std::vector<Job> parts;
   for (const auto& [number, path] : runs) {
-    for (Job& other : number == wanted ? std::vector<Job>() : load_run(source, number, path).jobs) {
+    for (Job& other : number == wanted ? std::vector<Job>() : load_run(source, number, path, extent).jobs) {
       if (std::ranges::any_of(own, [&](const Job& part) { return bears_on(other, part); }))
         parts.push_back(std::move(other));
     }
@@ -168,7 +168,7 @@ NotJudged describe_lookalike(const fs::path& folder, const Job& job, const Job& 
           "if they are, run `gradblame report " + join(paths, " ") + "`"};
 }
 
-std::vector<Job> load_folder(const fs::path& folder, size_t source, int wanted) {
+std::vector<Job> load_folder(const fs::path& folder, size_t source, int wanted, trace::Extent extent) {
   std::error_code error;
   if (!fs::exists(folder, error)) {
     throw NoTrace(
@@ -184,11 +184,11 @@ std::vector<Job> load_folder(const fs::path& folder, size_t source, int wanted) 
   const auto chosen = std::find_if(runs.begin(), runs.end(), [&](const auto& run) { return run.number == wanted; });
   if (chosen == runs.end())
     throw NoTrace(fmt::format("{} has no run {}; the latest is {}", folder.string(), wanted, runs.back().number));
-  Run own = load_run(source, wanted, chosen->path);
+  Run own = load_run(source, wanted, chosen->path, extent);
   if (own.jobs.empty()) explain_empty(chosen->path, own);
   std::vector<Job> jobs = std::ranges::all_of(own.jobs, &Job::is_whole)
                               ? std::move(own.jobs)
-                              : with_other_parts(std::move(own.jobs), source, wanted, runs);
+                              : with_other_parts(std::move(own.jobs), source, wanted, runs, extent);
   const auto is_foreign = [&](const Job& job) { return !job.runs.contains(wanted); };
   for (Job& job : jobs) {
     if (is_foreign(job) || job.is_whole()) continue;
@@ -207,10 +207,10 @@ std::vector<Job> load_folder(const fs::path& folder, size_t source, int wanted) 
 
 }  // namespace
 
-std::vector<Job> load_jobs(const std::vector<fs::path>& folders, int run) {
+std::vector<Job> load_jobs(const std::vector<fs::path>& folders, int run, trace::Extent extent) {
   std::vector<Job> jobs;
   for (size_t source = 0; source < folders.size(); ++source)
-    std::ranges::move(load_folder(folders[source], source, run), std::back_inserter(jobs));
+    std::ranges::move(load_folder(folders[source], source, run, extent), std::back_inserter(jobs));
   if (folders.size() > 1) jobs = join_parts(std::move(jobs));
   for (Job& job : jobs) std::ranges::sort(job.processes, {}, [](const auto& process) { return process->rank; });
   return jobs;

@@ -18,6 +18,7 @@ class NoTrace : public std::runtime_error {
 
 // The jobs that have a process in run `run` (0: the latest), oldest first. `folder` may also be one run's folder.
 // With several folders, one from each machine, their jobs are joined. Throws NoTrace if there is none.
-std::vector<Job> load_jobs(const std::vector<std::filesystem::path>& folders, int run = 0);
+std::vector<Job> load_jobs(const std::vector<std::filesystem::path>& folders, int run = 0,
+                           trace::Extent extent = trace::Extent::Whole);
 
 }  // namespace gradblame

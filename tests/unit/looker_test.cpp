@@ -22,8 +22,8 @@ std::optional<std::string> answer_to(Looker& looker, size_t bytes_taken, uint64_
 TEST_CASE("a look ends at its limit on memory") {
   Looker looker({});
   CHECK(answer_to(looker, 2 * Looker::kMostBytes, Looker::kMostBytes) == std::nullopt);
-  CHECK(looker.ran_out_of_memory());
+  CHECK(looker.extent() == gradblame::trace::Extent::Ends);
   CHECK(answer_to(looker, 1 << 20, Looker::kMostBytes) == "xx");
-  CHECK(!looker.ran_out_of_memory());
+  CHECK(!looker.cannot_afford_any());
 }
 #endif

@@ -207,3 +207,31 @@ TEST_CASE("a snapshot comes back, and one that is cut short is refused or loses 
   }
   CHECK(whole == entries.size() + 1);
 }
+
+TEST_CASE("a trace's ends can be read alone, with the declarations from between them") {
+  const ScratchFolder folder;
+  Steps steps(1, 1);
+  Writer writer(folder.path(), {.max_size = 16 << 20});
+  write_steps(writer, steps, 1500);
+  writer.append({.kind = Kind::Module, .name = writer.define("Head"), .subject = 7});
+  write_steps(writer, steps, 1500);
+  const Trace whole = Trace::open(writer.path());
+  const Trace ends = Trace::open(writer.path(), std::make_shared<Pool>(), Extent::Ends);
+  uint64_t step_count = 0, steps_read = 0;
+  std::string_view declared;
+  const auto note = [&](Ordinal, const Event& event) {
+    if (event.kind == Kind::Module) declared = ends.text(event.name);
+    for (uint64_t* count : {&step_count, &steps_read}) *count += event.kind == Kind::Step ? 1 : 0;
+  };
+  ends.visit_landmarks(
+      note,
+      [&](const Tallies& tallies) {
+        step_count = tallies.at({Kind::Step, 1});
+      },
+      [](uint64_t, uint64_t) { return false; });
+  CHECK(ends.cut_short().empty());
+  CHECK(declared == "Head");
+  CHECK(step_count == 3000);
+  CHECK(steps_read < 1000);
+  for (const Ordinal ordinal : {Ordinal{1}, whole.end() - 2}) CHECK(ends.event_at(ordinal) == whole.event_at(ordinal));
+}
