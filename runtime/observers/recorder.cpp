@@ -61,27 +61,29 @@ void on_end(const at::RecordFunction& record, at::ObserverContext* context) {
   }
 }
 
+bool is_ours(const at::StepCallbacks::StartEndPair& callback) { return callback.start_ == on_begin; }
+
 bool only_ours(const at::StepCallbacks& callbacks) {
-  return callbacks.callbacks_.size() == 1 && callbacks.callbacks_[0].start_ == on_begin;
+  return callbacks.callbacks_.size() == 1 && is_ours(callbacks.callbacks_[0]);
 }
 
 bool is_wanted(at::RecordScope scope, const void* site) {
-  const ThreadState& thread = this_thread();
-  if (scope == at::RecordScope::BACKWARD_FUNCTION) return !thread.declines_node;
-  if (scope != at::RecordScope::FUNCTION || thread.muted) return false;
-  if (!Light::skips_ops()) return true;
-  if (plain_call_sites.contains(site)) return false;
-  asking_site = site;
+  if (scope == at::RecordScope::BACKWARD_FUNCTION) return !this_thread().declines_node;
+  const bool is_light = Light::skips_ops();
+  if (scope != at::RecordScope::FUNCTION || (is_light && plain_call_sites.contains(site)) || this_thread().muted)
+    return false;
+  if (is_light) asking_site = site;
   return true;
 }
 
 void add_ours(at::StepCallbacks& callbacks) {
+  if (std::ranges::any_of(callbacks.callbacks_, is_ours)) return;
   callbacks.callbacks_.push_back({on_begin, on_end});
   callbacks.needs_inputs_ = true;
   callbacks.needs_outputs_ = callbacks.needs_outputs_ || !Light::skips_ops();
 }
 
-bool may_add_ours() { return is_unregistered.load(std::memory_order_relaxed) && at::isRecordFunctionEnabled(); }
+bool may_add_ours() { return is_unregistered && at::isRecordFunctionEnabled(); }
 
 // Six of seven callbacks are for ops nested in another, and torch boxes all their arguments before the callback can
 // decline. Torch asks these functions first, so a muted thread answers "nobody listens", unless a profiler does.
@@ -188,8 +190,8 @@ void unregister_callback() {
   if (is_unregistered || !engine_has_asked) return;
   const std::lock_guard lock(callback_mutex);
   if (!recording()) return;
+  is_unregistered = true;  // First, or another thread's op could fall in between.
   remove_callback();
-  is_unregistered = true;
 }
 
 void stop(std::optional<int> exit_status) {
