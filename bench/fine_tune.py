@@ -1,4 +1,4 @@
-"""fine_tune.py: fine-tunes DistilGPT-2 with the Trainer. It makes a step for each line that it reads, and prints its seconds."""
+"""Fine-tunes DistilGPT-2 with the Trainer: for each line that it reads, it makes a step and prints its seconds."""
 
 import os
 import sys

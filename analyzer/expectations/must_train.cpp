@@ -17,7 +17,7 @@ std::set<std::string> names_with_applied_gradients(const Job& job) {
   std::set<std::string> names;
   for (const auto& process : job.processes) {
     std::set<ListId> lists;
-    for (const Step& step : process->steps) lists.insert(step.trainable);
+    for (const Step& step : process->steps.representatives()) lists.insert(step.trainable);
     std::set<ParameterId> stepped;
     for (const ListId list : lists) stepped.insert(process->list(list).begin(), process->list(list).end());
     std::set<ListId> asked_lists;

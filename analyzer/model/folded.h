@@ -62,13 +62,6 @@ class Folded {
     return repeat != nullptr && index < repeat->end() ? repeat : nullptr;
   }
 
-  std::vector<size_t> representative_indices() const {
-    std::vector<size_t> indices;
-    indices.reserve(stored_.size());
-    visit_representatives([&](size_t index, const Element&) { indices.push_back(index); }, [](const Repeat&) {});
-    return indices;
-  }
-
   // Calls `visit` with the index of each representative and with that, and `pass` with each repeat between them.
   template <class Visit, class Pass>
   void visit_representatives(Visit visit, Pass pass) const {

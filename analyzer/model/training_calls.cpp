@@ -5,7 +5,7 @@ namespace gradblame {
 std::set<StackId> training_calls_of(const Process& process) {
   const Code& code = process.code;
   std::set<StackId> stacks, candidates, found;
-  for (const Backward& backward : process.backwards) stacks.insert(backward.stack);
+  for (const Backward& backward : process.backwards.representatives()) stacks.insert(backward.stack);
   for (const auto& [number, optimizer] : process.optimizers) stacks.insert(optimizer.built_at);
   for (const StackId stack : stacks) {
     const std::vector<Call> calls = code.own_calls(stack);

@@ -14,7 +14,7 @@ namespace {
 std::vector<bool> held_parameters(const Process& process) {
   std::set<ListId> lists;
   for (const auto& [number, optimizer] : process.optimizers) lists.insert(optimizer.held);
-  for (const Step& step : process.steps) lists.insert(step.trainable);
+  for (const Step& step : process.steps.representatives()) lists.insert(step.trainable);
   std::vector<bool> held(process.parameters.size());
   for (const ListId list : lists) {
     for (const ParameterId id : process.list(list)) held[id] = true;

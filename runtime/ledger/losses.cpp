@@ -68,14 +68,14 @@ void note_losses(Tensors losses) {
 
 void begin_node(const compat::Node& node, compat::Gradients gradients) {
   loss_node.reset();
-  if (gradients.size() != 1 || gradients[0] == nullptr || gradients[0]->numel_ != 1 || !compat::is_builtin(node)) return;
+  if (gradients.size() != 1 || gradients[0] == nullptr || gradients[0]->numel_ != 1 || !compat::is_builtin(node))
+    return;
   with_session([&](Session& session) {
     auto& ops = session.table<LossOps>();
     const auto op = ops.by_ordinal.find(session.table<NodeOrigins>().op_of(node));
     if (op != ops.by_ordinal.end() && ops.nodes_read++ < kMostNodesOfBackward) loss_node = {&node, op->second, {}};
   });
-  if (loss_node)
-    loss_node->gradient = read_magnitude(dense_numbers_of(gradients[0]));
+  if (loss_node) loss_node->gradient = read_magnitude(dense_numbers_of(gradients[0]));
 }
 
 void note_results(const torch::autograd::edge_list& edges, const torch::autograd::variable_list& gradients) {

@@ -113,11 +113,11 @@ void end_node_record(const at::RecordFunction& record, const at::ObserverContext
 }
 
 std::vector<SymbolPatch> engine_patches() {
-  return {redirect("_ZN5torch8autograd16validate_outputsERKSt6vectorINS0_4EdgeE", validate_outputs,
-                   torch_validate_outputs),
-          redirect("_ZN5torch8autograd6Engine17evaluate_functionERSt10shared_ptrINS0_9GraphTaskEEPNS0_4NodeERNS0_"
-                   "11InputBufferERKS2_INS0_10ReadyQueueEE",
-                   evaluate_function, torch_evaluate_function)};
+  return {
+      redirect("_ZN5torch8autograd16validate_outputsERKSt6vectorINS0_4EdgeE", validate_outputs, torch_validate_outputs),
+      redirect("_ZN5torch8autograd6Engine17evaluate_functionERSt10shared_ptrINS0_9GraphTaskEEPNS0_4NodeERNS0_"
+               "11InputBufferERKS2_INS0_10ReadyQueueEE",
+               evaluate_function, torch_evaluate_function)};
 }
 
 }  // namespace gradblame::runtime

@@ -43,7 +43,7 @@ struct ThreadState {
 
   std::vector<OpenFunction> functions;
   std::vector<OpenNode> nodes;
-  bool declines_node = false;  // The one that the engine is running needs no callback.
+  bool declines_node = false;                        // The one that the engine is running needs no callback.
   std::pair<uint64_t, uint64_t> last_numbered_node;  // That ran here: the thread that made it, and its number.
   uint32_t lane = 0;                                 // Of the backward that this thread called and is still in.
   Ordinal recomputing_for = 0;  // While a checkpoint recomputes: the op whose saved tensor is wanted.

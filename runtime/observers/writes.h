@@ -36,7 +36,8 @@ class Writes {
 
   // False only if nothing at all has been written since the node was made. It needs no lock.
   static bool may_follow(const compat::Node& node) {
-    const uint64_t last = last_write_.load(std::memory_order_relaxed), own = moment(node.thread_id(), node.sequence_nr());
+    const uint64_t last = last_write_.load(std::memory_order_relaxed),
+                   own = moment(node.thread_id(), node.sequence_nr());
     return last != 0 && (last >> kSequenceBits != own >> kSequenceBits || last >= own);
   }
 
@@ -60,7 +61,10 @@ class Writes {
   static constexpr int kSequenceBits = 44;
 
   static uint64_t moment(uint64_t thread, uint64_t sequence) { return (thread << kSequenceBits) + sequence; }
-  static void note_moment() { last_write_.store(moment(at::RecordFunction::currentThreadId(), at::sequence_number::peek()), std::memory_order_relaxed); }
+  static void note_moment() {
+    last_write_.store(moment(at::RecordFunction::currentThreadId(), at::sequence_number::peek()),
+                      std::memory_order_relaxed);
+  }
 
   struct History {
     c10::weak_intrusive_ptr<c10::intrusive_ptr_target> memory{c10::intrusive_ptr<c10::intrusive_ptr_target>()};

@@ -143,7 +143,8 @@ void end_op(ThreadState& thread, const at::RecordFunction& record, Ordinal op);
 void begin_backward(std::span<c10::TensorImpl* const> losses, Ordinal call);
 void begin_node(const compat::Node& node, compat::Gradients gradients);
 void end_node();
-void note_results(InProgress& own, const torch::autograd::edge_list& edges, const torch::autograd::variable_list& gradients);
+void note_results(InProgress& own, const torch::autograd::edge_list& edges,
+                  const torch::autograd::variable_list& gradients);
 // Under the lock. The last whose derivative made a NaN or Inf in the backward `call`; 0 if none is known to have.
 Ordinal op_that_spoiled(Session& session, Ordinal call);
 

@@ -73,7 +73,7 @@ std::set<std::string> names_with_gradients(const Job& job) {
   std::set<std::string> names;
   for (const auto& process : job.processes) {
     std::set<ListId> lists;
-    for (const Backward& backward : process->backwards) lists.insert(backward.reached);
+    for (const Backward& backward : process->backwards.representatives()) lists.insert(backward.reached);
     for (const ListId list : lists) {
       for (const ParameterId id : process->list(list)) names.insert(process->parameters[id].name);
     }

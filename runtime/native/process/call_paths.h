@@ -38,8 +38,8 @@ class CallPaths {
     uint32_t id = 0, layout = 0;
     const uintptr_t* slot = nullptr;
   };
-  // One stack's return addresses and their places, and which stack came next the last time. Steps repeat, so that one is
-  // tried first.
+  // One stack's return addresses and their places, and which stack came next the last time. Steps repeat, so that one
+  // is tried first.
   struct Layout {
     uintptr_t frame = 0;
     std::vector<std::pair<const uintptr_t*, uintptr_t>> slots{};
