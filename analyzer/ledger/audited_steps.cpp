@@ -32,6 +32,7 @@ class AuditReader {
     }
     for (const ParameterId id : touched_) audits_.piled_up.erase(id);
     flows_.clear();
+    last_steps_.clear();
     begun_at_ = 0;
   }
 
@@ -47,7 +48,10 @@ class AuditReader {
     for (; begun_at_ != 0 && next_step_ < steps.size() && steps[next_step_].ordinal < ordinal; ++next_step_) {
       // The audit's end may have been dropped with the steps in between.
       if (process_.has_gaps && next_step_ > 0 && steps[next_step_].step > steps[next_step_ - 1].step + 1) end_audit();
-      if (begun_at_ != 0) add_step(process_.step_before(steps[next_step_]), steps.pin(next_step_));
+      if (begun_at_ == 0) break;
+      const Step* step = steps.pin(next_step_);
+      const Step* previous = std::exchange(last_steps_[step->optimizer], step);
+      add_step(previous != nullptr ? previous : process_.step_before(*step), step);
     }
     if (begun_at_ == 0)
       next_step_ = std::max(next_step_, std::ranges::lower_bound(steps, ordinal, {}, &Step::ordinal).index());
@@ -94,6 +98,7 @@ class AuditReader {
   std::map<ParameterId, GradientFlow> flows_;
   std::set<ParameterId> touched_;
   std::map<uint32_t, std::set<ParameterId>> read_by_;  // By optimizer, since its last step.
+  std::map<uint32_t, const Step*> last_steps_;         // By optimizer, in this audit.
   size_t next_step_ = 0;
   Ordinal begun_at_ = 0;
   bool follows_change_ = false;

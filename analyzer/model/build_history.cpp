@@ -8,6 +8,7 @@ void ProcessBuilder::note_reached(const OpenBackward& open) {
   const Backward& backward = process_.backwards[open.index];
   state_.backwards_at_last_end = process_.backwards.size();
   const BuildState::BackwardKind kind(backward.stack, open.reaches_input);
+  state_.kinds_so_far.insert(kind);
   has_light_backwards_ = has_light_backwards_ || !backward.has_ops();
   // Without an optimizer only the writes show an update, and an older trace has just the first.
   const bool would_show_update =
@@ -25,8 +26,9 @@ void ProcessBuilder::note_reached(const OpenBackward& open) {
 uint32_t ProcessBuilder::end_round(uint32_t optimizer) {
   BuildState::Round& round = state_.rounds[optimizer];
   const uint32_t first = std::exchange(round.first_backward, last_backward() + 1);
-  if (first < state_.backwards_at_last_end) round.kinds.clear();
-  for (size_t index = first; index < state_.backwards_at_last_end; ++index) {
+  if (first >= state_.backwards_at_last_end) return first;
+  round.kinds = first == 0 ? state_.kinds_so_far : std::set<BuildState::BackwardKind>();
+  for (size_t index = first; first > 0 && index < state_.backwards_at_last_end; ++index) {
     const Backward backward = process_.backwards[index];
     round.kinds.emplace(backward.stack, backward.reaches_input);
   }

@@ -28,14 +28,13 @@ struct SquaredNorms {
 
 class CurveBuilder {
  public:
-  CurveBuilder(const Process& process, uint32_t optimizer) : curve_{.process = &process} {
-    curve_.points.reserve(std::min<size_t>(process.optimizers.at(optimizer).steps, process.steps.size()));
-    numbers_.reserve(curve_.points.capacity());
-    for (auto step = process.steps.begin(); step != process.steps.end(); ++step) {
-      const Step own = *step;
-      if (own.optimizer != optimizer) continue;
-      curve_.points.push_back({process.own_count(own.step), step});
-      numbers_.push_back(own.number);
+  CurveBuilder(const Process& process, const std::vector<size_t>& steps) : curve_{.process = &process} {
+    curve_.points.reserve(steps.size());
+    numbers_.reserve(steps.size());
+    for (const size_t index : steps) {
+      const Step step = process.steps[index];
+      curve_.points.push_back({process.own_count(step.step), process.steps.from(index)});
+      numbers_.push_back(step.number);
     }
     losses_.resize(curve_.points.size());
   }
@@ -96,19 +95,32 @@ class CurveBuilder {
   std::vector<SquaredNorms>* stage_ = nullptr;
 };
 
+using StepsByOptimizer = std::unordered_map<uint32_t, std::vector<size_t>>;
+
+StepsByOptimizer steps_by_optimizer(const Process& process) {
+  StepsByOptimizer found;
+  for (size_t index = 0; index < process.steps.size(); ++index) found[process.steps[index].optimizer].push_back(index);
+  return found;
+}
+
 }  // namespace
 
 std::vector<Curve> join_curves(const Job& job) {
   std::map<std::pair<size_t, std::string_view>, CurveBuilder> builders;
   for (const auto& process : job.processes) {
     std::unordered_map<uint32_t, CurveBuilder*> own;
+    StepsByOptimizer steps;
     process->trace.visit_step_numbers([&](const trace::StepNumbers& numbers) {
       const auto optimizer = process->optimizers.find(numbers.optimizer);
       if (optimizer == process->optimizers.end()) return;
       CurveBuilder*& builder = own[numbers.optimizer];
       if (builder == nullptr) {
         const std::pair key(optimizer->second.order, optimizer->second.type);
-        builder = &builders.try_emplace(key, *process, numbers.optimizer).first->second;
+        if (!builders.contains(key)) {
+          if (steps.empty()) steps = steps_by_optimizer(*process);
+          builders.try_emplace(key, *process, steps[numbers.optimizer]);
+        }
+        builder = &builders.at(key);
         builder->begin_rank(*process, numbers.optimizer);
       }
       builder->add(numbers);

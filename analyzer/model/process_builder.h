@@ -50,6 +50,7 @@ struct BuildState {
   uint64_t unusual_events = 0;  // Those that change more than this and Totals.
   std::vector<OpenBackward> open_backwards;
   size_t backwards_at_last_end = 0;
+  std::set<BackwardKind> kinds_so_far;  // Or each new optimizer would take a pass over the run.
   std::vector<Progress> progress;
   std::map<uint32_t, Round> rounds;  // By optimizer, and at 0 for updates by hand.
   uint32_t non_finite_in = kNone;    // The backward whose list is still growing.

@@ -242,11 +242,11 @@ def test_a_hidden_output_is_no_fault_where_the_weights_are_gathered_anyway(tmp_p
 def test_adapter_steps_aside_when_a_private_name_is_gone(tmp_path):
     source = """
         from torch.distributed.fsdp import _runtime_utils
-        from gradblame._recording import Recording
+        from gradblame._recording import Recording, record_again
 
         Recording.current.stop()
         del _runtime_utils._reduce_grad_no_shard
-        Recording(os.environ["GRADBLAME_RUN"], find_existing=True)
+        record_again(os.environ["GRADBLAME_RUN"])
         net = Net()
         train(shard(net, net.block), plainly)
         Recording.current.stop()
