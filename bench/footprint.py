@@ -142,7 +142,7 @@ def large_step(folder: Path) -> None:
 
 
 def long_job(folder: Path) -> None:
-    for workload, counts in [("mlp", (30_000, 300_000)), ("experts", (3000, 30_000))]:
+    for workload, counts in [("mlp", (30_000, 300_000)), ("experts", (1000, 10_000))]:
         for steps in counts:
             real, many = folder / f"{workload}-{steps}", folder / f"{workload}-{steps}-8"
             record(real, *TWO_RANKS[:-1], 1, LONG_RUN, workload, steps)
