@@ -15,7 +15,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-HEADER, BLOCK_HEADER = struct.Struct("<8sIIII232s"), struct.Struct("<II")
+HEADER = struct.Struct("<8sIIII224s8x")  # Without the tail's checksum, which is optional.
+BLOCK_HEADER = struct.Struct("<II")
 WORLD, GROUP = 15, 16
 HAS_FIELDS = 1 << 30
 

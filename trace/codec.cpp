@@ -155,8 +155,7 @@ void decode(Cursor& cursor, TensorId& newest, Event& event) {
 }
 
 // FNV-1a.
-uint32_t checksum(std::string_view bytes) {
-  uint32_t hash = 2166136261U;
+uint32_t checksum(std::string_view bytes, uint32_t hash) {
   for (const char byte : bytes) hash = (hash ^ static_cast<uint8_t>(byte)) * 16777619U;
   return hash;
 }

@@ -64,6 +64,10 @@ char* encode(const Event& event, TensorId& newest, char* out);
 std::string encoded(const Event& event, TensorId& newest);
 void decode(Cursor& cursor, TensorId& newest, Event& event);
 
-uint32_t checksum(std::string_view bytes);
+// FNV-1a. It continues `hash`, the checksum of the bytes before.
+inline constexpr uint32_t kEmptyChecksum = 2166136261U;
+uint32_t checksum(std::string_view bytes, uint32_t hash = kEmptyChecksum);
+// Of no bytes. It differs from block to block, so that a tail that was published does not pass for the next.
+inline uint32_t empty_tail_checksum(uint64_t block) { return kEmptyChecksum ^ static_cast<uint32_t>(block); }
 
 }  // namespace gradblame::trace

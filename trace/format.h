@@ -70,7 +70,8 @@ struct FileHeader {
   uint32_t version = kFormatVersion;
   uint32_t tail_capacity = 0;
   uint64_t tail_state = 0;  // The number of the block that the tail will become << 32 | its committed bytes.
-  std::array<char, 232> stop_reason{};
+  std::array<char, 224> stop_reason{};
+  uint64_t tail_check = 0;  // The checksum of the tail's first bytes << 32 | how many. Older recorders left it 0.
 };
 static_assert(sizeof(FileHeader) == 256);
 

@@ -122,9 +122,7 @@ class Parser {
     trace_.cut_short_.assign(reason.data(), strnlen(reason.data(), reason.size()));
     try {
       read_blocks();
-      const uint64_t tail_block = header_.tail_state >> 32;
-      require(tail_block <= next_block_, "its last blocks are missing");
-      if (tail_block == next_block_) read_tail(Cursor(tail).bytes(header_.tail_state & 0xFFFFFFFF));
+      read_tail(unpublished_part(tail));
     } catch (const PastLimit&) {
       throw;
     } catch (const FormatError& error) {
@@ -193,6 +191,19 @@ class Parser {
     segment_chunks_.clear();
     ++segments_begun_;
     is_dropping_ = segments_begun_ > 1 && segments_begun_ + kSegmentsKeptAtEnd <= segment_count_;
+  }
+
+  // The checksum and the state are two stores, so a killed or running process may show them a record apart.
+  std::string_view unpublished_part(std::string_view tail) const {
+    const uint64_t block = header_.tail_state >> 32;
+    require(block <= next_block_, "its last blocks are missing");
+    const size_t committed = block == next_block_ ? static_cast<uint32_t>(header_.tail_state) : 0;
+    // An older recorder's reason may reach into the field.
+    if (header_.tail_check == 0 || header_.stop_reason.back() != 0) return Cursor(tail).bytes(committed);
+    const std::string_view checked = tail.substr(0, static_cast<uint32_t>(header_.tail_check));
+    if (checksum(checked, empty_tail_checksum(next_block_)) == header_.tail_check >> 32) return checked;
+    require(committed == 0, "its last events fail their checksum");
+    return {};
   }
 
   // It is cut into chunks where the ranks begin to differ, so that they can share the rest.

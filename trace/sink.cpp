@@ -97,7 +97,10 @@ void Sink::unmap_head() noexcept {
 }
 
 void Sink::commit(uint32_t bytes) {
+  if (committed_ == 0) tail_checksum_ = empty_tail_checksum(next_block_);
+  tail_checksum_ = checksum({tail() + committed_, bytes - committed_}, tail_checksum_);
   committed_ = bytes;
+  __atomic_store_n(&header().tail_check, (uint64_t{tail_checksum_} << 32) | bytes, __ATOMIC_RELEASE);
   __atomic_store_n(&header().tail_state, (uint64_t{next_block_} << 32) | bytes, __ATOMIC_RELEASE);
 }
 
@@ -111,7 +114,7 @@ void Sink::flush() {
 void Sink::publish(std::string_view payload) {
   append_block(*file_, payload, size_);
   ++next_block_;
-  flushed_ = 0;
+  flushed_ = committed_ = 0;
   commit(0);
   flush();
 }

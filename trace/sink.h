@@ -63,6 +63,7 @@ class Sink {
   uint32_t next_block_ = 0;
   uint32_t committed_ = 0;
   uint32_t flushed_ = 0;
+  uint32_t tail_checksum_ = 0;
 };
 
 }  // namespace gradblame::trace

@@ -231,6 +231,7 @@ DAMAGE = {
     "foreign": (lambda stored: b"PK" + stored[2:], "not a gradblame trace"),
     "newer": (lambda stored: stored[:8] + b"\x63" + stored[9:], "upgrade gradblame"),
     "truncated": (lambda stored: stored[:-2000], "damaged"),
+    "in the tail": (lambda stored: stored[:260] + bytes([stored[260] ^ 1]) + stored[261:], "checksum"),
     "flipped": (lambda stored: stored[:-2000] + bytes([stored[-2000] ^ 1]) + stored[-1999:], "checksum"),
 }
 

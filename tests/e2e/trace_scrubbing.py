@@ -3,7 +3,7 @@
 import io
 import struct
 
-HEADER = struct.Struct("<8sIIII232s")
+HEADER = struct.Struct("<8sIIII224s8x")  # Without the tail's checksum, which is optional.
 BLOCK = struct.Struct("<II")
 STRING, PROPERTY = 0, 4
 DROPPED = {b"process", b"pid", b"host"}

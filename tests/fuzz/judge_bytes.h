@@ -10,11 +10,12 @@
 
 namespace gradblame {
 
-// A mutated block would stop at its checksum, and nothing behind that would be tried.
+// A mutated block or tail would stop at its checksum, and nothing behind that would be tried.
 inline std::string with_valid_checksums(std::string bytes) {
   trace::FileHeader header;
   if (bytes.size() < sizeof header) return bytes;
   std::memcpy(&header, bytes.data(), sizeof header);
+  std::memset(&bytes[offsetof(trace::FileHeader, tail_check)], 0, sizeof header.tail_check);
   trace::BlockHeader block;
   for (size_t at = sizeof header + header.tail_capacity; at + sizeof block <= bytes.size(); at += block.size) {
     std::memcpy(&block, &bytes[at], sizeof block);

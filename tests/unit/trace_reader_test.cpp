@@ -70,6 +70,30 @@ TEST_CASE("damage ends a trace early, says so, and never changes an event") {
   }
 }
 
+TEST_CASE("damage to the tail or the header is told, or changes nothing") {
+  const Steps script(3, 0.3);
+  const std::string whole = written_steps(script, 100);
+  const Ordinal end = Trace::parse(whole).end();
+  FileHeader header;
+  std::memcpy(&header, whole.data(), sizeof header);
+  const auto committed = static_cast<uint32_t>(header.tail_state);
+  REQUIRE(committed > 0);
+  const auto flipped = [&](size_t place, size_t bit) {
+    std::string bytes = whole;
+    bytes[place + bit / 8] = static_cast<char>(bytes[place + bit / 8] ^ (1 << (bit % 8)));
+    return Trace::parse(bytes);
+  };
+  std::mt19937 chance(3);
+  for (int trial = 0; trial < 40; ++trial)
+    CHECK(Contains("checksum").checkWith(flipped(sizeof header, chance() % (committed * 8UL)).cut_short().c_str()));
+  for (const size_t field : {offsetof(FileHeader, tail_state), offsetof(FileHeader, tail_check)}) {
+    for (size_t bit = 0; bit < 64; ++bit) {
+      const Trace trace = flipped(field, bit);
+      CHECK((trace.end() == end || !trace.cut_short().empty()));
+    }
+  }
+}
+
 TEST_CASE("a stack deeper than the limit is refused") {
   const ScratchFolder folder;
   Writer writer(folder.path());
