@@ -6,6 +6,7 @@
 #include <set>
 #include <utility>
 
+#include "runtime/core/python_strings.h"
 #include "trace/format.h"
 #include "trace/literals.h"
 
@@ -41,7 +42,7 @@ struct Facts {
 // Follows strings and brackets from line to line.
 class Lexer {
  public:
-  bool in_statement() const { return depth_ > 0 || !quote_.empty() || continues_; }
+  bool in_statement() const { return depth_ > 0 || string_.is_open() || continues_; }
 
   static Facts begin_statement(Text line) {
     const size_t indent = line.find_first_not_of(" \t\f");
@@ -57,14 +58,13 @@ class Lexer {
     const Text text = line.text;
     continues_ = false;
     size_t at = 0;
-    while (at < text.size() && (!quote_.empty() || text[at] != '#')) {
-      const bool is_string = !quote_.empty() || text[at] == '"' || text[at] == '\'';
+    while (at < text.size() && (string_.is_open() || text[at] != '#')) {
+      const bool is_string = string_.is_open() || text[at] == '"' || text[at] == '\'';
       at += is_string                  ? take_string(line, at, facts)
             : is_word_letter(text[at]) ? take_word(line, at, facts)
                                        : take_sign(text.substr(0, at), text.substr(at), facts);
     }
-    line.code_end = quote_.empty() ? text.substr(0, at).find_last_not_of(" \t") + 1 : at;
-    if (quote_.size() == 1 && !text.ends_with('\\')) quote_.clear();
+    line.code_end = string_.is_open() ? at : text.substr(0, at).find_last_not_of(" \t") + 1;
   }
 
  private:
@@ -77,20 +77,17 @@ class Lexer {
 
   size_t take_string(PythonOutline::Line& line, size_t start, Facts& facts) {
     const Text text = line.text;
-    const bool opens = quote_.empty();
-    if (opens) quote_.assign(text.substr(start).starts_with(std::string(3, text[start])) ? 3 : 1, text[start]);
-    const size_t first = start + (opens ? quote_.size() : 0);
-    size_t end = first;
-    while (end < text.size() && !text.substr(end).starts_with(quote_)) end += text[end] == '\\' ? 2 : 1;
-    const bool closes = end < text.size();
+    const bool opens = !string_.is_open();
+    const size_t first = opens ? string_.open(text, start) : start;
+    const auto [end, after] = string_.read(text, first);
     const Text content = text.substr(first, end - first);
     if (trace::names_a_rank(content)) {
       facts.names_rank = true;
     } else if (!content.empty() && !is_among(content, kSpecialNumbers)) {
-      const bool as_key = opens && closes && is_key(text.substr(0, start), content, text.substr(end + quote_.size()));
+      const bool as_key = opens && is_key(text.substr(0, start), content, text.substr(after));
       line.literals.push_back({first, content.size(), as_key ? Literal::Type::Key : Literal::Type::Text});
     }
-    return closes ? end + std::exchange(quote_, {}).size() - start : text.size() - start;
+    return after - start;
   }
 
   static size_t take_word(PythonOutline::Line& line, size_t start, Facts& facts) {
@@ -117,7 +114,7 @@ class Lexer {
   }
 
   int depth_ = 0;
-  std::string quote_;
+  PythonString string_;
   bool continues_ = false;
 };
 

@@ -1,5 +1,6 @@
 #include "runtime/core/symbol_patch.h"
 
+#include <cxxabi.h>
 #include <dlfcn.h>
 #include <link.h>
 #include <sys/mman.h>
@@ -7,8 +8,11 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
+#include <memory>
 #include <mutex>
+#include <set>
 #include <span>
 #include <string>
 #include <utility>
@@ -72,11 +76,25 @@ uint64_t loads_so_far() {
 uintptr_t page_size() { return static_cast<uintptr_t>(sysconf(_SC_PAGESIZE)); }
 
 // NOLINTBEGIN(performance-no-int-to-ptr): ELF describes memory with integers.
-void store(const PatchedSlot& slot, void* value) {
+bool protect(const PatchedSlot& slot, int access) {
   void* page = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(slot.address) & ~(page_size() - 1));
-  if (slot.read_only && mprotect(page, page_size(), PROT_READ | PROT_WRITE) != 0) return;
+  return !slot.read_only || mprotect(page, page_size(), access) == 0;
+}
+
+// A sandbox or a sealed mapping may forbid it.
+bool is_writable(const PatchedSlot& slot) { return protect(slot, PROT_READ | PROT_WRITE) && protect(slot, PROT_READ); }
+
+void store(const PatchedSlot& slot, void* value) {
+  if (!protect(slot, PROT_READ | PROT_WRITE)) return;
   __atomic_store_n(slot.address, value, __ATOMIC_RELEASE);
-  if (slot.read_only) mprotect(page, page_size(), PROT_READ);
+  protect(slot, PROT_READ);
+}
+
+void install(PatchedSlot slot) {
+  slot.previous = *slot.address;
+  if (slot.previous == slot.replacement) return;
+  patched().slots.push_back(slot);
+  store(slot, slot.replacement);
 }
 
 int list_object(dl_phdr_info* info, size_t, void* objects) {
@@ -136,18 +154,31 @@ void* look_up(const LoadedObject& object, const char* name) {
   return handle != nullptr ? dlsym(handle, name) : nullptr;
 }
 
-bool matches(const SymbolPatch& patch, const char* name) {
-  const std::string_view prefix = patch.mangled_prefix;
-  return std::strncmp(name, prefix.data(), prefix.size()) == 0 &&
-         (prefix.starts_with("_Z") || name[prefix.size()] == 0);
+// What stands between the parentheses that end a function's name or type.
+std::string parameters_of(const char* mangled) {
+  const std::unique_ptr<char, void (*)(void*)> plain(abi::__cxa_demangle(mangled, nullptr, nullptr, nullptr),
+                                                     std::free);
+  const std::string_view text = plain ? plain.get() : "()";
+  const size_t close = text.rfind(')');
+  for (size_t at = close, depth = 0; at != std::string_view::npos; --at) {
+    if (text[at] == ')') ++depth;
+    if (text[at] == '(' && --depth == 0) return std::string(text.substr(at + 1, close - at - 1));
+  }
+  return "?";
 }
 
-void patch_slot(const LoadedObject& object, uintptr_t address, const SymbolPatch& patch) {
-  auto** slot = reinterpret_cast<void**>(address);
-  if (*slot == patch.replacement || !holds(object, address, PF_W)) return;
-  patched().slots.push_back(
-      {slot, *slot, address >= object.read_only_begin && address < object.read_only_end, patch.replacement});
-  store(patched().slots.back(), patch.replacement);
+bool matches(const SymbolPatch& patch, const char* name) {
+  if (std::strncmp(name, patch.name.data(), patch.name.size()) != 0) return false;
+  if (!patch.name.starts_with("_Z")) return name[patch.name.size()] == 0;
+  const std::string given = parameters_of(name), taken = parameters_of(patch.signature->name());
+  const size_t first_end = std::min(taken.find(", "), taken.size());
+  const bool may_be_method = std::string_view(taken).substr(0, first_end).ends_with('*');
+  return given == taken || (may_be_method && given == taken.substr(std::min(first_end + 2, taken.size())));
+}
+
+PatchedSlot slot_at(const LoadedObject& object, uintptr_t address, const SymbolPatch& patch) {
+  return {reinterpret_cast<void**>(address), nullptr,
+          address >= object.read_only_begin && address < object.read_only_end, patch.replacement};
 }
 
 class Patcher {
@@ -156,12 +187,28 @@ class Patcher {
     dl_iterate_phdr(list_object, &objects_);
   }
 
+  // A function is redirected in all its slots or in none, since half of its calls would pass for all.
   void run() {
-    for (const LoadedObject& object : objects_) patch_object(object);
+    for (const LoadedObject& object : objects_) find_calls(object);
+    std::set<const SymbolPatch*> refused;
+    for (const Call& call : calls_) {
+      if (!is_writable(call.slot)) refused.insert(call.patch);
+    }
+    for (const auto& [patch, target, slot] : calls_) {
+      if (refused.contains(patch) || (*patch->original != nullptr && *patch->original != target)) continue;
+      *patch->original = target;
+      install(slot);
+    }
     for (const CopiedVtable& vtable : copied_vtables_) patch_copy(vtable);
   }
 
  private:
+  struct Call {
+    const SymbolPatch* patch;
+    void* target;
+    PatchedSlot slot;
+  };
+
   // A program gets its own copy of a library's vtable that it names, and no relocation tells of the slots in it.
   struct CopiedVtable {
     const LoadedObject* object;
@@ -178,7 +225,7 @@ class Patcher {
     return nullptr;
   }
 
-  void patch_object(const LoadedObject& object) {
+  void find_calls(const LoadedObject& object) {
     const auto* names = dynamic_table<char>(object, DT_STRTAB);
     const auto* symbols = dynamic_table<ElfW(Sym)>(object, DT_SYMTAB);
     if (names == nullptr || symbols == nullptr || !links_torch(object, names)) return;
@@ -197,9 +244,8 @@ class Patcher {
         for (const SymbolPatch& patch : patches_) {
           if ((is_pointer && !patch.is_virtual) || (is_torch && patch.spares_torch) || !matches(patch, name)) continue;
           void* target = definition(object, symbol, name);
-          if (target == nullptr || (*patch.original != nullptr && *patch.original != target)) continue;
-          *patch.original = target;
-          patch_slot(object, address, patch);
+          if (target != nullptr && holds(object, address, PF_W))
+            calls_.push_back({&patch, target, slot_at(object, address, patch)});
         }
       }
     }
@@ -209,13 +255,14 @@ class Patcher {
     for (void*& slot : vtable.slots) {
       for (const SymbolPatch& patch : patches_) {
         if (patch.is_virtual && slot != nullptr && slot == *patch.original)
-          patch_slot(*vtable.object, reinterpret_cast<uintptr_t>(&slot), patch);
+          install(slot_at(*vtable.object, reinterpret_cast<uintptr_t>(&slot), patch));
       }
     }
   }
 
   const std::vector<SymbolPatch>& patches_;
   std::vector<LoadedObject> objects_;
+  std::vector<Call> calls_;
   std::vector<CopiedVtable> copied_vtables_;
 };
 // NOLINTEND(performance-no-int-to-ptr)
@@ -235,9 +282,7 @@ void apply_patches(const std::vector<SymbolPatch>& patches) {
       continue;
     }
     for (const PatchedSlot& slot : state.removed_slots) {
-      if (slot.replacement != patch.replacement || *slot.address == slot.replacement) continue;
-      state.slots.push_back({slot.address, *slot.address, slot.read_only, slot.replacement});
-      store(slot, slot.replacement);
+      if (slot.replacement == patch.replacement) install(slot);
     }
   }
   if (!unknown.empty()) Patcher(unknown).run();

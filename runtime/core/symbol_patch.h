@@ -3,26 +3,31 @@
 #pragma once
 
 #include <string_view>
+#include <typeinfo>
 #include <vector>
 
 namespace gradblame::runtime {
 
 struct SymbolPatch {
-  // The rest, which spells the parameter types, differs between versions of torch. A C name must match whole.
-  std::string_view mangled_prefix;
+  // A C function's name, or a C++ function's mangled name up to its parameters, whose spelling differs between ABIs.
+  std::string_view name;
+  // Only a function with these parameters is redirected, so one that a new torch has changed is left alone.
+  const std::type_info* signature;
   void* replacement;
-  void** original;  // Set before any slot changes; stays null if no loaded object calls the function.
+  // Set before any slot changes. It stays null if no loaded object calls the function, or a slot cannot be written.
+  void** original;
   bool spares_torch = false;
   bool is_virtual = false;
 
   // Leaves the calls alone that torch's own libraries and the recorder make.
-  SymbolPatch only_from_program() const { return {mangled_prefix, replacement, original, true, is_virtual}; }
-  SymbolPatch also_in_vtables() const { return {mangled_prefix, replacement, original, spares_torch, true}; }
+  SymbolPatch only_from_program() const { return {name, signature, replacement, original, true, is_virtual}; }
+  SymbolPatch also_in_vtables() const { return {name, signature, replacement, original, spares_torch, true}; }
 };
 
+// A method's replacement takes the object's address first.
 template <class Function>
-SymbolPatch redirect(std::string_view mangled_prefix, Function* replacement, Function*& original) {
-  return {mangled_prefix, reinterpret_cast<void*>(replacement), reinterpret_cast<void**>(&original)};
+SymbolPatch redirect(std::string_view name, Function* replacement, Function*& original) {
+  return {name, &typeid(Function), reinterpret_cast<void*>(replacement), reinterpret_cast<void**>(&original)};
 }
 
 // Patches every loaded object. It may be called again after more were loaded.

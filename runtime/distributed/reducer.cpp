@@ -119,11 +119,11 @@ void ensure_prior_reduction_finished(Reducer* reducer) {
 
 std::vector<SymbolPatch> reducer_patches() {
   return {redirect("_ZN4c10d7Reducer18initialize_bucketsE", initialize_buckets, torch_initialize_buckets),
-          redirect("_ZN4c10d7Reducer21reset_bucket_countingEv", reset_bucket_counting, torch_reset_bucket_counting),
-          redirect("_ZN4c10d7Reducer19mark_variable_readyEm", mark_variable_ready, torch_mark_variable_ready),
+          redirect("_ZN4c10d7Reducer21reset_bucket_countingE", reset_bucket_counting, torch_reset_bucket_counting),
+          redirect("_ZN4c10d7Reducer19mark_variable_readyE", mark_variable_ready, torch_mark_variable_ready),
           redirect("_ZN4c10d7Reducer17all_reduce_bucketE", all_reduce_bucket, torch_all_reduce_bucket),
-          redirect("_ZN4c10d7Reducer17finalize_backwardEv", finalize_backward, torch_finalize_backward),
-          redirect("_ZN4c10d7Reducer31ensure_prior_reduction_finishedEv", ensure_prior_reduction_finished,
+          redirect("_ZN4c10d7Reducer17finalize_backwardE", finalize_backward, torch_finalize_backward),
+          redirect("_ZN4c10d7Reducer31ensure_prior_reduction_finishedE", ensure_prior_reduction_finished,
                    torch_ensure_prior_reduction_finished)};
 }
 

@@ -150,8 +150,8 @@ void note_arrival(const c10::TensorImpl* leaf, trace::TensorId parameter, const 
 }
 
 std::vector<SymbolPatch> patches() {
-  return {redirect("_ZNK3c1010TensorImpl4gradEv", grad, torch_grad),
-          redirect("_ZN3c1010TensorImpl12mutable_gradEv", mutable_grad, torch_mutable_grad)};
+  return {redirect("_ZNK3c1010TensorImpl4gradE", grad, torch_grad),
+          redirect("_ZN3c1010TensorImpl12mutable_gradE", mutable_grad, torch_mutable_grad)};
 }
 
 }  // namespace gradblame::runtime::ledger

@@ -1,5 +1,6 @@
 // Sees each node of a backward begin and end. A callback makes torch copy the node's name and inputs, so torch's own
 // nodes are seen where the engine calls them instead.
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/input_buffer.h>
 
@@ -14,10 +15,11 @@ namespace {
 
 using torch::autograd::GraphTask;
 using GradientList = c10::SmallVector<const c10::TensorImpl*, 4>;
+using Queue = std::shared_ptr<torch::autograd::ReadyQueue>;
 using Complaint = std::function<std::string(const std::string&)>;
 
 void (*torch_evaluate_function)(void*, std::shared_ptr<GraphTask>&, compat::Node*, torch::autograd::InputBuffer&,
-                                const void*) = nullptr;
+                                const Queue&) = nullptr;
 void (*torch_validate_outputs)(const torch::autograd::edge_list&, torch::autograd::variable_list&,
                                const Complaint&) = nullptr;
 
@@ -36,29 +38,15 @@ bool runs_as_given(const GraphTask& task, const compat::Node& node) {
          !compat::has_pre_hooks(node, leaf) && torch_validate_outputs != nullptr;
 }
 
-// The node ends in validate_outputs(), unless it throws.
-class Evaluation {
- public:
-  Evaluation(ThreadState& thread, const compat::Node& node)
-      : thread_(thread), node_(node), was_muted_(thread.muted), declined_(thread.declines_node) {}
-  ~Evaluation() {
-    end_node(thread_, &node_.next_edges(), true);
-    thread_.muted = was_muted_;
-    thread_.declines_node = declined_;
-  }
-  Evaluation(const Evaluation&) = delete;
-  Evaluation& operator=(const Evaluation&) = delete;
-
- private:
-  ThreadState& thread_;
-  const compat::Node& node_;
-  bool was_muted_, declined_;
-};
-
 void evaluate_function(void* engine, std::shared_ptr<GraphTask>& task, compat::Node* node,
-                       torch::autograd::InputBuffer& inputs, const void* queue) {
+                       torch::autograd::InputBuffer& inputs, const Queue& queue) {
   ThreadState& thread = this_thread();
-  const Evaluation evaluation(thread, *node);
+  // The node ends in validate_outputs(), unless it throws.
+  const auto ended = c10::make_scope_exit([&, was_muted = thread.muted, declined = thread.declines_node] {
+    end_node(thread, &node->next_edges(), true);
+    thread.muted = was_muted;
+    thread.declines_node = declined;
+  });
   thread.declines_node = !recording() || (Light::skips_ops() && !is_node_wanted_when_light(node));
   if (!thread.declines_node && runs_as_given(*task, *node) && !compat::is_tracing() && at::isRecordFunctionEnabled()) {
     thread.declines_node = true;
@@ -113,11 +101,8 @@ void end_node_record(const at::RecordFunction& record, const at::ObserverContext
 }
 
 std::vector<SymbolPatch> engine_patches() {
-  return {
-      redirect("_ZN5torch8autograd16validate_outputsERKSt6vectorINS0_4EdgeE", validate_outputs, torch_validate_outputs),
-      redirect("_ZN5torch8autograd6Engine17evaluate_functionERSt10shared_ptrINS0_9GraphTaskEEPNS0_4NodeERNS0_"
-               "11InputBufferERKS2_INS0_10ReadyQueueEE",
-               evaluate_function, torch_evaluate_function)};
+  return {redirect("_ZN5torch8autograd16validate_outputsE", validate_outputs, torch_validate_outputs),
+          redirect("_ZN5torch8autograd6Engine17evaluate_functionE", evaluate_function, torch_evaluate_function)};
 }
 
 }  // namespace gradblame::runtime

@@ -99,10 +99,10 @@ StackId grad_off_site(const ThreadState& thread) {
 }
 
 std::vector<SymbolPatch> switch_patches() {
-  return {redirect("_ZN3c108GradMode11set_enabledEb", set_grad_mode, torch_set_grad_mode),
-          redirect("_ZN3c1013AutogradState13set_tls_stateES0_", set_autograd_state, torch_set_autograd_state),
-          redirect("_ZN3c1010TensorImpl17set_requires_gradEb", set_requires_grad, torch_set_requires_grad),
-          redirect("_ZNK2at10TensorBase13variable_dataEv", variable_data, torch_variable_data)};
+  return {redirect("_ZN3c108GradMode11set_enabledE", set_grad_mode, torch_set_grad_mode),
+          redirect("_ZN3c1013AutogradState13set_tls_stateE", set_autograd_state, torch_set_autograd_state),
+          redirect("_ZN3c1010TensorImpl17set_requires_gradE", set_requires_grad, torch_set_requires_grad),
+          redirect("_ZNK2at10TensorBase13variable_dataE", variable_data, torch_variable_data)};
 }
 
 }  // namespace gradblame::runtime

@@ -121,11 +121,10 @@ void close_functions_below(const void* frame) {
 
 std::vector<SymbolPatch> autograd_patches() {
   using Hook = decltype(hook_for(&torch::autograd::_wrap_outputs));
-  return {
-      redirect("_ZN5torch8autograd8backwardERKSt6vector", backward, torch_backward),
-      redirect("_ZN5torch8autograd4gradERKSt6vector", grad, torch_grad),
-      redirect("_ZN2at9functorch20functorchTLSAccessorEv", begin_apply, torch_functorch_state).only_from_program(),
-      redirect("_ZN5torch8autograd13_wrap_outputsERKSt6vector", Hook::replacement, Hook::original).only_from_program()};
+  return {redirect("_ZN5torch8autograd8backwardE", backward, torch_backward),
+          redirect("_ZN5torch8autograd4gradE", grad, torch_grad),
+          redirect("_ZN2at9functorch20functorchTLSAccessorE", begin_apply, torch_functorch_state).only_from_program(),
+          redirect("_ZN5torch8autograd13_wrap_outputsE", Hook::replacement, Hook::original).only_from_program()};
 }
 
 }  // namespace gradblame::runtime::native

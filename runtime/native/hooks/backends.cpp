@@ -94,17 +94,16 @@ void add_methods(std::vector<SymbolPatch>& patches) {
   using Lists = std::vector<TensorVector>;
   using Gather = const c10d::AllgatherOptions;
   using Scatter = const c10d::ReduceScatterOptions;
-  patches.insert(patches.end(),
-                 {Method<backend, 0, TensorVector, const c10d::AllreduceOptions>::patch("9allreduceERSt6vector"),
-                  Method<backend, 1, TensorVector, const c10d::BroadcastOptions>::patch("9broadcastERSt6vector"),
-                  Method<backend, 2, TensorVector, const c10d::ReduceOptions>::patch("6reduceERSt6vector"),
-                  Method<backend, 3, Lists, TensorVector, Gather>::patch("9allgatherERSt6vector"),
-                  Method<backend, 4, at::Tensor, at::Tensor, Gather>::patch("15_allgather_baseERN2at6Tensor"),
-                  Method<backend, 5, at::Tensor, at::Tensor, Gather>::patch("17all_gather_singleERN2at6Tensor"),
-                  Method<backend, 6, TensorVector, Lists, Scatter>::patch("14reduce_scatterERSt6vector"),
-                  Method<backend, 7, at::Tensor, at::Tensor, Scatter>::patch("20_reduce_scatter_baseERN2at6Tensor"),
-                  Method<backend, 8, at::Tensor, at::Tensor, Scatter>::patch("21reduce_scatter_singleERN2at6Tensor"),
-                  Method<backend, 9, const c10d::BarrierOptions>::patch("7barrierERKNS_14BarrierOptionsE")});
+  patches.insert(patches.end(), {Method<backend, 0, TensorVector, const c10d::AllreduceOptions>::patch("9allreduceE"),
+                                 Method<backend, 1, TensorVector, const c10d::BroadcastOptions>::patch("9broadcastE"),
+                                 Method<backend, 2, TensorVector, const c10d::ReduceOptions>::patch("6reduceE"),
+                                 Method<backend, 3, Lists, TensorVector, Gather>::patch("9allgatherE"),
+                                 Method<backend, 4, at::Tensor, at::Tensor, Gather>::patch("15_allgather_baseE"),
+                                 Method<backend, 5, at::Tensor, at::Tensor, Gather>::patch("17all_gather_singleE"),
+                                 Method<backend, 6, TensorVector, Lists, Scatter>::patch("14reduce_scatterE"),
+                                 Method<backend, 7, at::Tensor, at::Tensor, Scatter>::patch("20_reduce_scatter_baseE"),
+                                 Method<backend, 8, at::Tensor, at::Tensor, Scatter>::patch("21reduce_scatter_singleE"),
+                                 Method<backend, 9, const c10d::BarrierOptions>::patch("7barrierE")});
   if constexpr (backend + 1 < kBackends.size()) add_methods<backend + 1>(patches);
 }
 

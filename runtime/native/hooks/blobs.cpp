@@ -21,7 +21,7 @@ at::Tensor make_tensor(at::TensorMaker* maker) {
 
 std::vector<SymbolPatch> blob_patches() {
   RecentResults::are_wanted = true;
-  return {redirect("_ZN2at11TensorMaker11make_tensorEv", make_tensor, torch_make_tensor).only_from_program()};
+  return {redirect("_ZN2at11TensorMaker11make_tensorE", make_tensor, torch_make_tensor).only_from_program()};
 }
 
 }  // namespace gradblame::runtime::native

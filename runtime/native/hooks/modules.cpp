@@ -88,15 +88,10 @@ void tell_modules(Session& session) { ModuleTree::instance().tell(session); }
 void tell_reducer(Session& session, Tensors parameters) { ModuleTree::instance().tell_reducer(session, parameters); }
 
 std::vector<SymbolPatch> module_patches() {
-#if _GLIBCXX_USE_CXX11_ABI
-  constexpr std::array kNamed = {"_ZN5torch2nn6ModuleC1ENSt7", "_ZN5torch2nn6ModuleC2ENSt7"};
-#else
-  constexpr std::array kNamed = {"_ZN5torch2nn6ModuleC1ESs", "_ZN5torch2nn6ModuleC2ESs"};
-#endif
-  return {redirect("_ZN5torch2nn6ModuleC1Ev", construct<1>, torch_construct<1>),
-          redirect("_ZN5torch2nn6ModuleC2Ev", construct<2>, torch_construct<2>),
-          redirect(kNamed[0], construct_named<1>, torch_construct_named<1>),
-          redirect(kNamed[1], construct_named<2>, torch_construct_named<2>),
+  return {redirect("_ZN5torch2nn6ModuleC1E", construct<1>, torch_construct<1>),
+          redirect("_ZN5torch2nn6ModuleC2E", construct<2>, torch_construct<2>),
+          redirect("_ZN5torch2nn6ModuleC1E", construct_named<1>, torch_construct_named<1>),
+          redirect("_ZN5torch2nn6ModuleC2E", construct_named<2>, torch_construct_named<2>),
           redirect("_ZN5torch2nn6Module18register_parameterE", register_parameter, torch_register_parameter),
           redirect("_ZN5torch2nn6Module15register_bufferE", register_buffer, torch_register_buffer),
           redirect("_ZNK5torch2nn6Module16named_parameters", named_parameters, torch_named_parameters)};

@@ -156,10 +156,7 @@ std::vector<SymbolPatch> step_patches(std::index_sequence<index...>) {
 std::vector<SymbolPatch> optimizer_patches() {
   std::vector<SymbolPatch> patches = step_patches(std::make_index_sequence<kStepSymbols.size()>());
   patches.push_back(redirect("_ZN5torch5optim9Optimizer15add_param_groupE", add_param_group, torch_add_param_group));
-  // The name of std::string differs between the two ABIs.
-  patches.push_back(redirect(_GLIBCXX_USE_CXX11_ABI ? "_ZN5torch9serialize13OutputArchive7save_toERKNSt7__cxx11"
-                                                    : "_ZN5torch9serialize13OutputArchive7save_toERKSs",
-                             save_to_file, torch_save_to_file));
+  patches.push_back(redirect("_ZN5torch9serialize13OutputArchive7save_toE", save_to_file, torch_save_to_file));
   return patches;
 }
 
