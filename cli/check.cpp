@@ -26,14 +26,6 @@ std::string render_as(const std::string& format, const Verdict& verdict) {
   return format == "github" ? render_annotations(verdict) : render_text(verdict, Screen{});
 }
 
-void write_baseline(const std::string& file, const Verdict& verdict) {
-  const bool existed = fs::exists(file);
-  const std::string text = with_baseline(existed ? read_config_text(file) : "", file, verdict);
-  existed ? rewrite_file(file, encoded_like(file, text)) : write_file(file, text);
-  say(fmt::format("{} now allows {} more. Replace \"baseline\" there with your reasons", file,
-                  counted(verdict.count(Standing::Fails), "finding")));
-}
-
 class CheckCommand : public Command {
  public:
   void declare(Arguments& arguments) override {
@@ -41,15 +33,16 @@ class CheckCommand : public Command {
     declare_quoting(arguments, selection_);
     options_.declare(arguments);
     arguments.flag("--write-baseline", writes_baseline_, "Allow today's findings in the configuration file");
+    arguments.flag("--pin-trained", pins_trained_, "List there under must-train the parameters that learn today");
     arguments.choice("--format", {"text", "json", "markdown", "sarif", "github"}, format_, "Default: text");
     arguments.text("-o,--output", "FILE", output_, "Write that format here, and the text to standard output");
   }
 
   int execute() override {
-    const Verdict verdict = writes_baseline_ ? adopt_findings() : judge_with(options_.load());
+    const Verdict verdict = writes_baseline_ || pins_trained_ ? adopt_run() : judge_with(options_.load());
     if (!output_.empty()) write_file(output_, render_as(format_, verdict), output_mode());
     if (format_ == "text") {
-      announce(verdict, stdout);
+      announce(verdict, stdout, screen_of(stdout));
     } else {
       print(stdout, output_.empty() ? render_as(format_, verdict) : render_text(verdict, screen_of(stdout)));
     }
@@ -82,28 +75,60 @@ class CheckCommand : public Command {
     return without_file.load();
   }
 
-  Verdict adopt_findings() {
-    if (options_.no_config) throw BadConfig("--write-baseline writes a configuration file, so leave out --no-config");
-    Verdict verdict = judge_with(expectations_so_far());
-    if (verdict.count(Standing::Fails) == 0) {
-      say("no finding fails, so nothing was written");
-      return verdict;
+  Verdict adopt_run() {
+    if (pins_trained_ && options_.partial_run) throw BadConfig("--pin-trained needs a run that trains the whole model");
+    if (options_.no_config)
+      throw BadConfig(fmt::format("{} writes a configuration file, so leave out --no-config",
+                                  writes_baseline_ ? "--write-baseline" : "--pin-trained"));
+    const Expectations before = expectations_so_far();
+    Verdict verdict = judge_with(before);
+    const std::string file = !options_.config.empty() ? options_.config
+                             : before.file.empty()    ? kConfigName
+                                                      : before.file;
+    const bool existed = fs::exists(file);
+    const std::string old_text = existed ? read_config_text(file) : "";
+    std::string text = old_text;
+    std::vector<std::string> news;
+    if (const size_t failing = verdict.count(Standing::Fails); writes_baseline_ && failing > 0) {
+      text = with_baseline(std::move(text), file, verdict);
+      news.push_back(fmt::format("{} now allows {} more. Replace \"baseline\" there with your reasons", file,
+                                 counted(failing, "finding")));
+    } else if (writes_baseline_) {
+      news.emplace_back("no finding fails, so there is none to allow");
     }
-    if (options_.config.empty()) options_.config = verdict.config.empty() ? kConfigName : verdict.config;
-    write_baseline(options_.config, verdict);
+    const std::vector<std::string> trained = patterns_of_trained(analysis_->jobs);
+    if (pins_trained_ && !before.must_train.empty()) {
+      news.push_back(
+          fmt::format("must-train is set at {}, and is left as it is", before.must_train[0].mention.brief()));
+    } else if (pins_trained_ && trained.empty()) {
+      throw BadConfig("--pin-trained needs a whole run in which something learns, so nothing was written");
+    } else if (pins_trained_) {
+      text = with_must_train(std::move(text), file, trained);
+      news.push_back(fmt::format("{} now says that {} must train", file, listed(trained)));
+    } else if (before.must_train.empty() && !trained.empty() && !options_.partial_run) {
+      news.push_back(
+          fmt::format("a layer that is frozen later would still pass. To pin what trains today ({}), run "
+                      "`gradblame check --pin-trained`",
+                      listed(trained)));
+    }
+    if (text != old_text) existed ? rewrite_file(file, encoded_like(file, text)) : write_file(file, text);
+    for (const std::string& each : news) say(each);
+    if (text == old_text) return verdict;
+    options_.config = file;
     return judge_with(options_.load());
   }
 
   Selection selection_;
   CheckOptions options_;
   std::optional<Analysis> analysis_;
-  bool writes_baseline_ = false;
+  bool writes_baseline_ = false, pins_trained_ = false;
   std::string format_ = "text", output_;
 };
 
 const bool kCheckAdded = add_command<CheckCommand>(
     {30, "check", "Exit with 1 if a run has a finding that is not expected, or 2 if it cannot be judged",
-     "  gradblame check\n  gradblame check --write-baseline\n  gradblame check --format sarif -o gradblame.sarif"});
+     "  gradblame check\n  gradblame check --write-baseline --pin-trained\n  gradblame check --format sarif -o "
+     "gradblame.sarif"});
 
 }  // namespace
 }  // namespace gradblame::cli

@@ -55,7 +55,7 @@ Verdict Analysis::verdict(const Expectations& expectations) const {
   return verdict;
 }
 
-void announce(const Verdict& verdict, std::FILE* stream) {
+void announce(const Verdict& verdict, std::FILE* stream, const Screen& screen) {
   const char *in_actions = std::getenv("GITHUB_ACTIONS"), *summary = std::getenv("GITHUB_STEP_SUMMARY");
   if (in_actions != nullptr && std::string_view(in_actions) == "true") {
     print(stream, render_annotations(verdict));
@@ -64,7 +64,7 @@ void announce(const Verdict& verdict, std::FILE* stream) {
                                                 << render_markdown(verdict) << std::flush))
       say(std::string("cannot add to the job summary ") + summary);
   }
-  print(stream, render_text(verdict, screen_of(stream)));
+  print(stream, render_text(verdict, screen));
 }
 
 }  // namespace gradblame::cli

@@ -7,6 +7,7 @@
 #include "analyzer/expectations/verdict.h"
 #include "analyzer/model/run_folders.h"
 #include "cli/command.h"
+#include "viz/screen.h"
 
 namespace gradblame::cli {
 
@@ -34,6 +35,6 @@ struct Analysis {
 };
 
 // As text. In GitHub Actions it also annotates the lines, and adds to the job's summary.
-void announce(const Verdict& verdict, std::FILE* stream);
+void announce(const Verdict& verdict, std::FILE* stream, const Screen& screen);
 
 }  // namespace gradblame::cli

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <sstream>
 #include <utility>
 
 #include "cli/checking.h"
@@ -43,8 +44,12 @@ void print_between_progress(const std::string& text) {
 
 }  // namespace
 
-FindingWatch::FindingWatch(std::filesystem::path folder, int run, Expectations expectations)
-    : folder_(std::move(folder)), run_(run), expectations_(std::move(expectations)), looker_(kBetweenAnalyses) {
+FindingWatch::FindingWatch(std::filesystem::path folder, int run, Expectations expectations, ToldFindings& told)
+    : folder_(std::move(folder)),
+      run_(run),
+      expectations_(std::move(expectations)),
+      looker_(kBetweenAnalyses),
+      told_(told) {
   expectations_.must_train.clear();  // Only the whole run can tell.
 }
 
@@ -64,7 +69,7 @@ bool FindingWatch::poll(bool job_is_active) {
   return std::ranges::any_of(standing_, [](const auto& entry) { return entry.second; });
 }
 
-// For each finding whether it was witnessed, its name and its text.
+// For each finding whether it was witnessed, its name, its gist and its text.
 std::string FindingWatch::look() const {
   resolve_own_run(folder_ / fmt::format("run-{}", run_));
   const Verdict verdict = Analysis([&] { return load_jobs({folder_}, run_, looker_.extent()); }, analyze_with_source)
@@ -78,7 +83,8 @@ std::string FindingWatch::look() const {
       continue;
     const std::string place = finding.cause.site.location() != nullptr ? " at " + finding.cause.site.brief() : "";
     answer += was_witnessed(finding) ? kWitnessed : kAwaited;
-    answer += printable(fmt::format("{}[{}]{}", name_of(finding.severity), name_of(finding.kind), place)) + kSeparator;
+    answer += printable(finding.title() + place) + kSeparator;
+    answer += gist_of(finding) + kSeparator;
     answer += fmt::format("gradblame: found {}while the job runs:\n\n{}", is_provisional ? "so far, " : "",
                           render_finding(finding, screen_of(stderr))) +
               kSeparator;
@@ -89,24 +95,31 @@ std::string FindingWatch::look() const {
 void FindingWatch::tell(const std::string& answer) {
   struct Found {
     bool was_witnessed;
-    std::string text;
+    std::string gist, text;
   };
   std::map<std::string, Found> found;
-  for (size_t at = 0; at < answer.size();) {
-    const bool is_witnessed = answer[at++] == kWitnessed;
-    const std::string name = answer.c_str() + at, text = answer.c_str() + at + name.size() + 1;
-    at += name.size() + text.size() + 2;
-    found.emplace(name, Found{is_witnessed, text});
+  std::istringstream fields(answer);
+  const auto next_field = [&] {
+    std::string field;
+    std::getline(fields, field, kSeparator);
+    return field;
+  };
+  for (char mark = 0; fields.get(mark);) {
+    const std::string name = next_field();
+    found.emplace(name, Found{mark == kWitnessed, next_field(), next_field()});
   }
   for (const auto& [name, finding] : found) {
     if (!seen_last_.contains(name)) continue;
     standing_[name] = finding.was_witnessed;
-    if (ever_told_.insert(name).second) print_between_progress(finding.text);
+    if (!gists_.emplace(name, finding.gist).second) continue;
+    print_between_progress(finding.text);
+    told_.add(finding.gist);
   }
   for (const auto& [name, is_witnessed] : std::map(standing_)) {
     // A look that leaves steps out refutes nothing.
     if (found.contains(name) || seen_last_.contains(name) || looker_.extent() != trace::Extent::Whole) continue;
     standing_.erase(name);
+    told_.withdraw(gists_.at(name));
     print_between_progress(fmt::format("gradblame: withdrawn, as later steps refute it: {}", name));
   }
   seen_last_.clear();

@@ -32,12 +32,13 @@ bool is_local(int descriptor) {
 
 }  // namespace
 
-HangWatch::HangWatch(std::filesystem::path folder, int run, std::chrono::seconds long_silence)
+HangWatch::HangWatch(std::filesystem::path folder, int run, std::chrono::seconds long_silence, ToldFindings& told)
     : folder_(std::move(folder)),
       run_folder_(folder_ / fmt::format("run-{}", run)),
       run_(run),
       long_silence_(long_silence),
-      looker_(kBetweenLooks) {}
+      looker_(kBetweenLooks),
+      told_(told) {}
 
 // Reads only each file's header. On a network file system it also flushes, so that other machines see the tail.
 std::string HangWatch::progress() const {
@@ -60,13 +61,15 @@ bool HangWatch::poll() {
     last_change_ = now;
     proven_ = shown_whereabouts_ = false;
   }
-  if (const std::optional<std::string> proof = looker_.collect())
+  if (const std::optional<std::string> proof = looker_.collect()) {
     proven_ = !proof->empty() && last_change_ < looker_.began();
+    if (proven_) told_.add(*proof);
+  }
   if (!proven_ && !last_progress_.empty() && !job_is_active() && looker_.is_due()) {
     const bool after_long_silence = !shown_whereabouts_ && now - last_change_ >= long_silence_;
     shown_whereabouts_ = shown_whereabouts_ || after_long_silence;
     // A job that has stood still for so long has little to lose.
-    looker_.start([&] { return explain(after_long_silence) ? "proven" : ""; },
+    looker_.start([&] { return explain(after_long_silence); },
                   after_long_silence ? Looker::kUnlimited : Looker::kMostBytes);
   }
   return proven_;
@@ -76,13 +79,13 @@ bool HangWatch::job_is_active() const {
   return !last_progress_.empty() && Clock::now() - last_change_ < kQuietBeforeLooking;
 }
 
-bool HangWatch::explain(bool after_long_silence) const {
+std::string HangWatch::explain(bool after_long_silence) const {
   resolve_own_run(run_folder_);
   const std::vector<Job> jobs =
       load_jobs({folder_}, run_, after_long_silence ? trace::Extent::Whole : looker_.extent());
   const Job& job = jobs.back();
   const auto is_running = [](const auto& process) { return process->life != Life::Ended && !process->exited; };
-  if (job.world_size() < 2 || std::none_of(job.processes.begin(), job.processes.end(), is_running)) return false;
+  if (job.world_size() < 2 || std::none_of(job.processes.begin(), job.processes.end(), is_running)) return "";
   const Report report = analyze_and_quote(job);
   const auto found = std::find_if(report.findings.begin(), report.findings.end(),
                                   [](const Finding& finding) { return finding.blocks_ranks; });
@@ -90,14 +93,14 @@ bool HangWatch::explain(bool after_long_silence) const {
     print(stderr,
           "\ngradblame: the job hangs, and this is why.\n\n" + render_finding(*found, screen_of(stderr)) + "\n");
     write_page(folder_, job, report);
-    return true;
+    return gist_of(*found);
   }
   if (after_long_silence) {
     say(fmt::format("nothing has happened for {} s. No mismatch is proven, so a rank may only be slow.",
                     long_silence_.count()));
     print(stderr, render_whereabouts(report, screen_of(stderr)));
   }
-  return false;
+  return "";
 }
 
 }  // namespace gradblame::cli

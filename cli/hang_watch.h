@@ -6,12 +6,13 @@
 #include <string>
 
 #include "cli/looker.h"
+#include "cli/told_findings.h"
 
 namespace gradblame::cli {
 
 class HangWatch {
  public:
-  HangWatch(std::filesystem::path folder, int run, std::chrono::seconds long_silence);
+  HangWatch(std::filesystem::path folder, int run, std::chrono::seconds long_silence, ToldFindings& told);
 
   // Call about once a second. True once the job is proven to hang, which has then been printed and
   // written as a page.
@@ -23,7 +24,7 @@ class HangWatch {
   using Clock = std::chrono::steady_clock;
 
   std::string progress() const;
-  bool explain(bool after_long_silence) const;
+  std::string explain(bool after_long_silence) const;  // The gist of the finding, if a hang is proven.
 
   std::filesystem::path folder_, run_folder_;
   int run_;
@@ -31,6 +32,7 @@ class HangWatch {
   std::string last_progress_;
   Clock::time_point last_change_ = Clock::now();
   Looker looker_;
+  ToldFindings& told_;
   bool proven_ = false, shown_whereabouts_ = false;
 };
 

@@ -89,21 +89,23 @@ void write_pages(const RunOptions& options, const Analysis& analysis) {
 struct End {
   int wait_status = 0;
   bool is_for_finding = false;
+  std::set<std::string> findings_in_sight{};
 };
 
 End supervise(Child& child, const RunOptions& options, const Expectations& expectations, int run) {
-  HangWatch hangs(options.folder, run, seconds(options.silence_seconds));
-  FindingWatch findings(options.folder, run, expectations);
+  ToldFindings told;
+  HangWatch hangs(options.folder, run, seconds(options.silence_seconds), told);
+  FindingWatch findings(options.folder, run, expectations, told);
   for (;;) {
-    if (const std::optional<int> status = child.wait(seconds(1))) return {*status};
+    if (const std::optional<int> status = child.wait(seconds(1))) return {*status, false, told.in_sight()};
     const bool is_hung = hangs.poll(), has_finding = findings.poll(hangs.job_is_active());
     if (is_hung && options.kill_on_hang) {
       say("ending the command, as --kill-on-hang asks");
-      return {child.end(kGraceBeforeKill)};
+      return {child.end(kGraceBeforeKill), false, told.in_sight()};
     }
     if ((is_hung || has_finding) && options.stop_on_finding) {
       say("ending the command, as --stop-on-finding asks");
-      return {child.end(kGraceBeforeKill), true};
+      return {child.end(kGraceBeforeKill), true, told.in_sight()};
     }
   }
 }
@@ -147,19 +149,19 @@ void drop_idle_jobs(Analysis& analysis) {
   }
 }
 
-void print_diagnosis(Analysis& analysis) {
+void print_diagnosis(Analysis& analysis, const Screen& screen) {
   if (analysis.jobs.empty()) say(analysis.why_empty);
   drop_idle_jobs(analysis);
   for (const Report& report : analysis.reports) {
     const std::string heading = analysis.jobs.size() > 1 ? fmt::format("gradblame: job {}\n\n", report.job) : "";
-    print(stderr, "\n" + heading + render_text(report, screen_of(stderr)));
+    print(stderr, "\n" + heading + render_text(report, screen));
   }
 }
 
-Outcome print_verdict(const Analysis& analysis, const Expectations& expectations) {
+Outcome print_verdict(const Analysis& analysis, const Expectations& expectations, const Screen& screen) {
   const Verdict verdict = analysis.verdict(expectations);
   print(stderr, "\n");
-  announce(verdict, stderr);
+  announce(verdict, stderr, screen);
   return verdict.outcome.value();
 }
 
@@ -195,12 +197,14 @@ int conclude(const RunOptions& options, const Expectations& expectations, int ru
     Analysis analysis = analyze_run(options, run);
     if (wait_for_other_machines(options, analysis)) analysis = analyze_run(options, run);
     tell_if_steps_were_ignored(options, analysis);
+    Screen screen = screen_of(stderr);
+    screen.shown = end.findings_in_sight;
     if (options.check) {
-      outcome = print_verdict(analysis, expectations);
+      outcome = print_verdict(analysis, expectations, screen);
     } else {
       if (options.stop_on_finding && analysis.verdict(expectations).count(Standing::Fails) > 0)
         outcome = Outcome::Failed;
-      print_diagnosis(analysis);
+      print_diagnosis(analysis, screen);
     }
     offer_second_run(options, analysis);
     write_pages(options, analysis);

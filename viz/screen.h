@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstddef>
+#include <set>
+#include <string>
 
 namespace gradblame {
 
@@ -10,6 +12,7 @@ struct Screen {
 
   bool colour = false;
   size_t width = kWidest;
+  std::set<std::string> shown{};  // The gist_of() each finding that it has just shown.
 };
 
 }  // namespace gradblame

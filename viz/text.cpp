@@ -9,18 +9,25 @@
 #include "viz/formats.h"
 #include "viz/patch.h"
 #include "viz/places.h"
+#include "viz/plain_text.h"
 
 namespace gradblame {
 namespace {
 
 using namespace style;
 
-void write_finding(Terminal& out, const Finding& finding) {
+void write_finding(Terminal& out, const Finding& finding, const Screen& screen) {
   const char* style = finding.severity == Severity::Error     ? kRed
                       : finding.severity == Severity::Warning ? kYellow
                                                               : kCyan;
   out.paragraph(fmt::format("{}[{}]: ", name_of(finding.severity), name_of(finding.kind)), style, finding.message, 2,
                 kBold);
+  if (!screen.shown.empty() && screen.shown.contains(gist_of(finding))) {
+    const Site& site = finding.cause.site;
+    out.paragraph("  ", nullptr,
+                  "Shown above" + (site.location() != nullptr ? ": the cause is at " + site.brief() : "") + ".", 2);
+    return;
+  }
   if (!finding.context.empty()) out.paragraph("  ", nullptr, finding.context, 2);
   out.blank();
   PlaceWriter places(out);
@@ -46,6 +53,12 @@ const bool kTextAdded = add_format("text", [](const Job&, const Report& report, 
 });
 
 }  // namespace
+
+std::string gist_of(const Finding& finding) {
+  return printable(fmt::format("{} {} {} {} {} {}", name_of(finding.severity), name_of(finding.kind),
+                               finding.cause.site.brief(), join(finding.parameters, " "), join(finding.fixes, " "),
+                               finding.edit ? join(lines_of(*finding.edit), " ") : ""));
+}
 
 std::string severity_tally(const std::map<Severity, uint64_t>& counts) {
   std::string tally;
@@ -78,7 +91,7 @@ std::string scope_of(const Report& report) {
 std::string render_text(const Report& report, const Screen& screen) {
   Terminal out(screen);
   for (const Finding& finding : report.findings) {
-    write_finding(out, finding);
+    write_finding(out, finding, screen);
     out.blank();
   }
   for (const NotJudged& gap : report.not_judged)
@@ -92,7 +105,7 @@ std::string render_text(const Report& report, const Screen& screen) {
 
 std::string render_finding(const Finding& finding, const Screen& screen) {
   Terminal out(screen);
-  write_finding(out, finding);
+  write_finding(out, finding, screen);
   return out.take();
 }
 

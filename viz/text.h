@@ -10,6 +10,8 @@ namespace gradblame {
 
 std::string render_text(const Report& report, const Screen& screen);
 std::string render_finding(const Finding& finding, const Screen& screen);
+// What a reader would act on. It leaves out the counts and steps, which grow while a job runs.
+std::string gist_of(const Finding& finding);
 
 std::string severity_tally(const std::map<Severity, uint64_t>& counts);  // "1 error, 2 notes", or empty.
 std::string summary_line(const Report& report);                          // "1 error in 3 backwards on 2 ranks"

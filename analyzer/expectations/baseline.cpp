@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <map>
+#include <regex>
 #include <set>
 #include <sstream>
 
@@ -79,37 +80,95 @@ std::map<std::string, Adoption> entries_for(const Verdict& verdict) {
   return entries;
 }
 
-std::string written(const std::string& selector, const Adoption& entry, bool in_pyproject) {
+std::string toml_list(std::string_view key, const auto& texts) {
   constexpr size_t kLongestLine = 100;
+  std::vector<std::string> items;
+  std::ranges::transform(texts, std::back_inserter(items), toml_text);
+  const std::string row = fmt::format("{} = [{}]\n", key, join(items, ", "));
+  return row.size() <= kLongestLine ? row : fmt::format("{} = [\n    {},\n]\n", key, join(items, ",\n    "));
+}
+
+std::string written(const std::string& selector, const Adoption& entry, bool in_pyproject) {
   std::string lines = fmt::format("[[{}allow]]\n{}", in_pyproject ? "tool.gradblame." : "", selector);
-  std::vector<std::string> patterns;
-  std::transform(entry.patterns.begin(), entry.patterns.end(), std::back_inserter(patterns), toml_text);
-  if (const std::string row = "parameters = [" + join(patterns, ", ") + "]\n"; !patterns.empty())
-    lines += row.size() <= kLongestLine ? row : "parameters = [\n    " + join(patterns, ",\n    ") + ",\n]\n";
+  if (!entry.patterns.empty()) lines += toml_list("parameters", entry.patterns);
   size_t cap = 0;
   for (const auto& [job, items] : entry.items) cap = std::max(cap, items.size());
   if (cap > 0) lines += fmt::format("at-most = {}\n", cap);
   return lines + "reason = \"baseline\"\n";
 }
 
-}  // namespace
+// What parts a new table from `text`.
+std::string gap_after(std::string_view text) { return text.empty() ? "" : text.ends_with('\n') ? "\n" : "\n\n"; }
 
-std::string with_baseline(std::string text, const std::string& file, const Verdict& verdict) {
-  std::string added = text.empty() || text.ends_with('\n') ? "" : "\n";
-  for (const auto& [selector, entry] : entries_for(verdict))
-    added += (text.empty() && added.empty() ? "" : "\n") + written(selector, entry, is_pyproject(file));
+// With the file's own line ends. `advice` is for a file that would then be wrong.
+std::string inserted(std::string text, size_t at, std::string_view lines, const std::string& file,
+                     std::string_view advice) {
   const bool has_crlf = contains(text, "\r\n");
-  for (const char letter : added) text += letter == '\n' && has_crlf ? "\r\n" : std::string(1, letter);
+  std::string added;
+  for (const char letter : lines) added += letter == '\n' && has_crlf ? "\r\n" : std::string(1, letter);
+  text.insert(at, added);
   try {
     Expectations trial;
     add_expectations(trial, text, file);
   } catch (const BadConfig& error) {
-    throw BadConfig(
-        fmt::format("{} is unchanged, because the baseline cannot be added to it. If it has `allow = [...]`, "
-                    "write those as [[allow]] tables first. The result would have failed with: {}",
-                    file, error.what()));
+    throw BadConfig(fmt::format(
+        "{} is unchanged, because the baseline cannot be added to it. {}. The result would have failed with: {}", file,
+        advice, error.what()));
   }
   return text;
+}
+
+bool learns(const Job& job, const std::string& name) {
+  const TrainedParameter* trained = job.learning().find(name);
+  return trained != nullptr && trained->had_usable_gradient() && !trained->learns_nothing_from();
+}
+
+}  // namespace
+
+std::string with_baseline(std::string text, const std::string& file, const Verdict& verdict) {
+  std::vector<std::string> tables;
+  for (const auto& [selector, entry] : entries_for(verdict))
+    tables.push_back(written(selector, entry, is_pyproject(file)));
+  const size_t end = text.size();
+  const std::string lines = gap_after(text) + join(tables, "\n");
+  return inserted(std::move(text), end, lines, file,
+                  "If it has `allow = [...]`, write those as [[allow]] tables first");
+}
+
+std::vector<std::string> patterns_of_trained(const std::vector<Job>& jobs) {
+  std::map<std::string, bool> learns_everywhere;
+  for (const Job& job : jobs) {
+    if (job.learning().parameters().empty()) continue;  // It only evaluates.
+    for (const std::string& name : job.parameter_names())
+      learns_everywhere.try_emplace(lasting_pattern(name), true).first->second &= learns(job, name);
+  }
+  std::vector<std::string> trained, all;
+  for (const auto& [pattern, is_trained] : learns_everywhere) {
+    all.push_back(pattern);
+    if (is_trained) trained.push_back(pattern);
+  }
+  return fold_names(trained, std::move(all));
+}
+
+// A key belongs to the table above it, so this one goes to the top of gradblame's.
+std::string with_must_train(std::string text, const std::string& file, const std::vector<std::string>& patterns) {
+  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+  std::string lines = toml_list("must-train", patterns);
+  size_t at = text.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0;
+  if (is_pyproject(file)) {
+    const std::regex header(R"(\s*\[\s*tool\s*\.\s*gradblame\s*\])");
+    bool has_table = false;
+    for (const std::string& line : split_lines(std::string_view(text).substr(at), "\n")) {
+      at += line.size();
+      has_table = std::regex_search(line, header, std::regex_constants::match_continuous);
+      if (has_table) break;
+    }
+    lines = (!has_table ? gap_after(text) + "[tool.gradblame]\n" : text[at - 1] == '\n' ? "" : "\n") + lines;
+  } else if (at < text.size()) {
+    lines += "\n";
+  }
+  return inserted(std::move(text), at, lines, file,
+                  "Give gradblame's settings a [tool.gradblame] line of their own first");
 }
 
 }  // namespace gradblame

@@ -1,7 +1,7 @@
 """Findings while the job runs, and --light."""
 
 import pytest
-from harness import GRADBLAME, blamed_line, finish, launcher, marked_lines, record, start
+from harness import GRADBLAME, blamed_line, finish, gradblame, launcher, marked_lines, record, start
 
 LATE = """
 import os, sys, time, torch, torch.distributed as dist
@@ -74,7 +74,10 @@ def test_stop_on_finding_ends_the_job(tmp_path):
     run = record(tmp_path, LATE, "detach", "0", "9999999", "9999999", options=["--stop-on-finding"], env={"PACED": 0.2})
     assert run.result.returncode == 1
     live, _, last = run.result.stderr.partition("as --stop-on-finding asks")
-    assert live.count("found so far") == 1 and "hidden.detach()" in live and "hidden.detach()" in last
+    assert live.count("found so far") == 1 and "hidden.detach()" in live
+    (line,) = marked_lines(run.source, "detach")
+    assert f"Shown above: the cause is at train.py:{line}." in last and "hidden.detach()" not in last
+    assert "hidden.detach()" in gradblame("report", folder=tmp_path).stdout
 
 
 def test_a_finding_that_later_steps_refute_is_withdrawn(tmp_path):

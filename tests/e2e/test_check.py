@@ -1,6 +1,7 @@
 """`gradblame check`: its exit codes, allowances, rules for parameters, and baselines."""
 
 import shutil
+import tomllib
 
 import pytest
 from checking import ENCODER, MODEL, POOLER, TAGGER, allowance, failing, verdict
@@ -225,3 +226,40 @@ def test_a_baseline_starts_a_file_and_never_spoils_one(tmp_path, tagger):
     refused = gradblame("check", tagger, "--write-baseline", folder=tmp_path)
     assert refused.returncode == 2 and "gradblame.toml is unchanged" in refused.stderr
     assert (tmp_path / "gradblame.toml").read_text() == inline
+
+
+def test_a_baseline_offers_to_pin_what_trains_so_that_a_later_freeze_fails(tmp_path):
+    program = MODEL + "first, second = Net(), Net()\nfirst.body.requires_grad_(False)\ntrain(first), train(second)\n"
+    record(tmp_path, program)
+    assert "--pin-trained" in gradblame("check", "--write-baseline", folder=tmp_path).stderr
+    assert not (tmp_path / "gradblame.toml").exists()
+    assert verdict(tmp_path, "--pin-trained")["outcome"] == "passed"
+    assert "--pin-trained" not in gradblame("check", "--write-baseline", folder=tmp_path).stderr
+
+    record(tmp_path, "\n" * 100 + program)
+    assert verdict(tmp_path)["outcome"] == "passed"
+    record(tmp_path, program.replace("first.body.", "first.body.requires_grad_(False), second.head."))
+    assert verdict(tmp_path, "--no-config")["outcome"] == "passed"
+    assert [(kind, cause) for kind, cause, _ in failing(verdict(tmp_path))] == [("must-train", "requires-grad-off")]
+
+
+@pytest.mark.parametrize(
+    ("name", "before"),
+    [
+        ("gradblame.toml", b""),
+        ("gradblame.toml", b'\xef\xbb\xbf# Ours.\r\n[[allow]]\r\nkind = "graph-freed"'),
+        ("pyproject.toml", b'[project]\nname = "tagger"'),
+        ("pyproject.toml", b"[ tool.gradblame ]  # Ours.\nstrict = false\n[tool.other]\nkey = 1\n"),
+        ("pyproject.toml", b"[tool.gradblame]"),
+        ("pyproject.toml", b'[[tool.gradblame.allow]]\nkind = "graph-freed"\n'),
+    ],
+)
+def test_pinning_names_only_what_learns_and_keeps_every_line(tmp_path, tagger, name, before):
+    (tmp_path / name).write_bytes(before)
+    assert verdict(tmp_path, tagger, "--config", name, "--write-baseline", "--pin-trained")["outcome"] == "passed"
+    after = (tmp_path / name).read_bytes()
+    settings = tomllib.loads(after.decode("utf-8-sig"))
+    assert settings.get("tool", {}).get("gradblame", settings)["must-train"] == ["expert.*", "head.*"]
+    assert set(before.decode("utf-8-sig").splitlines()) <= set(after.decode("utf-8-sig").splitlines())
+    assert "left as it is" in gradblame("check", tagger, "--pin-trained", folder=tmp_path).stderr
+    assert (tmp_path / name).read_bytes() == after

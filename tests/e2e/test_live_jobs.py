@@ -72,6 +72,7 @@ def test_kill_on_hang_ends_ranks_that_outlive_their_launcher(tmp_path):
     (tmp_path / "train.py").write_text(program(stubborn, SKIPPED_STEP))
     ended = gradblame("run", "--kill-on-hang", "--", *launcher(2, cold=True), folder=tmp_path)
     assert "error[rank-divergence]" in ended.stderr
+    assert ended.stderr.count("Shown above") == 1
     assert [os.path.exists("/proc/" + path.read_text()) for path in tmp_path.glob("pid-*")] == [False, False]
 
 
