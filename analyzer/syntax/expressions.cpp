@@ -5,16 +5,9 @@
 namespace gradblame::syntax {
 namespace {
 
-bool is_member(const Node& node) { return node.is({"attribute", "field_expression", "qualified_identifier"}); }
-bool is_subscript(const Node& node) { return node.is({"subscript", "subscript_expression"}); }
+bool is_member(const Node& node) { return is_attribute(node) || node.is({"qualified_identifier"}); }
 bool is_variable(const Node& node) { return node.is({"identifier", "this", "namespace_identifier"}); }
-
-Node first_field(const Node& node, Words names) {
-  for (const std::string_view name : names) {
-    if (const Node found = node.field(name)) return found;
-  }
-  return node.field(*names.begin());
-}
+bool is_access(const Node& node) { return is_variable(node) || is_member(node) || is_subscript(node); }
 
 // Without template arguments.
 std::string name_in(const Node& node) { return node.field("name") ? name_in(node.field("name")) : node.text(); }
@@ -55,13 +48,13 @@ Access ExpressionReader::access(const Node& node, Expression& to, int depth) {
     add(node, to, depth + 1);
     return {};
   }
-  Access chain = access(first_field(node, {"object", "value", "argument", "scope"}), to, depth + 1);
+  Access chain = access(node.first_field({"object", "value", "argument", "scope"}), to, depth + 1);
   if (is_member(node)) {
-    chain.attributes.push_back(name_in(first_field(node, {"attribute", "field", "name"})));
+    chain.attributes.push_back(name_in(node.first_field({"attribute", "field", "name"})));
     chain.is_subscripted = false;
     return chain;
   }
-  const Node index = first_field(node, {"subscript", "indices"});
+  const Node index = node.first_field({"subscript", "indices"});
   ++brackets_;
   const std::vector<Node> parts = node.named_children();
   for (size_t part = 1; part < parts.size(); ++part) add(parts[part], to, depth + 1);
@@ -77,16 +70,15 @@ void ExpressionReader::add_call(const Node& node, Expression& to, int depth) {
   to.reads.push_back(call.receiver);
   call.function = call.receiver.last_name();
   call.receiver.attributes.empty() ? call.receiver.variable.clear() : call.receiver.attributes.pop_back();
-  const Node arguments = node.field("arguments");
   ++brackets_;
-  for (const Node& each : arguments.is({"argument_list"}) ? arguments.named_children() : std::vector{arguments}) {
+  for (const Node& each : whole_arguments_of(node)) {
     const bool has_keyword = each.is({"keyword_argument"});
     Expression& argument = call.arguments.emplace_back(read(has_keyword ? each.field("value") : each, depth + 1));
     if (has_keyword) argument.label = each.field("name").text();
     to.add(argument);
     // The whole expression has these, and keeping them at every level would double with each.
-    for (Invocation& inner : argument.calls) inner.arguments.resize(std::min<size_t>(inner.arguments.size(), 1));
     for (Invocation& inner : argument.calls) {
+      inner.arguments.resize(std::min<size_t>(inner.arguments.size(), 1));
       for (Expression& innermost : inner.arguments) innermost = {.literal = innermost.literal};
     }
     argument.entries.clear();
@@ -107,8 +99,8 @@ void ExpressionReader::note_choice(const Node& node, int depth) {
 
 void ExpressionReader::add(const Node& node, Expression& to, int depth) {
   if (!node || depth >= kDeepestNesting || node.is({"string", "string_literal", "raw_string_literal"})) return;
-  if (is_variable(node) || is_member(node) || is_subscript(node)) return to.reads.push_back(access(node, to, depth));
-  if (node.is({"call", "call_expression"})) return add_call(node, to, depth);
+  if (is_access(node)) return to.reads.push_back(access(node, to, depth));
+  if (is_call(node)) return add_call(node, to, depth);
   if (node.is({"lambda_expression"})) {
     if (std::ranges::find(lambdas, node) == lambdas.end()) lambdas.push_back(node);
     return;
@@ -139,11 +131,11 @@ void ExpressionReader::add(const Node& node, Expression& to, int depth) {
 
 std::vector<Access> ExpressionReader::targets(const Node& node, int depth) {
   Expression ignored;
-  if (is_variable(node) || is_member(node) || is_subscript(node)) return {access(node, ignored, depth)};
+  if (is_access(node)) return {access(node, ignored, depth)};
   std::vector<Access> found;
   if (depth >= kDeepestNesting) return found;
   // A parameter or a declaration also has a type and a default.
-  if (const Node name = first_field(node, {"declarator", "name"})) return targets(name, depth + 1);
+  if (const Node name = node.first_field({"declarator", "name"})) return targets(name, depth + 1);
   for (const Node& child : node.named_children()) {
     if (!child.is({"type"})) std::ranges::move(targets(child, depth + 1), std::back_inserter(found));
   }

@@ -10,10 +10,6 @@ namespace {
 
 Makeup read_makeup(const Node& node, int depth);
 
-Node either_field(const Node& node, std::string_view python, std::string_view cpp) {
-  return node.field(node.field(python) ? python : cpp);
-}
-
 bool takes_few_values(const Node& index) {
   const std::vector<Node> parts = index.named_children();
   // What a formatted string reads is masked with the rest of it.
@@ -38,12 +34,12 @@ Makeup with_parts(Makeup::Form form, const std::vector<Node>& parts, int depth) 
 }
 
 Makeup read_subscript(const Node& node, int depth) {
-  Node index = either_field(node, "subscript", "indices");
+  Node index = node.first_field({"subscript", "indices"});
   if (const std::vector<Node> inner = index.named_children(); index.is({"subscript_argument_list"}) && !inner.empty())
     index = inner[0];
   const bool is_member = takes_few_values(index);
   Makeup makeup = with_parts(is_member ? Makeup::Form::Member : Makeup::Form::Element,
-                             {either_field(node, "value", "argument")}, depth);
+                             {node.first_field({"value", "argument"})}, depth);
   if (is_member) makeup.name = key_in(index);
   return makeup;
 }
@@ -66,9 +62,7 @@ Makeup read_comprehension(const Node& node, int depth) {
 }
 
 Makeup read_call(const Node& node, int depth) {
-  const Node arguments = node.field("arguments");
-  Makeup call = with_parts(
-      Makeup::Form::Call, arguments.is({"argument_list"}) ? arguments.named_children() : std::vector{arguments}, depth);
+  Makeup call = with_parts(Makeup::Form::Call, whole_arguments_of(node), depth);
   Makeup function = read_makeup(node.field("function"), depth);
   call.name = function.name;
   call.parts.insert(call.parts.begin(), function.is_part() ? std::move(function.parts[0]) : Makeup{});
@@ -107,14 +101,14 @@ Makeup read_makeup(const Node& node, int depth) {
   const std::vector<Node> inner = node.named_children();
   if (node.is({"ellipsis"})) return {LeftOut};
   if (node.is({"identifier", "this"})) return {Variable, node.text()};
-  if (node.is({"attribute", "field_expression"})) {
-    Makeup member = with_parts(Member, {either_field(node, "object", "argument")}, depth);
-    member.name = either_field(node, "attribute", "field").text();
+  if (is_attribute(node)) {
+    Makeup member = with_parts(Member, {object_of(node)}, depth);
+    member.name = member_name(node).text();
     return member;
   }
   if (node.is({"qualified_identifier", "template_function"})) return read_makeup(node.field("name"), depth);
-  if (node.is({"subscript", "subscript_expression"})) return read_subscript(node, depth);
-  if (node.is({"call", "call_expression"})) return read_call(node, depth);
+  if (is_subscript(node)) return read_subscript(node, depth);
+  if (is_call(node)) return read_call(node, depth);
   if (node.is({"pair", "keyword_argument"})) return read_labelled(node, depth);
   if (node.is({"lambda", "function_definition"})) return read_closure(node, depth);
   if (node.is({"tuple", "list", "set", "dictionary", "expression_list", "pattern_list", "tuple_pattern", "list_pattern",

@@ -12,10 +12,6 @@
 namespace gradblame::syntax {
 namespace {
 
-bool is_call(const Node& node) { return node.is({"call", "call_expression"}); }
-bool is_attribute(const Node& node) { return node.is({"attribute", "field_expression"}); }
-Node object_of(const Node& member) { return member.field(member.is({"attribute"}) ? "object" : "argument"); }
-Node member_name(const Node& member) { return member.field(member.is({"attribute"}) ? "attribute" : "field"); }
 std::vector<Node> arguments_of(const Node& call) { return call.field("arguments").named_children(); }
 
 bool calls_method(const Node& node, std::string_view name) {
@@ -26,15 +22,20 @@ bool is_operation(const Node& node) {
   return is_call(node) || node.is({"binary_operator", "unary_operator", "binary_expression"});
 }
 
+// The expression that a statement consists of. C++'s `;` has none.
+std::optional<Node> lone_expression(const Node& statement) {
+  const std::vector<Node> inner = statement.named_children();
+  return statement.is({"expression_statement"}) && !inner.empty() ? std::optional(inner[0]) : std::nullopt;
+}
+
 Node without_brackets(Node node) {
   while (node.is({"parenthesized_expression"}) && node.named_children().size() == 1) node = node.named_children()[0];
   return node;
 }
 
 bool binds_tightly(const Node& node) {
-  return is_call(node) || is_attribute(node) ||
-         node.is({"identifier", "subscript", "subscript_expression", "parenthesized_expression", "integer", "float",
-                  "number_literal"});
+  return is_call(node) || is_attribute(node) || is_subscript(node) ||
+         node.is({"identifier", "parenthesized_expression", "integer", "float", "number_literal"});
 }
 
 std::string bracketed(const Node& node) { return binds_tightly(node) ? node.text() : "(" + node.text() + ")"; }
@@ -60,15 +61,24 @@ Rewriter::Rewriter(Language language, const Frame& frame) : language_(language),
 
 Rewriter::~Rewriter() = default;
 
-// The one that ends where the frame does, or else the only one.
-template <class Test>
-std::optional<Node> Rewriter::find(Test test) const {
+// Those that end within the frame's lines, each before its children.
+std::vector<Node> Rewriter::nodes() const {
   std::vector<Node> found;
   for (std::vector<Node> open{tree_->root()}; !open.empty();) {
     const Node node = open.back();
     open.pop_back();
     std::ranges::copy(node.named_children(), std::back_inserter(open));
-    if (node.end_byte() >= text_.size() || !test(node)) continue;
+    if (node.end_byte() < text_.size()) found.push_back(node);
+  }
+  return found;
+}
+
+// The one that ends where the frame does, or else the only one.
+template <class Test>
+std::optional<Node> Rewriter::find(Test test) const {
+  std::vector<Node> found;
+  for (const Node& node : nodes()) {
+    if (!test(node)) continue;
     if (node.end_byte() == end_of_frame_) return node;
     found.push_back(node);
   }
@@ -77,9 +87,11 @@ std::optional<Node> Rewriter::find(Test test) const {
 
 template <class Test>
 bool Rewriter::has(Test test) const {
-  bool found = false;
-  find([&](const Node& node) { return (found = found || test(node)); });
-  return found;
+  return std::ranges::any_of(nodes(), test);
+}
+
+std::optional<Node> Rewriter::call_of(std::string_view method) const {
+  return find([&](const Node& node) { return calls_method(node, method); });
 }
 
 // Before Python 3.11 a frame has no columns, and only a lone call or operation is known to be the frame's.
@@ -119,9 +131,7 @@ Changes Rewriter::assign_anew() const {
   });
   if (!call) return {};
   const Node function = call->field("function"), tensor = object_of(function);
-  const bool stands_alone = find([&](const Node& node) {
-                              return node.is({"expression_statement"}) && node.named_children()[0] == *call;
-                            }).has_value();
+  const bool stands_alone = has([&](const Node& node) { return lone_expression(node) == call; });
   if (stands_alone && !tensor.is({"identifier"})) return {};
   std::string anew = function.text();
   anew.pop_back();
@@ -139,13 +149,13 @@ Changes Rewriter::drop_method(std::string_view name) const {
 }
 
 Changes Rewriter::drop_receiver(std::string_view name) const {
-  const std::optional<Node> call = find([&](const Node& node) { return calls_method(node, name); });
+  const std::optional<Node> call = call_of(name);
   return call ? replace(object_of(call->field("function")).end_byte(), call->field("function").end_byte(), "")
               : Changes();
 }
 
 Changes Rewriter::rename_method(std::string_view from, std::string_view to) const {
-  const std::optional<Node> call = find([&](const Node& node) { return calls_method(node, from); });
+  const std::optional<Node> call = call_of(from);
   if (!call) return {};
   const Node name = member_name(call->field("function"));
   return replace(name.first_byte(), name.end_byte(), std::string(to));
@@ -211,14 +221,14 @@ Changes Rewriter::wrap_right_side(std::string_view pattern) const {
 Changes Rewriter::wrap_call(std::string_view pattern) const {
   const std::optional<Node> call = find(is_call), operand = call ? operand_of(*call) : std::nullopt;
   if (!operand || !operand->is({"identifier"})) return {};
-  const bool is_whole_value =
-      find([&](const Node& node) { return node.is({"assignment"}) && node.field("right") == *call; }).has_value();
+  const bool is_assigned =
+      has([&](const Node& node) { return node.is({"assignment"}) && node.field("right") == *call; });
   const std::string wrapped = fmt::format(fmt::runtime(pattern), call->text(), fmt::arg("x", operand->text()));
-  return replace(call->first_byte(), call->end_byte(), is_whole_value ? wrapped : "(" + wrapped + ")");
+  return replace(call->first_byte(), call->end_byte(), is_assigned ? wrapped : "(" + wrapped + ")");
 }
 
 Changes Rewriter::wrap_appended(std::string_view pattern) const {
-  const std::optional<Node> call = find([](const Node& node) { return calls_method(node, api::kAppend); });
+  const std::optional<Node> call = call_of(api::kAppend);
   const std::vector<Node> arguments = call ? arguments_of(*call) : std::vector<Node>();
   return arguments.size() == 1 && arguments[0].is({"identifier"}) ? wrap(arguments[0], pattern, true) : Changes();
 }
@@ -240,24 +250,23 @@ Changes Rewriter::detach_variable(std::string_view name) const {
 
 Changes Rewriter::detach_only_use(std::string_view name) const {
   std::vector<Node> uses, keywords;
-  has([&](const Node& node) {
+  for (const Node& node : nodes()) {
     if (node.is({"keyword_argument", "default_parameter"})) keywords.push_back(node.field("name"));
     if (node.is({"attribute"})) keywords.push_back(node.field("attribute"));
     if (node.is({"identifier"}) && node.text() == name && std::ranges::count(keywords, node) == 0) uses.push_back(node);
-    return false;
-  });
+  }
   return uses.size() == 1 ? wrap(uses[0], "{}.detach()", false) : Changes();
 }
 
 std::string Rewriter::receiver_of(std::string_view method) const {
-  const std::optional<Node> call = find([&](const Node& node) { return calls_method(node, method); });
+  const std::optional<Node> call = call_of(method);
   if (!call) return {};
   const Node function = call->field("function");
   return text_.substr(function.first_byte(), member_name(function).first_byte() - function.first_byte());
 }
 
 std::string Rewriter::argument_of(std::string_view method) const {
-  const std::optional<Node> call = find([&](const Node& node) { return calls_method(node, method); });
+  const std::optional<Node> call = call_of(method);
   return call && arguments_of(*call).size() == 1 ? arguments_of(*call)[0].text() : "";
 }
 
@@ -332,10 +341,8 @@ bool Rewriter::assigns_itself(const Changes& changes) const {
   if (changes.size() != 1 || !changes[0].after) return false;
   const Tree changed(language_, *changes[0].after + "\n");
   const std::vector<Node> statements = changed.root().named_children();
-  const Node only = statements.size() == 1 && statements[0].is({"expression_statement"})
-                        ? statements[0].named_children()[0]
-                        : changed.root();
-  return only.is({"assignment"}) && only.field("left").text() == only.field("right").text();
+  const std::optional<Node> only = statements.size() == 1 ? lone_expression(statements[0]) : std::nullopt;
+  return only && only->is({"assignment"}) && only->field("left").text() == only->field("right").text();
 }
 
 }  // namespace gradblame::syntax

@@ -54,10 +54,12 @@ class Rewriter {
   bool assigns_itself(const Changes& changes) const;  // The changed line is `x = x`.
 
  private:
+  std::vector<Node> nodes() const;
   template <class Test>
   std::optional<Node> find(Test test) const;
   template <class Test>
   bool has(Test test) const;
+  std::optional<Node> call_of(std::string_view method) const;
   std::optional<Node> own_node() const;
   Changes replace(uint32_t first, uint32_t end, const std::string& with) const;
   Changes wrap(const Node& node, std::string_view pattern, bool needs_brackets) const;

@@ -131,9 +131,10 @@ class StatementReader {
       statement.targets = reader.targets((declarator ? declarator : node).field("parameters"));
       if (!declarator) statement.makeup = makeup_of(node);
     } else if (statement.type == Type::For && node.field("right")) {
-      statement.targets = reader.targets(node.field(node.field("left") ? "left" : "declarator"));
+      const Node target = node.first_field({"left", "declarator"});
+      statement.targets = reader.targets(target);
       statement.value = reader.read(node.field("right"));
-      statement.places = {makeup_of(node.field(node.field("left") ? "left" : "declarator"))};
+      statement.places = {makeup_of(target)};
       statement.makeup = makeup_of(node.field("right"));
     } else {
       statement.counts = statement.type == Type::For;

@@ -22,6 +22,13 @@ Node Node::field(std::string_view name) const {
   return {*this ? ts_node_child_by_field_name(node_, name.data(), static_cast<uint32_t>(name.size())) : node_, *text_};
 }
 
+Node Node::first_field(Words names) const {
+  for (const std::string_view name : names) {
+    if (const Node found = field(name)) return found;
+  }
+  return {TSNode{}, *text_};
+}
+
 std::vector<Node> Node::children_and_comments() const {
   std::vector<Node> found;
   if (!*this) return found;
@@ -42,6 +49,11 @@ std::vector<Node> Node::named_children() const {
   std::vector<Node> found = children();
   std::erase_if(found, [](const Node& child) { return !child.is_named(); });
   return found;
+}
+
+std::vector<Node> whole_arguments_of(const Node& call) {
+  const Node arguments = call.field("arguments");
+  return arguments.is({"argument_list"}) ? arguments.named_children() : std::vector{arguments};
 }
 
 Tree::Tree(Language language, std::string text) : text_(std::move(text)) {

@@ -31,6 +31,7 @@ class Node {
   uint32_t end_byte() const { return ts_node_end_byte(node_); }
 
   Node field(std::string_view name) const;
+  Node first_field(Words names) const;  // Python and C++ often name the same part differently.
   std::vector<Node> children_and_comments() const;
   std::vector<Node> children() const;  // Without comments.
   std::vector<Node> named_children() const;
@@ -39,6 +40,15 @@ class Node {
   TSNode node_;
   const std::string* text_;
 };
+
+inline bool is_call(const Node& node) { return node.is({"call", "call_expression"}); }
+inline bool is_attribute(const Node& node) { return node.is({"attribute", "field_expression"}); }
+inline bool is_subscript(const Node& node) { return node.is({"subscript", "subscript_expression"}); }
+inline Node object_of(const Node& attribute) { return attribute.first_field({"object", "argument"}); }
+inline Node member_name(const Node& attribute) { return attribute.first_field({"attribute", "field"}); }
+
+// A generator in the call's own brackets is one argument.
+std::vector<Node> whole_arguments_of(const Node& call);
 
 class Tree {
  public:
