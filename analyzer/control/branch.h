@@ -29,7 +29,7 @@ struct Branch {
   std::optional<Guard> guard{};
   std::vector<Site> other_guards{};       // Conditions that the trace cannot rule out.
   bool is_observed = false;               // Else the guard is inferred from the lines that ran.
-  std::optional<bool> held_for_runner{};  // If it is, and has only two outcomes.
+  std::optional<bool> held_for_runner{};  // Of an observed condition with only two outcomes.
 };
 
 Branch branch_from(const Process& runner, const Call& call, const std::vector<Guard>& guards);

@@ -27,6 +27,10 @@ bool ends_program(const Statement& statement) {
          (statement.type == Statement::Type::Raise && statement.value.reads_variable({api::kSystemExit}));
 }
 
+bool suppresses_errors(const Statement& statement) {
+  return statement.type == Statement::Type::With && statement.value.call({api::kSuppress}) != nullptr;
+}
+
 }  // namespace
 
 const Statement* ControlFlow::parent_of(const Statement& statement) const {
@@ -34,6 +38,13 @@ const Statement* ControlFlow::parent_of(const Statement& statement) const {
   // A lambda or a comprehension is a function of its own, which starts inside a statement.
   const Statement& parent = (*outline_)[statement.parent];
   return parent.last >= scope_.call.function_line ? &parent : nullptr;
+}
+
+const Statement* ControlFlow::next_sibling(const Statement& statement) const {
+  const size_t next = outline_->index_of(last_in(statement)) + 1;
+  const bool follows =
+      next < outline_->statements().size() && (*outline_)[next].previous == outline_->index_of(statement);
+  return follows ? &(*outline_)[next] : nullptr;
 }
 
 const Statement& ControlFlow::last_in(const Statement& block) const {
@@ -87,11 +98,8 @@ bool ControlFlow::ran_a_side(const Guard& condition, const std::set<uint32_t>& r
   const Statement* side = condition.header;
   while (side->type == ElseIf && side->previous != Statement::kNone) side = &(*outline_)[side->previous];
   while (side->is({If, ElseIf, Else}) && !ran_in_body(*side, ran)) {
-    const size_t next = outline_->index_of(last_in(*side)) + 1;
-    if (next == outline_->statements().size() || !(*outline_)[next].is({ElseIf, Else}) ||
-        (*outline_)[next].previous != outline_->index_of(*side))
-      return false;
-    side = &(*outline_)[next];
+    side = next_sibling(*side);
+    if (side == nullptr || !side->is({ElseIf, Else})) return false;
   }
   return side->is({If, ElseIf, Else});
 }
@@ -240,12 +248,10 @@ std::vector<Guard> ControlFlow::exits_in(const Guard& loop) const {
 std::optional<Guard> ControlFlow::handler_around(uint32_t line) const {
   using enum Statement::Type;
   for (const Statement* block = statement_at(line); block != nullptr; block = parent_of(*block)) {
-    if (block->type == With && block->value.call({api::kSuppress}) != nullptr) return guard(*block, Guard::Type::Jump);
-    const size_t next = outline_->index_of(last_in(*block)) + 1;
-    if (block->type == Handler || next == outline_->statements().size()) continue;
-    const Statement& handler = (*outline_)[next];
-    if (handler.type == Handler && handler.previous == outline_->index_of(*block) && last_in(handler).type != Raise)
-      return guard(handler, Guard::Type::Jump);
+    if (suppresses_errors(*block)) return guard(*block, Guard::Type::Jump);
+    const Statement* next = block->type == Handler ? nullptr : next_sibling(*block);
+    if (next != nullptr && next->type == Handler && last_in(*next).type != Raise)
+      return guard(*next, Guard::Type::Jump);
   }
   return std::nullopt;
 }
@@ -254,7 +260,7 @@ std::vector<Guard> ControlFlow::handlers_in(const Guard& round, uint32_t target)
   using enum Statement::Type;
   std::vector<Guard> handlers;
   for (const Statement& statement : statements_in(round)) {
-    const bool suppresses = statement.type == With && statement.value.call({api::kSuppress}) != nullptr;
+    const bool suppresses = suppresses_errors(statement);
     if (!suppresses && statement.type != Handler) continue;
     Guard handler = guard(statement, Guard::Type::Jump);
     const bool jumps = !suppresses && handler.ends_with == (round.type == Guard::Type::Loop ? Continue : Return);

@@ -62,6 +62,7 @@ class ControlFlow {
 
  private:
   const Statement* parent_of(const Statement& statement) const;
+  const Statement* next_sibling(const Statement& statement) const;
   const Statement& last_in(const Statement& block) const;
   const Statement& head_of_chain(const Statement& branch) const;
   bool is_jump(const Statement& statement) const;

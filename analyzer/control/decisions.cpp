@@ -4,18 +4,16 @@
 #include <functional>
 #include <unordered_map>
 
-#include "analyzer/text/wording.h"
-
 namespace gradblame {
 namespace {
 
 // One evaluation of a condition or of a loop's header, which may take several jumps.
 struct Decision {
-  static constexpr uint64_t kPassedBy = 0, kEntered = 1;
+  static constexpr uint64_t kPassedBy = 0, kEntered = 1, kFirstOffset = 2;
 
   Call call;
   const Statement* statement;
-  uint64_t outcome;  // Where the alternatives share a line, the offset at which Python went on, plus two.
+  uint64_t outcome;  // Where the alternatives share a line, the offset at which Python went on, plus kFirstOffset.
 
   bool is_at(const Decision& other) const {
     return statement->first == other.statement->first && same_function(call, other.call);
@@ -25,7 +23,7 @@ using Decisions = std::vector<Decision>;
 using Matters = std::function<bool(const Call&, const Statement&)>;
 
 uint64_t outcome_of(const Statement& statement, const Event& jump) {
-  if (statement.block_end == statement.last) return jump.value + 2;
+  if (statement.block_end == statement.last) return jump.value + Decision::kFirstOffset;
   return jump.subject > statement.last && jump.subject <= statement.block_end ? Decision::kEntered
                                                                               : Decision::kPassedBy;
 }
