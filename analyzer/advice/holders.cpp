@@ -208,7 +208,9 @@ std::optional<HeldWrite> prove_write(const Process& process, const AllUses& all,
       statements.size() == 1 && std::ranges::any_of(statements[0].targets, &syntax::Access::is_subscripted);
   const auto is_indexing = [&](StackId stack) { return assigns_part && is_same_line(code, stack, write.stack); };
   auto uses = all.find(write.inputs[0].id);
-  while (uses != all.end() && uses->second.base != 0 && is_indexing(uses->second.made_at))
+  // In a damaged trace, two tensors may be views of each other.
+  for (size_t hops = 0;
+       hops < all.size() && uses != all.end() && uses->second.base != 0 && is_indexing(uses->second.made_at); ++hops)
     uses = all.find(uses->second.base);
   // Without grad mode, a new tensor would have no history.
   const bool is_hidden = write.has(flag::kGradOff) && write.inputs[0].has(Operand::kRequiresGrad);
