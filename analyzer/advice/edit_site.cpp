@@ -46,10 +46,10 @@ bool EditSite::is_only_one_in_block() const {
 }
 
 std::string EditSite::name_of_torch(syntax::Words names) const {
+  if (process_.code.native() != nullptr) return {};
   for (const std::string_view name : names) {
     const auto reads_it = [&](const syntax::Statement& each) { return each.value.reads_variable({name}); };
-    if (std::ranges::any_of(outline_.statements(), reads_it) && process_.code.native() == nullptr)
-      return std::string(name);
+    if (std::ranges::any_of(outline_.statements(), reads_it)) return std::string(name);
   }
   return {};
 }

@@ -183,8 +183,10 @@ class Editor {
   // No backward goes through a chain that grows, or it would meet a graph that is freed. The line's own op shows that
   // what is detached is a tensor.
   std::optional<Edit> detach_kept() const {
+    constexpr const char* kMayBeNoTensor = "what is stored may not be a tensor";
+    constexpr const char* kMayBeRead = "a loss may read it from there";
     if (finding_.cause.is_inferred)
-      return site_->edit(site_->code().detach_only_use(finding_.kept_variable), "what is stored may not be a tensor");
+      return site_->edit(site_->code().detach_only_use(finding_.kept_variable), kMayBeNoTensor);
     const syntax::Statement& statement = site_->statement();
     if (statement.targets.size() > 1 || (finding_.severity == Severity::Error && is_read_below(statement)))
       return std::nullopt;
@@ -192,14 +194,12 @@ class Editor {
         finding_.cause.site.location() == finding_.cause.site.stack.data() && site_->code().assigns_arithmetic();
     const bool keeps_graphs = std::ranges::any_of(
         process_.backwards, [](const Backward& each) { return (each.flags & flag::kKeepsGraph) != 0; });
-    const char* doubt =
-        finding_.severity == Severity::Warning && !keeps_graphs ? kProvedSafe : "a loss may read it from there";
+    const char* doubt = finding_.severity == Severity::Warning && !keeps_graphs ? kProvedSafe : kMayBeRead;
     if (!statement.update.sign.empty()) return site_->edit(site_->code().wrap_right_side("{}.detach()"), doubt);
     if (!statement.parts.empty()) return std::nullopt;
     if (!statement.targets.empty())
-      return site_->edit(site_->code().wrap_assigned("{}.detach()"),
-                         is_chain ? doubt : "a loss may read it from there");
-    return site_->edit(site_->code().wrap_appended("{}.detach()"), "what is stored may not be a tensor");
+      return site_->edit(site_->code().wrap_assigned("{}.detach()"), is_chain ? doubt : kMayBeRead);
+    return site_->edit(site_->code().wrap_appended("{}.detach()"), kMayBeNoTensor);
   }
 
   const Process& process_;

@@ -46,6 +46,12 @@ std::string thawing(const Process& process, const ParameterList& frozen, const S
   return say(process, "leave out of this freeze those that must learn, or thaw them with {thaw} before the forward");
 }
 
+std::string non_reentrant_setting(const Site& checkpoint) {
+  return has_frame(checkpoint, FrameRole::Transformers)
+             ? "pass gradient_checkpointing_kwargs={\"use_reentrant\": False}"
+             : "pass use_reentrant=False to checkpoint";
+}
+
 std::vector<std::string> library_settings(const Process& process, const LostGradient& lost) {
   const Cause& cause = lost.cut.cause;
   if (lost.cut.remedy == Remedy::UndoChange && has_frame(cause.site, FrameRole::PeftMerging))

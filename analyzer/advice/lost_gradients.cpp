@@ -51,8 +51,7 @@ std::vector<std::string> mends_and_freezing(const Process& process, const LostGr
 
 uint32_t holder_of(const Process& process, ParameterId id) {
   for (const auto& [number, optimizer] : process.optimizers) {
-    const ParameterList& held = process.list(optimizer.held);
-    if (has_parameter(held, id)) return number;
+    if (has_parameter(process.list(optimizer.held), id)) return number;
   }
   return 0;
 }
@@ -159,9 +158,7 @@ std::vector<std::string> mends(const Process& process, const LostGradient& lost)
 }
 
 void advise_optimizer(const Process& process, const LostGradient& lost, Finding& finding) {
-  const bool searches = std::any_of(process.reductions.begin(), process.reductions.end(),
-                                    [](const Reduction& each) { return (each.flags & flag::kFindUnused) != 0; });
-  if (searches)
+  if (searches_for_unused(process))
     finding.remarks.emplace_back(
         say(process, "find_unused_parameters{on} hides this: without it {ddp} would have raised an error."));
   finding.fixes = mends_and_freezing(process, lost);

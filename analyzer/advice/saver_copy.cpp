@@ -2,7 +2,6 @@
 
 #include <set>
 
-#include "analyzer/advice/holders.h"
 #include "analyzer/graph/origins.h"
 #include "analyzer/lore/ops.h"
 #include "analyzer/text/wording.h"

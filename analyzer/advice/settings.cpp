@@ -40,6 +40,11 @@ std::string setting(const Process& process, StackId wrapped_at, std::string_view
 
 }  // namespace
 
+bool searches_for_unused(const Process& process) {
+  return std::ranges::any_of(process.reductions.representatives(),
+                             [](const Reduction& each) { return (each.flags & flag::kFindUnused) != 0; });
+}
+
 std::string find_unused_setting(const Process& process, StackId wrapped_at, bool value) {
   return setting(process, wrapped_at, api::kFindUnused, value);
 }

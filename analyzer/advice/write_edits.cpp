@@ -4,7 +4,6 @@
 #include "analyzer/advice/saver_copy.h"
 #include "analyzer/causes/inplace_layer.h"
 #include "analyzer/lore/api.h"
-#include "analyzer/text/wording.h"
 
 namespace gradblame {
 namespace {

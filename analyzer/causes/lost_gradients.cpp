@@ -1,7 +1,5 @@
 #include "analyzer/causes/lost_gradients.h"
 
-#include <fmt/core.h>
-
 #include <algorithm>
 
 #include "analyzer/causes/dropped.h"
@@ -58,7 +56,7 @@ class Explainer {
 
   // `describe` runs once for each op, as thousands of parameters can share it. Says whether the line is new.
   template <class Describe>
-  bool add(ParameterId id, std::pair<int, uint64_t> reason, Describe describe) {
+  bool add(ParameterId id, std::pair<Reason, uint64_t> reason, Describe describe) {
     const size_t lines = groups_.size();
     const auto [known, is_new] = group_of_reason_.try_emplace(reason);
     if (is_new) {
@@ -99,13 +97,12 @@ class Explainer {
     const auto change = switches_.find(id);
     if (change != switches_.end() && !change->second.trainable) return change->second;
     const auto is_trainable = [](const Hop& hop) { return hop.edge->requires_grad(); };
-    const auto& all = forward_.all_reads(id);
-    const auto detached = std::find_if(all.begin(), all.end(),
-                                       [&](const Hop& hop) { return graph_.node(hop.node).has(ops::DetachesInPlace); });
-    if (process_.parameters[id].is_sharded || std::any_of(reads.begin(), reads.end(), is_trainable))
+    if (reads.empty() || process_.parameters[id].is_sharded || std::ranges::any_of(reads, is_trainable))
       return std::nullopt;
-    if (reads.empty()) return std::nullopt;
     if (change == switches_.end()) return Switch{.stack = process_.parameters[id].declared_at};
+    const std::vector<Hop>& all = forward_.all_reads(id);
+    const auto detached =
+        std::ranges::find_if(all, [&](const Hop& hop) { return graph_.node(hop.node).has(ops::DetachesInPlace); });
     if (detached != all.end()) return Switch{graph_.node(detached->node).ordinal, graph_.node(detached->node).stack};
     // Frozen for the forward and thawed before the backward.
     const Ordinal read = graph_.node(reads.back().node).ordinal;
@@ -340,7 +337,7 @@ class Explainer {
   const Paths& paths_;
   std::map<ParameterId, Switch> switches_, earlier_switches_;
   std::vector<LostGradient> groups_;
-  std::map<std::pair<int, uint64_t>, size_t> group_of_reason_;
+  std::map<std::pair<Reason, uint64_t>, size_t> group_of_reason_;
   std::map<std::string, size_t> group_of_line_;
 };
 

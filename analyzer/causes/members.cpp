@@ -5,7 +5,6 @@
 #include <set>
 
 #include "analyzer/lore/api.h"
-#include "analyzer/text/wording.h"
 
 namespace gradblame {
 namespace {
@@ -30,6 +29,12 @@ std::vector<Call> functions_that_ran(const ValueGraph& graph) {
 
 }  // namespace
 
+Cause blame_member_assignment(const std::string& member, Site assignment) {
+  return {CauseKind::ParameterReplaced,
+          fmt::format("The member `{}` is assigned here, but what was registered under that name stays", member),
+          std::move(assignment)};
+}
+
 std::optional<Cut> reassigned_member(const ValueGraph& graph, ParameterId id, ModuleId idle) {
   const Process& process = graph.process();
   if (process.code.native() == nullptr) return std::nullopt;
@@ -52,10 +57,7 @@ std::optional<Cut> reassigned_member(const ValueGraph& graph, ParameterId id, Mo
       const std::string& holder = depth > 1 ? target.attributes[depth - 2] : target.variable;
       const bool is_tensor = target.last_name() == tensor && (owner.empty() || depth == 0 || holder == owner);
       if (!is_tensor && (idle == 0 || target.last_name() != last_part(process.module(idle).path))) continue;
-      return Cut{{CauseKind::ParameterReplaced,
-                  fmt::format("The member `{}` is assigned here, but what was registered under that name stays",
-                              target.last_name()),
-                  process.site_at_line(call.stack, statement.first)},
+      return Cut{blame_member_assignment(target.last_name(), process.site_at_line(call.stack, statement.first)),
                  is_tensor ? Remedy::CopyIntoMember : Remedy::ReplaceModule,
                  {},
                  target.last_name()};

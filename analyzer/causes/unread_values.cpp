@@ -2,7 +2,6 @@
 
 #include <set>
 
-#include "analyzer/lore/numerics.h"
 #include "analyzer/lore/ops.h"
 
 namespace gradblame {

@@ -1,8 +1,8 @@
 #include "analyzer/causes/zeros.h"
 
+#include "analyzer/causes/inplace_layer.h"
 #include "analyzer/graph/loss_terms.h"
 #include "analyzer/graph/regions.h"
-#include "analyzer/lore/api.h"
 #include "analyzer/lore/numerics.h"
 #include "analyzer/lore/ops.h"
 
@@ -43,7 +43,8 @@ ZeroCause Zeros::explain_op(NodeId node, ParameterId id) const {
   ZeroCause cause = at(node, UnusedPart);
   if (numerics::flatness(op.name)) {
     cause.reason = numerics::is_flat_everywhere(op.name) ? FlatEverywhere : FlatHere;
-    cause.stock_layer = stock_layer_at(op.stack);
+    const ModuleId layer = stock_layer_call(process_.code, op.stack).module;
+    if (is_blamed_where_built(process_, layer)) cause.stock_layer = layer;
   } else if ((process_.parameters[id].values.zeroed.classes & Operand::kHalf) != 0) {
     cause.reason = Underflow;
   } else if (op.kind == Kind::Function) {
@@ -203,16 +204,6 @@ StackId Zeros::where_zeroed(ParameterId id) const {
         if (writes_it && ops::has(process_.trace.text(event.name), ops::Zeroes)) made = event.stack;
       });
   return process_.code.location(made) != 0 ? made : 0;
-}
-
-ModuleId Zeros::stock_layer_at(StackId stack) const {
-  for (const Call& call : process_.code.calls(stack)) {
-    if (call.origin != Origin::Torch) break;
-    if (call.module == 0) continue;
-    const Module& layer = process_.module(call.module);
-    return process_.module(layer.parent).type == api::kSequential && layer.built_at != 0 ? call.module : 0;
-  }
-  return 0;
 }
 
 }  // namespace gradblame

@@ -66,7 +66,6 @@ class Zeros {
   const ValueEdge* whole_factor(NodeId node) const;
   NodeId first_zero(const ValueEdge& edge) const;
   StackId where_zeroed(ParameterId id) const;
-  ModuleId stock_layer_at(StackId stack) const;
 
   const Process& process_;
   Backward backward_;

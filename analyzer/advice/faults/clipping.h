@@ -18,9 +18,9 @@ struct WrongClip {
   Reason reason;
   StackId stack;
   double factor = 1;                 // In one step.
-  const Process* process = nullptr;  // For PerShard, as the next.
-  double others_factor = 1;
-  uint64_t late_step = 0;  // In which the line first ran, if earlier steps did without it.
+  const Process* process = nullptr;  // Only for PerShard.
+  double others_factor = 1;          // Only for PerShard: that of another rank.
+  uint64_t late_step = 0;            // In which the line first ran, if earlier steps did without it.
 };
 
 Finding describe(const Process& process, const WrongClip& fault);

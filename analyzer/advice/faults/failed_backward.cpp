@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "analyzer/advice/frameworks.h"
 #include "analyzer/advice/remedies.h"
 #include "analyzer/lore/errors.h"
 #include "analyzer/lore/ops.h"
@@ -41,9 +42,7 @@ void blame_node(const Process& process, const FailedBackwardFault& fault, std::s
     blame_missing_derivative(process, fault, op, finding);
   } else if (tells_of(error, ReentrantUnderGrad)) {
     tell(CauseKind::ReentrantCheckpoint, "This checkpoint is reentrant, and works only under a plain backward()", "");
-    finding.fixes = {has_frame(finding.cause.site, FrameRole::Transformers)
-                         ? "pass gradient_checkpointing_kwargs={\"use_reentrant\": False}"
-                         : "pass use_reentrant=False to checkpoint"};
+    finding.fixes = {non_reentrant_setting(finding.cause.site)};
   } else if (tells_of(error, ReentrantWithoutOutput)) {
     tell(CauseKind::ReentrantCheckpoint, "When this checkpoint ran again, nothing that it returned required grad",
          "if it is meant to learn, look for a detach, a no_grad or a freeze inside it; if not, call it without a "

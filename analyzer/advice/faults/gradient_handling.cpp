@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 namespace gradblame {
-
 namespace {
 
 std::string fix_for(const Process& process, const NeverCleared& fault, HabitOnset onset) {
@@ -76,12 +75,12 @@ Finding describe_occasional(const Process& process, const DroppedBackwards& faul
 }
 
 Finding describe(const Process& process, const LeakedGradient& fault) {
+  const bool is_unmeant = fault.is_spent || fault.is_opposed;
   return {.kind = FindingKind::GradientHandling,
-          .severity = fault.is_spent || fault.is_opposed ? Severity::Warning : Severity::Note,
-          .message = fault.is_spent || fault.is_opposed ? "also learned from a loss that is meant for another optimizer"
-                                                        : "also learned from a loss that another optimizer applies",
-          .context = fault.is_spent || fault.is_opposed ? "Nothing is raised."
-                                                        : "That is right if both are meant to lower it.",
+          .severity = is_unmeant ? Severity::Warning : Severity::Note,
+          .message = is_unmeant ? "also learned from a loss that is meant for another optimizer"
+                                : "also learned from a loss that another optimizer applies",
+          .context = is_unmeant ? "Nothing is raised." : "That is right if both are meant to lower it.",
           .parameters = process.names(fault.parameters),
           .cause = {CauseKind::LeakedGradient, "This backward passes through them, and leaves gradients behind",
                     process.site(fault.foreign->stack)},

@@ -2,7 +2,7 @@
 
 #include <fmt/core.h>
 
-#include <cmath>
+#include <algorithm>
 
 #include "analyzer/causes/lost_gradients.h"
 #include "analyzer/model/terms.h"
@@ -47,7 +47,7 @@ void add_onset(const Process& process, const Surge& surge, Finding& finding) {
                          ? fmt::format(" It begins at the loss: even {}, which is next to it, has it.", named)
                          : fmt::format(" Going back from the loss, it begins in {}.", named);
   const StackId read = process.backwards[surge.backward].has_ops()
-                           ? first_reads(ValueGraph::leading_to(process, surge.backward), surge.backward)[surge.onset]
+                           ? first_read(ValueGraph::leading_to(process, surge.backward), surge.backward, surge.onset)
                            : 0;
   if (read != 0)
     finding.cause = {CauseKind::SpikeOnset, "That module is called here", process.site(read), finding.cause.ranks};

@@ -25,8 +25,8 @@ struct GraphFreedFault {
   size_t backward = 0;
   const Backward* earlier = nullptr;  // Null if it was not recorded.
   Reason reason = Reason::Unknown;
-  ValueNode shared{},
-      carrier{};  // The op that made a tensor of both graphs, and the one that takes it into the second.
+  ValueNode shared{};                    // The op that made a tensor of both graphs.
+  ValueNode carrier{};                   // The op that takes it into the second.
   std::optional<ValueNode> first_use{};  // Of a SharedTensor by the first loss, if an optimizer stepped in between.
 };
 

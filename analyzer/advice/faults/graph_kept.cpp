@@ -8,9 +8,13 @@
 namespace gradblame {
 namespace {
 
-const char* label_of_store(const GraphStore& store, bool is_sure) {
-  if (store.is_handed_on) return "This hands a tensor with its graph to code that may keep it";
-  return is_sure ? "This stores a tensor together with its graph" : "This may store a tensor together with its graph";
+bool is_store_sure(const std::vector<GraphStore>& stores) { return stores.size() == 1 && !stores[0].is_guess; }
+
+Cause blame_likeliest_store(const std::vector<GraphStore>& stores) {
+  const char* label = stores[0].is_handed_on  ? "This hands a tensor with its graph to code that may keep it"
+                      : is_store_sure(stores) ? "This stores a tensor together with its graph"
+                                              : "This may store a tensor together with its graph";
+  return {.kind = CauseKind::KeptTensor, .label = label, .site = stores[0].site, .is_inferred = true};
 }
 
 }  // namespace
@@ -32,11 +36,9 @@ Finding describe(const GrowingGraphs& fault) {
     finding.cause = {CauseKind::KeptTensor, "This joins each step's graph to those of all before", *fault.chain};
     finding.fixes = {"take .detach() of this step's value before it goes in here"};
   } else if (!fault.stores.empty()) {
-    const GraphStore& likeliest = fault.stores[0];
-    const bool is_sure = fault.stores.size() == 1 && !likeliest.is_guess;
-    finding.cause = {CauseKind::KeptTensor, label_of_store(likeliest, is_sure), likeliest.site, {}, true};
+    finding.cause = blame_likeliest_store(fault.stores);
     finding.fixes = {"store its .item() or .detach()"};
-    if (is_sure) finding.kept_variable = likeliest.variable;
+    if (is_store_sure(fault.stores)) finding.kept_variable = fault.stores[0].variable;
     for (const GraphStore& other : std::span(fault.stores).subspan(1))
       finding.story.push_back({Role::Carried, "This may keep one too", other.site});
   }
@@ -56,8 +58,7 @@ Finding describe(const Process& process, const UnusedPile& fault) {
                   .fixes = {say(process, "run the call at {0} under {no_grad}; eval() does not switch gradients off",
                                 {called.brief()})},
                   .has_no_edit = true};
-  const bool is_store_sure = fault.stores.size() == 1 && !fault.stores[0].is_guess;
-  if (!fault.chain && !is_store_sure) return finding;
+  if (!fault.chain && !is_store_sure(fault.stores)) return finding;
   if (fault.chain && fault.chain->is_on_line_of(called)) {
     finding.fixes[0] = say(process, "call the model under {no_grad}; eval() does not switch gradients off");
   } else {
@@ -65,7 +66,7 @@ Finding describe(const Process& process, const UnusedPile& fault) {
   }
   finding.cause =
       fault.chain ? Cause{CauseKind::KeptTensor, "This joins each call's graph to those of all before", *fault.chain}
-                  : Cause{CauseKind::KeptTensor, label_of_store(fault.stores[0], true), fault.stores[0].site, {}, true};
+                  : blame_likeliest_store(fault.stores);
   finding.fixes.emplace_back("or keep only .detach() of what outlives the call");
   return finding;
 }

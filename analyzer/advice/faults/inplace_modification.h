@@ -36,10 +36,10 @@ struct InplaceFault {
   Mistake mistake = Mistake::InplaceOp;
 };
 
-// Without its parameters, since one finding stands for all that one line writes.
 // The fix that makes a new tensor, in the terms of the line that writes.
 std::string out_of_place_form(const Process& process, StackId write, std::string_view op);
 
+// Without its parameters, since one finding stands for all that one line writes.
 Finding describe(const Process& process, const InplaceFault& fault);
 
 }  // namespace gradblame

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "analyzer/advice/frameworks.h"
 #include "analyzer/model/terms.h"
 
 namespace gradblame {
@@ -35,9 +36,7 @@ void describe_reentrant_checkpoint(const Process& process, const ReadyTwiceFault
       finding.fixes.emplace_back("or use torch.utils.checkpoint.checkpoint with use_reentrant=False in its place");
     return;
   }
-  finding.fixes = {has_frame(finding.cause.site, FrameRole::Transformers)
-                       ? "pass gradient_checkpointing_kwargs={\"use_reentrant\": False}"
-                       : "pass use_reentrant=False to checkpoint"};
+  finding.fixes = {non_reentrant_setting(finding.cause.site)};
 }
 
 }  // namespace

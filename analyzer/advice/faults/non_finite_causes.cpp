@@ -257,8 +257,7 @@ class NonFiniteWording {
         return blame(CauseKind::BadInput,
                      fmt::format("The {} comes in with the data: `{}` is the first op to read it", word_, op_),
                      {"drop or fill in such values where the data is prepared: look for missing entries, and for a "
-                      "column that is "
-                      "divided by a spread of zero"});
+                      "column that is divided by a spread of zero"});
       case Reason::LoadedWeights:
         return blame(CauseKind::BadInput, fmt::format("The values that are loaded into `{}` here hold {}", name, word_),
                      {"load weights that are finite, such as an earlier checkpoint, or replace those entries"});

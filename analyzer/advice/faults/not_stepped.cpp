@@ -9,6 +9,10 @@
 namespace gradblame {
 namespace {
 
+Cause blame_source_line(const Process& process, CauseKind kind, const char* label, const NotStepped::Line& line) {
+  return {.kind = kind, .label = label, .site = process.site_at_line(line.frame, line.line), .is_inferred = true};
+}
+
 void blame_missing_step(const Process& process, const NotStepped& fault, const Site& backward, Finding& finding) {
   const bool are_cleared = process.parameters[fault.parameters[0]].clearings > 0;
   finding.cause = {CauseKind::StepSkipped, fmt::format("This {} holds them, and never stepped", fault.optimizer->type),
@@ -25,10 +29,8 @@ void blame_ended_steps(const Process& process, const NotStepped& fault, Finding&
   finding.fixes = {fmt::format("see what keeps the loop from its step() after step {}", fault.step->step),
                    "or, if training is meant to end there, leave the loop"};
   if (fault.lines.size() == 1) {
-    finding.cause = {.kind = CauseKind::StepSkipped,
-                     .label = "This is the only condition between backward and the step",
-                     .site = process.site_at_line(fault.lines[0].frame, fault.lines[0].line),
-                     .is_inferred = true};
+    finding.cause = blame_source_line(process, CauseKind::StepSkipped,
+                                      "This is the only condition between backward and the step", fault.lines[0]);
     finding.story = {{Role::Optimizer, "and this is not reached again", step}};
     return;
   }
@@ -43,10 +45,8 @@ void blame_early_clearing(const Process& process, const NotStepped& fault, Findi
   finding.fixes = {"keep the order zero_grad(), backward(), step(): nothing may clear them between the last two"};
   if (fault.lines.empty()) return;
   finding.story = {{Role::Optimizer, "so this step finds none", finding.cause.site}};
-  finding.cause = {.kind = CauseKind::GradientCleared,
-                   .label = "They are cleared here, after the backward",
-                   .site = process.site_at_line(fault.lines[0].frame, fault.lines[0].line),
-                   .is_inferred = true};
+  finding.cause = blame_source_line(process, CauseKind::GradientCleared, "They are cleared here, after the backward",
+                                    fault.lines[0]);
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "analyzer/advice/remedies.h"
+#include "analyzer/causes/members.h"
 #include "analyzer/model/terms.h"
 #include "analyzer/model/variables.h"
 #include "analyzer/text/wording.h"
@@ -153,12 +154,8 @@ struct UnappliedWords {
 
   Finding reassigned(StackId stack) const {
     const std::string member = assigned_variable(process.code, stack);
-    return unapplied_warning(
-        process, id,
-        {CauseKind::ParameterReplaced,
-         fmt::format("The member `{}` is assigned here, but what was registered under that name stays", member),
-         process.site(stack)},
-        {fix_for(process, {.remedy = Remedy::ReplaceModule, .function = member})});
+    return unapplied_warning(process, id, blame_member_assignment(member, process.site(stack)),
+                             {fix_for(process, {.remedy = Remedy::ReplaceModule, .function = member})});
   }
 
   Finding held_instead(const UnappliedGradients::Lookalike& lookalike) const {

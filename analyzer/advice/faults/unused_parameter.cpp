@@ -4,6 +4,7 @@
 
 #include "analyzer/advice/findings.h"
 #include "analyzer/advice/lost_gradients.h"
+#include "analyzer/advice/settings.h"
 #include "analyzer/lore/errors.h"
 #include "analyzer/model/terms.h"
 
@@ -93,8 +94,7 @@ Finding describe(const Job& job, const Process& process, const IdleParameter& fa
   finding.message = fault.has_stopped ? fmt::format("got no gradient from step {} on", fault.first_step)
                                       : "got no gradient in some steps";
   finding.remarks = fault.lost.remarks;
-  if (std::ranges::any_of(process.reductions,
-                          [](const Reduction& each) { return (each.flags & flag::kFindUnused) != 0; }))
+  if (searches_for_unused(process))
     finding.remarks.emplace_back(say(process, "This is why find_unused_parameters{on} is needed here."));
   for (const std::string& fix : mends(process, fault.lost)) finding.fixes.push_back("if this is not intended, " + fix);
   return finding;
