@@ -166,7 +166,7 @@ ValueDifference by_forward_or_backward(const RoundPair& pair, const std::string&
 
 std::optional<ValueDifference> compare_gradients(const RoundPair& pair) {
   const std::string scale = scale_of(pair);
-  const bool may_be_data = pair.drift.data_agreed && distance_of(pair.gradients.all) > kLeastOfOtherData;
+  const bool may_be_data = pair.drift.data == Agreement::Same && distance_of(pair.gradients.all) > kLeastOfOtherData;
   if ((pair.gradients_differ() || may_be_data) && scale.empty() &&
       data_agreement(pair.first, pair.second) == Agreement::Other)
     return describe_data(pair);

@@ -14,12 +14,14 @@ inline constexpr double kMostGrowth = 30;
 // Under a tolerance above this, two runs would agree whatever they computed.
 inline constexpr double kLargestTolerance = 0.5;
 
+enum class Agreement : uint8_t { Unknown, Same, Other };  // A later one outweighs an earlier.
+
 // What rounding has done in the steps that agreed.
 struct Drift {
   size_t rounds = 0;
   bool starts_midway = false;  // One run has made steps before the first that both have.
   bool is_narrow = false;
-  bool data_agreed = false;                                    // In every round so far, and in one at least.
+  Agreement data = Agreement::Unknown;                         // Other if it was so in any round.
   double weights = 0, gradients = 0, updates = 0, losses = 0;  // The largest distances.
   std::map<TensorKey, double> gradient_of{};
   uint64_t last_step = 0;      // That was sketched.
@@ -55,7 +57,6 @@ std::optional<ValueDifference> compare_weights(const RoundPair& pair, const Tens
                                                const Tensors& second_frozen);
 
 // data.cpp
-enum class Agreement : uint8_t { Unknown, Same, Other };
 Agreement data_agreement(const Round& first, const Round& second);
 ValueDifference describe_data(const RoundPair& pair);
 bool is_same_digest(const SnapshotEntry& first, const SnapshotEntry& second);

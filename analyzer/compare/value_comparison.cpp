@@ -110,8 +110,7 @@ class StepWalk {
     const auto raise = [](double& largest, double distance) { largest = std::max(largest, distance); };
     std::vector<Gap> updated = Gaps(pair.first.updated, pair.second.updated).all;
     std::erase_if(updated, [&](const Gap& each) { return pair.noise.contains(*each.key); });
-    drift_.data_agreed =
-        (drift_.rounds == 0 || drift_.data_agreed) && data_agreement(pair.first, pair.second) != Agreement::Other;
+    if (drift_.data != Agreement::Other) drift_.data = std::max(drift_.data, data_agreement(pair.first, pair.second));
     raise(drift_.weights, distance_of(pair.weights));
     raise(drift_.gradients, distance_of(pair.gradients.all));
     raise(drift_.updates, of_updates);
@@ -138,9 +137,9 @@ class StepWalk {
     if (later == sketched_[0].end()) return;
     const Round one(first_, later->second[0]), other(second_, sketched_[1].at(in_second(later->first))[0]);
     const RoundPair pair(one, other, drift_, later->first);
-    std::optional<ValueDifference> reason = drift_.data_agreed && data_agreement(one, other) == Agreement::Other
-                                                ? describe_data(pair)
-                                                : by_random_numbers(pair);
+    std::optional<ValueDifference> reason =
+        drift_.data == Agreement::Same && data_agreement(one, other) == Agreement::Other ? describe_data(pair)
+                                                                                         : by_random_numbers(pair);
     if (!reason) return;
     reason->remarks.insert(reason->remarks.begin(),
                            fmt::format("In this step {}. The reason was seen in step {}, the next that is sketched.",

@@ -86,6 +86,9 @@ struct AuditedStep {
   std::vector<SteppedGradient> gradients{};  // By id.
 
   const SteppedGradient* gradient_of(ParameterId id) const;
+
+  // The step in which the loop began to do what this one shows.
+  uint64_t first_step_like_it() const { return (follows_change && previous != nullptr ? previous : step)->step; }
 };
 
 // A reduction of many numbers to one on the way to the loss, or an op on that one.

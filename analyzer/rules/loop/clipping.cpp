@@ -161,7 +161,7 @@ uint64_t first_late_run(const AuditedSteps& steps, const WrongClip& fault) {
   const auto first = std::ranges::find_if(
       steps, [&](const AuditedStep* each) { return std::ranges::any_of(each->gradients, is_there); });
   if (first - steps.begin() < 2) return 0;
-  const uint64_t step = ((*first)->follows_change ? (*first)->previous : (*first)->step)->step;
+  const uint64_t step = (*first)->first_step_like_it();
   return fault.reason == Reason::AfterStep ? step - 1 : step;
 }
 

@@ -52,8 +52,7 @@ auto find_habits(const std::vector<const Step*>& steps, Examine examine) {
     auto& [places, sightings] = both;
     const std::optional<size_t> start = start_of_habit(places, told.size());
     if (!start) continue;
-    const ledger::AuditedStep& first = *told[places[*start]];
-    const HabitOnset onset{(first.follows_change ? first.previous : first.step)->step, places[*start] > 0};
+    const HabitOnset onset{told[places[*start]]->first_step_like_it(), places[*start] > 0};
     sightings.erase(sightings.begin(), sightings.begin() + static_cast<ptrdiff_t>(*start));
     habits.push_back({std::move(sightings), told.size() - places[*start], onset});
   }

@@ -109,7 +109,8 @@ class TermSearch {
   bool is_cut_when_finished(const std::vector<Hop>& path, NodeId cut) const {
     const auto works_on_it = [&](const Hop& hop) {
       const ValueNode& node = graph_.node(hop.node);
-      const bool is_first = hop.edge->tensor == graph_.inputs(hop.node)[0].tensor;
+      const auto read = graph_.inputs(hop.node);  // Empty where a number from Python is made a tensor.
+      const bool is_first = !read.empty() && hop.edge->tensor == read[0].tensor;
       return hop.node > cut && (!ops::is_linear_in(node.name, is_first ? 0 : 1) || node.has(ops::SumsUp));
     };
     const Barrier barrier = graph_.node(cut).barrier;

@@ -33,8 +33,7 @@ std::vector<Entry> entries_of(const Process& process, const Wrap& wrap) {
 }
 
 const Entry* entry_named(const std::vector<Entry>& entries, const std::string& name) {
-  const auto found =
-      std::find_if(entries.begin(), entries.end(), [&](const Entry& entry) { return entry.name == name; });
+  const auto found = std::ranges::find(entries, name, &Entry::name);
   return found == entries.end() ? nullptr : &*found;
 }
 
@@ -67,9 +66,9 @@ ModelMismatch compare_models(const Process& usual, const Process& outlier, size_
     return entry_named(entries, entry->name) != nullptr;
   };
   const bool outlier_has_extra = their != theirs.end() && !is_in(ours, their);
-  const bool only_usual_has = our != ours.end() && !is_in(theirs, our) && !outlier_has_extra;
+  const bool only_usual_has = their == theirs.end() || (our != ours.end() && !is_in(theirs, our) && !outlier_has_extra);
   const Process &owner = only_usual_has ? usual : outlier, &other = only_usual_has ? outlier : usual;
-  const Entry& entry = only_usual_has || their == theirs.end() ? *our : *their;
+  const Entry& entry = only_usual_has ? *our : *their;
   const Entry* match = entry_named(only_usual_has ? theirs : ours, entry.name);
   fault.owner = fault.blamed = &owner;
   fault.other = &other;
@@ -87,7 +86,7 @@ ModelMismatch compare_models(const Process& usual, const Process& outlier, size_
         fault.blamed->switches_before(fault.blamed->wraps[index].ordinal)[entry.frozen ? entry.id : match->id].stack;
   } else {
     fault.reason = ModelMismatch::Reason::Order;
-    fault.usual_name = our->name;
+    fault.usual_name = our != ours.end() ? our->name : entry.name;
   }
   return fault;
 }
