@@ -64,8 +64,8 @@ std::optional<ValueDifference> CurvePair::compare(uint64_t step, bool sketches_a
     }
     each.largest_distance = std::max(each.largest_distance, distance);
     if (each.stage == Stage::Forward) drift.losses = std::max(drift.losses, distance);
-    double& told = closeness[each.stage == Stage::Forward ? "losses" : "gradient norms"];
-    told = std::max(told, distance);
+    double& largest = closeness[each.stage == Stage::Forward ? "losses" : "gradient norms"];
+    largest = std::max(largest, distance);
   }
   return compares_rates_ ? compare_rates(processes_, found->second) : std::nullopt;
 }

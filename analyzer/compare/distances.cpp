@@ -1,6 +1,7 @@
 #include "analyzer/compare/distances.h"
 
 #include <numbers>
+#include <numeric>
 
 namespace gradblame::compare {
 namespace {
@@ -17,7 +18,7 @@ bool is_finite(const Measured& tensor) { return std::isfinite(tensor.sketch.leng
 void pair_by_order(Gaps& gaps, const std::vector<const TensorKey*>& keys) {
   std::vector<const ParameterTensor*>&first = gaps.unpaired[0], &second = gaps.unpaired[1];
   std::vector<size_t> order(first.size());
-  for (size_t index = 0; index < order.size(); ++index) order[index] = index;
+  std::iota(order.begin(), order.end(), 0);
   std::ranges::sort(order, {}, [&](size_t index) { return first[index]->id; });
   std::ranges::sort(second, {}, &ParameterTensor::id);
   const auto is_renamed = [&](size_t index, const ParameterTensor* other) {
@@ -78,9 +79,10 @@ Gaps::Gaps(const Tensors& first, const Tensors& second) {
   }
   for (const auto& [key, tensor] : second) {
     if (first.contains(key)) continue;
-    const ParameterTensor* other = find_tensor(first, key);
-    if (other != nullptr) all.push_back({&key, other, &tensor, 0});
-    if (other == nullptr) unpaired[1].push_back(&tensor);
+    if (const ParameterTensor* other = find_tensor(first, key))
+      all.push_back({&key, other, &tensor, 0});
+    else
+      unpaired[1].push_back(&tensor);
   }
   pair_by_order(*this, unpaired_keys);
   std::erase_if(all, [](const Gap& each) { return !each.first->was_read() || !each.second->was_read(); });

@@ -7,6 +7,7 @@ namespace gradblame::compare {
 namespace {
 
 constexpr Ordinal kFurthestMaker = 100'000;
+constexpr const char* kUnmatchedResult = "This gives a result that the other run does not have";
 
 // The op at which the other run parts is merely the one that follows this run's.
 bool has_extra_op(const RankPair& both, size_t run) {
@@ -42,7 +43,7 @@ const SnapshotEntry* other_operand(const RankPair& both, size_t run) {
 }
 
 StackId maker_of_operand(const Process& process, const SnapshotEntry& operand) {
-  const Event reader = process.trace.event_at(operand.op).value_or(Event{});
+  const Event reader = event_of(process, operand.op);
   if (operand.part >= reader.inputs.size()) return 0;
   StackId maker = 0;
   process.trace.visit(operand.op - std::min(operand.op - 1, kFurthestMaker), operand.op - 1,
@@ -59,7 +60,7 @@ StackId maker_of_operand(const Process& process, const SnapshotEntry& operand) {
 std::optional<StackId> earlier_write_to_weight(const Round& round, const Process& process, Ordinal op) {
   const auto first = std::ranges::lower_bound(process.backwards, round.recorded_step, {}, &Backward::step);
   if (first == process.backwards.end() || first->end == 0 || first->end >= op) return std::nullopt;
-  const std::vector<Operand> read = process.trace.event_at(op).value_or(Event{}).inputs;
+  const std::vector<Operand> read = event_of(process, op).inputs;
   std::optional<StackId> writer;
   process.trace.visit(first->end, op - 1, [&](Ordinal, const Event& event) {
     const auto is_written_weight = [&](const Operand& each) {
@@ -98,7 +99,7 @@ ValueDifference describe_forward(const RoundPair& pair, const RankPair& both) {
   }
   if (!draws.empty()) return describe_draws(pair, std::move(draws), true);
   ValueDifference found{Stage::Forward, DifferenceCause::Op};
-  found.places = {both.place(run, "This gives a result that the other run does not have")};
+  found.places = {both.place(run, kUnmatchedResult)};
   found.message = fmt::format("the forward first differs at {}, in `{}`", line_of(found.places[0].site),
                               short_op_name(both.name_of_op(run, both.partings.at(run).entry->op)));
   if (operand != nullptr) {
@@ -116,18 +117,17 @@ OpSearch compare_forwards(const RoundPair& pair) {
   const auto [agreement, both] =
       search_ranks(pair, SnapshotRole::Result, [](size_t, const Process&, const SnapshotEntry&) { return true; });
   if (!both) return {agreement};
-  RankPair found = *both;
   // One run only goes on from the other's loss, as by a factor.
   for (const size_t run : {0U, 1U}) {
-    if (found.partings.at(run).differs || found.partings.at(1 - run).entry == nullptr) continue;
-    const ValueDifference::Place place = found.place(1 - run, "This gives a result that the other run does not have");
+    if (both->partings.at(run).differs || both->partings.at(1 - run).entry == nullptr) continue;
+    const ValueDifference::Place place = both->place(1 - run, kUnmatchedResult);
     return {agreement, ValueDifference{.stage = Stage::Forward,
                                        .cause = DifferenceCause::Op,
                                        .message = "the forward first differs at " + line_of(place.site),
                                        .places = {place}}};
   }
-  if (found.partings[0].entry == nullptr || found.partings[1].entry == nullptr) return {agreement};
-  return {agreement, describe_forward(pair, found)};
+  if (both->partings[0].entry == nullptr || both->partings[1].entry == nullptr) return {agreement};
+  return {agreement, describe_forward(pair, *both)};
 }
 
 }  // namespace gradblame::compare

@@ -11,12 +11,6 @@ constexpr double kLeastOfOtherData = 0.3;  // Between the gradients of two batch
 constexpr double kLeastScale = 2e-3;       // That is told from none, if the directions agree closely.
 constexpr size_t kMostLayers = 48;
 
-std::vector<Gap> telling_gradients(const RoundPair& pair) {
-  std::vector<Gap> gaps = pair.gradients.all;
-  std::erase_if(gaps, [&](const Gap& each) { return pair.noise.contains(*each.key); });
-  return gaps;
-}
-
 // Clipping hides a factor from the optimizer, as long as both norms are above its limit.
 std::optional<double> ratio_before_clipping(const RoundPair& pair) {
   const CurvePoint *first = pair.first.point(), *second = pair.second.point();
@@ -27,14 +21,14 @@ std::optional<double> ratio_before_clipping(const RoundPair& pair) {
   return std::isfinite(ratio) && ratio > 0 ? std::optional(ratio) : std::nullopt;
 }
 
-// The sentence, if the gradients have the same direction and another length.
-std::string scale_of(const RoundPair& pair) {
-  const std::vector<Gap> gaps = telling_gradients(pair);
+// Empty unless the gradients have the same direction and another length.
+std::string describe_scale(const RoundPair& pair) {
+  const std::vector<Gap>& gaps = pair.gradients_above_noise;
   const double ratio = ratio_of(gaps), rest = std::isnormal(ratio) ? distance_of(gaps, ratio) : INFINITY;
   if (rest > std::min(pair.gradient_tolerance, kLargestTolerance)) return "";
   const auto is_other = [&](double factor) {
     return distance_between(factor, 1) >
-           (pair.is_narrow ? kNarrowLosses : kLeastScale) + 3 * (rest + pair.drift.gradients);
+           (pair.is_narrow ? kNarrowLosses : kLeastScale) + kGradientGrowth * (rest + pair.drift.gradients);
   };
   const std::optional<double> unclipped = ratio_before_clipping(pair);
   const auto sentence = [](double factor, const char* when) {
@@ -62,12 +56,12 @@ std::string ratio_and_angle(const RoundPair& pair) {
       is_hidden ? fmt::format(". Before clipping, the norm is {} times as large", figure(*unclipped)) : "");
 }
 
-// The sentence, if they differ.
-std::string losses_of(const RoundPair& pair) {
+// Empty unless they differ.
+std::string describe_losses(const RoundPair& pair) {
   const CurvePoint *first = pair.first.point(), *second = pair.second.point();
   if (first == nullptr || second == nullptr || !first->loss || !second->loss) return "";
   const double tolerance =
-      (pair.is_narrow ? kNarrowLosses : kWideLosses) + kMostGrowth * pair.drift.losses + distance_of(pair.weights);
+      (pair.is_narrow ? kNarrowLosses : kWideLosses) + kMostGrowth * pair.drift.losses + pair.weight_distance;
   if (distance_between(*first->loss, *second->loss) <= tolerance) return "";
   return fmt::format("the loss is {:.5g} in the first run, and {:.5g} in the second", *first->loss, *second->loss);
 }
@@ -110,7 +104,7 @@ std::optional<ValueDifference> one_sided_gradients(const RoundPair& pair) {
 std::optional<ValueDifference> by_slight_forward(const RoundPair& pair) {
   constexpr double kLeastSlight = 2e-5;
   const double distance = distance_of(pair.gradients.all);
-  if (pair.drift.rounds > 0 || pair.is_narrow || distance < kLeastSlight || distance_of(pair.weights) > 0)
+  if (pair.drift.rounds > 0 || pair.is_narrow || distance < kLeastSlight || pair.weight_distance > 0)
     return std::nullopt;
   std::optional<ValueDifference> found = compare_forwards(pair).difference;
   if (found) found->remarks.push_back(fmt::format("The gradients differ by only {}.", percent(distance)));
@@ -125,9 +119,8 @@ ValueDifference by_backward(const RoundPair& pair, const std::string& scale, boo
     found.cause = DifferenceCause::AfterBackward;
     if (scale.empty()) found.message = "backward gives the same gradients, and the optimizers read other ones";
     found.fixes = {
-        "compare what lies between backward and the step: hooks, averaging, clipping, scaling and clearing. `gradblame "
-        "why` "
-        "shows each run's lines"};
+        "compare what lies between backward and the step: hooks, averaging, clipping, scaling and clearing. "
+        "`gradblame why` shows each run's lines"};
   } else if (!scale.empty()) {
     found.fixes = {
         "compare what the loss is divided by: micro-batches, ranks or tokens. `gradblame why` shows each run's factors "
@@ -144,7 +137,7 @@ ValueDifference by_backward(const RoundPair& pair, const std::string& scale, boo
 ValueDifference by_forward_or_backward(const RoundPair& pair, const std::string& scale) {
   const OpSearch forward = compare_forwards(pair);
   if (forward.difference) return *forward.difference;
-  const std::string losses = losses_of(pair);
+  const std::string losses = describe_losses(pair);
   const bool forward_may_differ = scale.empty() && forward.agreement != Agreement::Same;
   const std::optional<ValueDifference> random = forward_may_differ ? by_random_numbers(pair) : std::nullopt;
   if (random) return *random;
@@ -165,7 +158,7 @@ ValueDifference by_forward_or_backward(const RoundPair& pair, const std::string&
 }  // namespace
 
 std::optional<ValueDifference> compare_gradients(const RoundPair& pair) {
-  const std::string scale = scale_of(pair);
+  const std::string scale = describe_scale(pair);
   const bool may_be_data = pair.drift.data == Agreement::Same && distance_of(pair.gradients.all) > kLeastOfOtherData;
   if ((pair.gradients_differ() || may_be_data) && scale.empty() &&
       data_agreement(pair.first, pair.second) == Agreement::Other)
@@ -182,7 +175,7 @@ std::optional<ValueDifference> compare_gradients(const RoundPair& pair) {
 }
 
 LayerRatios layer_ratios(const RoundPair& pair) {
-  const std::vector<Gap> gaps = telling_gradients(pair);
+  const std::vector<Gap>& gaps = pair.gradients_above_noise;
   std::set<const TensorKey*> differing;
   for (const Gap& each : pair.differing) differing.insert(each.key);
   std::vector<std::string> names;
@@ -190,7 +183,7 @@ LayerRatios layer_ratios(const RoundPair& pair) {
   for (const Gap& each : gaps) names.push_back(each.second->process->spoken(each.second->name()));
   const double applied = ratio_of(gaps), unclipped = ratio_before_clipping(pair).value_or(applied);
   LayerRatios ratios{pair.step, distance_between(unclipped, 1) > distance_between(applied, 1) + kNarrowLosses};
-  const bool all_differ = !scale_of(pair).empty();
+  const bool all_differ = !describe_scale(pair).empty();
   for (const auto& [layer, members] : layers_of(names, kMostLayers)) {
     std::vector<Gap> own;
     own.reserve(members.size());

@@ -20,13 +20,11 @@ bool is_reordered(const RankValues& one, const RankValues& other) {
 
 }  // namespace
 
-Event RankPair::op(size_t run) const {
-  return ranks.at(run)->process->trace.event_at(partings.at(run).entry->op).value_or(Event{});
-}
+Event RankPair::op(size_t run) const { return event_of(*ranks.at(run)->process, partings.at(run).entry->op); }
 
 std::string_view RankPair::name_of_op(size_t run, Ordinal op) const {
-  const trace::Trace& trace = ranks.at(run)->process->trace;
-  return trace.text(trace.event_at(op).value_or(Event{}).name);
+  const Process& process = *ranks.at(run)->process;
+  return process.trace.text(event_of(process, op).name);
 }
 
 ValueDifference::Place RankPair::place(size_t run, std::string label) const {
@@ -34,7 +32,7 @@ ValueDifference::Place RankPair::place(size_t run, std::string label) const {
 }
 
 double op_tolerance(const RoundPair& pair) {
-  return (pair.is_narrow ? kNarrowOps : kWideOps) + kMostGrowth * distance_of(pair.weights);
+  return (pair.is_narrow ? kNarrowOps : kWideOps) + kMostGrowth * pair.weight_distance;
 }
 
 bool split_alike(const Round& first, const Round& second) {

@@ -33,26 +33,32 @@ RoundPair::RoundPair(const Round& one, const Round& other, const Drift& so_far, 
       step(number),
       gradients(one.gradients, other.gradients),
       is_narrow(so_far.is_narrow || one.is_narrow || other.is_narrow),
-      weights(Gaps(one.weights, other.weights).all) {
+      all_weights(Gaps(one.weights, other.weights).all) {
   const double floor = (is_narrow ? kNarrowNoise : kWideNoise) * typical_number_of(gradients.all);
+  std::set<TensorKey> noise;
   for (const Gap& each : gradients.all) {
     if (each.typical_number() > 0 && each.typical_number() < floor && std::isfinite(each.distance))
       noise.insert(*each.key);
   }
-  std::erase_if(weights, [&](const Gap& each) { return noise.contains(*each.key); });
+  const auto without_noise = [&](std::vector<Gap> gaps) {
+    std::erase_if(gaps, [&](const Gap& each) { return noise.contains(*each.key); });
+    return gaps;
+  };
+  gradients_above_noise = without_noise(gradients.all);
+  weights = without_noise(all_weights);
+  updated = without_noise(Gaps(one.updated, other.updated).all);
+  weight_distance = distance_of(weights);
   const bool is_strict = drift.rounds < kStrictRounds;
   gradient_tolerance = (is_narrow   ? kNarrowGradients
                         : is_strict ? kWideGradients
                                     : kLaterGradients) +
-                       3 * drift.gradients +
-                       (is_strict ? kFirstRootFactor : kLaterRootFactor) * std::sqrt(distance_of(weights));
+                       kGradientGrowth * drift.gradients +
+                       (is_strict ? kFirstRootFactor : kLaterRootFactor) * std::sqrt(weight_distance);
   const double of_one =
       distance_of(gradients.all) > gradient_tolerance ? gradient_tolerance : kOfOneParameter * gradient_tolerance;
-  std::ranges::copy_if(gradients.all, std::back_inserter(differing),
-                       [&](const Gap& each) { return each.distance > of_one && !noise.contains(*each.key); });
+  std::ranges::copy_if(gradients_above_noise, std::back_inserter(differing),
+                       [&](const Gap& each) { return each.distance > of_one; });
 }
-
-bool RoundPair::gradients_differ() const { return !differing.empty(); }
 
 const char* run_name(size_t index) { return index == 0 ? "the first run" : "the second run"; }
 

@@ -11,6 +11,8 @@ using DifferenceCause = ValueDifference::Cause;
 
 // A difference is taken for rounding if it is at most so many times the largest one before it.
 inline constexpr double kMostGrowth = 30;
+// So many times the distance of the gradients that agreed is added to the tolerance of later ones.
+inline constexpr double kGradientGrowth = 3;
 // Under a tolerance above this, two runs would agree whatever they computed.
 inline constexpr double kLargestTolerance = 0.5;
 
@@ -36,14 +38,16 @@ struct RoundPair {
   uint64_t step;
   Gaps gradients;
   bool is_narrow;
-  // The parameters whose gradients are all rounding, as a bias's before a batch norm. Adam moves them at random.
-  std::set<TensorKey> noise;
-  std::vector<Gap> weights;  // Of the others.
+  std::vector<Gap> all_weights;
+  // Without the parameters whose gradients are all rounding, as a bias's before a batch norm. Adam moves them at
+  // random.
+  std::vector<Gap> gradients_above_noise, weights, updated;
+  double weight_distance;  // Of `weights`.
   double gradient_tolerance;
   std::vector<Gap> differing;  // Gradients.
 
   const Round& run(size_t index) const { return index == 0 ? first : second; }
-  bool gradients_differ() const;
+  bool gradients_differ() const { return !differing.empty(); }
 };
 
 const char* run_name(size_t index);     // "the first run"
@@ -68,6 +72,8 @@ struct OpSearch {
 };
 OpSearch compare_forwards(const RoundPair& pair);
 OpSearch compare_derivatives(const RoundPair& pair);
+
+// rank_pair.cpp
 bool split_alike(const Round& first, const Round& second);
 
 // random.cpp

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "analyzer/compare/stages.h"
+#include "analyzer/ledger/median.h"
 
 namespace gradblame::compare {
 namespace {
@@ -26,14 +27,13 @@ struct UpdateGap {
 };
 
 std::vector<UpdateGap> update_gaps(const RoundPair& pair) {
-  const Gaps before(pair.first.weights, pair.second.weights), after(pair.first.updated, pair.second.updated);
   std::map<TensorKey, std::array<const Gap*, 2>> weights;
-  for (const Gap& each : before.all) weights[*each.key][0] = &each;
-  for (const Gap& each : after.all) weights[*each.key][1] = &each;
+  for (const Gap& each : pair.weights) weights[*each.key][0] = &each;
+  for (const Gap& each : pair.updated) weights[*each.key][1] = &each;
   std::vector<UpdateGap> gaps;
-  for (const Gap& gradient : pair.gradients.all) {
+  for (const Gap& gradient : pair.gradients_above_noise) {
     const auto [old, now] = weights[*gradient.key];
-    if (old == nullptr || now == nullptr || pair.noise.contains(*gradient.key)) continue;
+    if (old == nullptr || now == nullptr) continue;
     const Measured first = change_between(*old->first, *now->first),
                    second = change_between(*old->second, *now->second);
     const double length = std::max(first.sketch.length(), second.sketch.length());
@@ -42,7 +42,7 @@ std::vector<UpdateGap> update_gaps(const RoundPair& pair) {
     const double rounding = (is_narrow ? kNarrowRounding : kWideRounding) * scale_of_sketch(*old->first) / length;
     const auto earlier = pair.drift.gradient_of.find(*gradient.key);
     // The state also holds the gradients of steps that were not sketched.
-    const double of_gradient = std::max({gradient.distance, pair.drift.gradients, distance_of(pair.weights),
+    const double of_gradient = std::max({gradient.distance, pair.drift.gradients, pair.weight_distance,
                                          earlier != pair.drift.gradient_of.end() ? earlier->second : 0});
     gaps.push_back({&gradient, std::fmax(distance_between(first, second) - rounding, 0),
                     second.sketch.length() / first.sketch.length(), of_gradient});
@@ -76,14 +76,15 @@ const Optimizer& optimizer_of(const ParameterTensor& tensor) { return tensor.pro
 // What the optimizers were told, if that differs.
 std::optional<ValueDifference> stated_reason(const RoundPair& pair, const Gap& gradient) {
   const Optimizer &first = optimizer_of(*gradient.first), &second = optimizer_of(*gradient.second);
-  ValueDifference found{Stage::Update, DifferenceCause::Optimizer};
-  found.message = fmt::format("the optimizer is {} in the first run, and {} in the second", first.type, second.type);
-  if (first.type == second.type) found = {Stage::Update, DifferenceCause::Settings, other_settings(pair, gradient)};
+  ValueDifference found{
+      Stage::Update, DifferenceCause::Optimizer,
+      fmt::format("the optimizer is {} in the first run, and {} in the second", first.type, second.type)};
   if (first.type == second.type) {
     std::optional<ValueDifference> rates =
         compare_rates({gradient.first->process, gradient.second->process},
                       {pair.first.point(gradient.first->optimizer), pair.second.point(gradient.second->optimizer)});
     if (rates) return rates;
+    found = {Stage::Update, DifferenceCause::Settings, other_settings(pair, gradient)};
   }
   if (found.message.empty()) return std::nullopt;
   found.places = {{"It is built here", gradient.second->process->site(second.built_at)}};
@@ -109,14 +110,12 @@ ValueDifference unstated_reason(const RoundPair& pair, const Gap& gradient) {
   return found;
 }
 
-template <class Number>
-double median_of(const std::vector<UpdateGap>& gaps, Number number) {
+double median_over(const std::vector<UpdateGap>& gaps, double UpdateGap::*number) {
   std::vector<double> numbers;
   for (const UpdateGap& each : gaps) {
     if (!std::isnan(each.*number)) numbers.push_back(each.*number);
   }
-  std::ranges::sort(numbers);
-  return numbers.empty() ? 0 : numbers[numbers.size() / 2];
+  return median_of(std::move(numbers));
 }
 
 }  // namespace
@@ -144,13 +143,13 @@ UpdateComparison compare_updates(const RoundPair& pair) {
   std::ranges::copy_if(all, std::back_inserter(other), [](const UpdateGap& each) { return each.exceeds(kRootFactor); });
   const bool are_most = 2 * other.size() > all.size();
   if (!are_most) std::erase_if(other, [](const UpdateGap& each) { return !each.exceeds(kRootFactorOfFew); });
-  if (other.empty()) return {median_of(all, &UpdateGap::distance)};
+  if (other.empty()) return {median_over(all, &UpdateGap::distance)};
   const std::optional<ValueDifference> stated = stated_reason(pair, *other[0].gradient);
   const bool are_many = other.size() >= kFewestWithoutReason &&
                         static_cast<double>(other.size()) >= kLeastShareWithoutReason * static_cast<double>(all.size());
   const bool has_same_gradient =
       std::ranges::any_of(other, [](const UpdateGap& each) { return each.of_gradient == 0; });
-  if (!are_most && !are_many && !has_same_gradient && !stated) return {median_of(all, &UpdateGap::distance)};
+  if (!are_most && !are_many && !has_same_gradient && !stated) return {median_over(all, &UpdateGap::distance)};
   ValueDifference found = stated ? *stated : unstated_reason(pair, *other[0].gradient);
   std::vector<Gap> gradients;
   gradients.reserve(other.size());
@@ -159,8 +158,8 @@ UpdateComparison compare_updates(const RoundPair& pair) {
   found.parameters = names_of(gradients);
   found.remarks = {fmt::format("The updates of {} differ by {}, and are {} times as long in the second run.",
                                spoken_names(pair.second.job, found.parameters),
-                               percent(median_of(other, &UpdateGap::distance)),
-                               figure(median_of(other, &UpdateGap::ratio)))};
+                               percent(median_over(other, &UpdateGap::distance)),
+                               figure(median_over(other, &UpdateGap::ratio)))};
   return {.difference = std::move(found)};
 }
 

@@ -51,10 +51,20 @@ class StepWalk {
       }
       note_agreement(step, is_sketched && can_judge_sketches_, can_judge_curves);
     }
+    if (last_judged_) {
+      const Round one(first_, last_judged_->first), other(second_, last_judged_->second);
+      result_.ratios = layer_ratios(RoundPair(one, other, last_judged_->drift, last_judged_->step));
+    }
     return std::move(result_);
   }
 
  private:
+  struct JudgedRounds {
+    StoredRound first, second;
+    Drift drift;  // Before them.
+    uint64_t step;
+  };
+
   uint64_t in_second(uint64_t step) const { return step - static_cast<uint64_t>(result_.shift); }
   bool is_sketched_in_both(uint64_t step) const {
     return sketched_[0].contains(step) && sketched_[1].contains(in_second(step));
@@ -89,35 +99,34 @@ class StepWalk {
     std::vector<StoredRound> first = sketched_[0].at(step), second = sketched_[1].at(in_second(step));
     if (first.size() != second.size()) std::tie(first, second) = std::pair(as_one_round(first), as_one_round(second));
     for (size_t index = 0; index < first.size(); ++index) {
-      const Round one(first_, first[index]), other(second_, second[index]);
-      if (std::optional<ValueDifference> found = compare_rounds(RoundPair(one, other, drift_, step))) return found;
+      if (std::optional<ValueDifference> found = compare_rounds(first[index], second[index], step)) return found;
     }
     return std::nullopt;
   }
 
-  std::optional<ValueDifference> compare_rounds(const RoundPair& pair) {
+  std::optional<ValueDifference> compare_rounds(const StoredRound& first, const StoredRound& second, uint64_t step) {
+    const Round one(first_, first), other(second_, second);
+    const RoundPair pair(one, other, drift_, step);
     std::optional<ValueDifference> found = compare_weights(pair, starts_[0].value().frozen, starts_[1].value().frozen);
     if (!found) found = compare_gradients(pair);
     const UpdateComparison updates = found ? UpdateComparison{} : compare_updates(pair);
     if (!found) found = updates.difference;
     can_judge_sketches_ = pair.gradient_tolerance <= kLargestTolerance && !pair.gradients.all.empty();
-    if (found || can_judge_sketches_) result_.ratios = layer_ratios(pair);
+    if (found || can_judge_sketches_) last_judged_ = {first, second, drift_, step};
     if (!found) note_drift(pair, updates.distance);
     return found;
   }
 
   void note_drift(const RoundPair& pair, double of_updates) {
     const auto raise = [](double& largest, double distance) { largest = std::max(largest, distance); };
-    std::vector<Gap> updated = Gaps(pair.first.updated, pair.second.updated).all;
-    std::erase_if(updated, [&](const Gap& each) { return pair.noise.contains(*each.key); });
     if (drift_.data != Agreement::Other) drift_.data = std::max(drift_.data, data_agreement(pair.first, pair.second));
-    raise(drift_.weights, distance_of(pair.weights));
+    raise(drift_.weights, pair.weight_distance);
     raise(drift_.gradients, distance_of(pair.gradients.all));
     raise(drift_.updates, of_updates);
     for (const Gap& each : pair.gradients.all) raise(drift_.gradient_of[*each.key], each.distance);
     drift_.is_narrow = pair.is_narrow;
     drift_.last_step = pair.step;
-    drift_.after_last_step = distance_of(updated);
+    drift_.after_last_step = distance_of(pair.updated);
     ++drift_.rounds;
     if (!can_judge_sketches_) return;
     result_.closeness["weights"] = drift_.weights;
@@ -162,6 +171,7 @@ class StepWalk {
   std::vector<CurvePair> curves_;
   Drift drift_;
   bool can_judge_sketches_ = true;
+  std::optional<JudgedRounds> last_judged_;
   ValueComparison result_;
 };
 

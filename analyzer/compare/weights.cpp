@@ -51,16 +51,14 @@ ValueDifference describe_weights(const RoundPair& pair, const std::vector<Gap>& 
   } else if (const double distance = distance_of(other); std::isfinite(distance)) {
     found.remarks = {fmt::format("They differ by {} of their length.", percent(distance))};
   }
-  if (*first.key != TensorKey(first.key->first, kAnyRank))
+  if (first.key->second != kAnyRank)
     found.remarks.push_back(
         fmt::format("That is on rank {}, whose weights are not those of the first rank.", first.key->second));
   return found;
 }
 
 std::optional<ValueDifference> compare_first_weights(const RoundPair& pair, const Gaps& frozen) {
-  std::vector<Gap> other = pair.drift.starts_midway ? pair.weights : std::vector<Gap>();
-  const Gaps trained(pair.first.weights, pair.second.weights);
-  if (!pair.drift.starts_midway) other = trained.all;
+  std::vector<Gap> other = pair.drift.starts_midway ? pair.weights : pair.all_weights;
   other.insert(other.end(), frozen.all.begin(), frozen.all.end());
   std::erase_if(other, [&](const Gap& each) { return each.distance <= tolerance_at_start(pair, each); });
   if (other.empty()) return std::nullopt;
@@ -90,7 +88,7 @@ std::optional<ValueDifference> compare_weights(const RoundPair& pair, const Tens
   const double seen = std::max({drift.after_last_step, drift.gradients, drift.updates, drift.losses});
   const double tolerance =
       kAfterUnseenSteps + kMostGrowth * (follows_last ? std::max(drift.after_last_step, drift.weights) : seen);
-  if (distance_of(pair.weights) <= tolerance) return std::nullopt;
+  if (pair.weight_distance <= tolerance) return std::nullopt;
   std::vector<Gap> other;
   std::ranges::copy_if(pair.weights, std::back_inserter(other),
                        [&](const Gap& each) { return each.distance > tolerance; });

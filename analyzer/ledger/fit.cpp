@@ -5,6 +5,8 @@
 #include <map>
 #include <numeric>
 
+#include "analyzer/ledger/median.h"
+
 namespace gradblame::ledger {
 namespace {
 
@@ -227,9 +229,7 @@ class Solver {
 
 Fit fit_from(const Solution& solution, std::span<const Equation* const> equations) {
   constexpr double kSameScale = 0.05;
-  std::vector<double> scales = solution.scales;
-  std::ranges::sort(scales);
-  const double scale = scales[scales.size() / 2];
+  const double scale = median_of(solution.scales);
   Fit fit{.coefficients = {}, .residual = solution.residual};
   for (size_t column = 0; column < solution.hypothesis.classes.size(); ++column)
     fit.coefficients.push_back(solution.is_nil(column) ? 0 : scale * solution.factor_of(column));

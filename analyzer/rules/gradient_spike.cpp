@@ -4,6 +4,7 @@
 #include <cmath>
 #include <span>
 
+#include "analyzer/ledger/median.h"
 #include "analyzer/rules/rule.h"
 
 namespace gradblame {
@@ -23,31 +24,27 @@ using Points = std::span<const CurvePoint>;
 
 double norm_at(const CurvePoint& point) { return point.norm && std::isfinite(*point.norm) ? *point.norm : 0; }
 
-std::vector<double> sorted_norms(Points points) {
+std::vector<double> known_norms(Points points) {
   std::vector<double> norms;
   for (const CurvePoint& each : points) {
     if (norm_at(each) > 0) norms.push_back(norm_at(each));
   }
-  std::ranges::sort(norms);
   return norms;
 }
-
-double middle_of(const std::vector<double>& sorted) { return sorted.empty() ? 0 : sorted[sorted.size() / 2]; }
 
 std::optional<double> usual_loss(Points points) {
   std::vector<double> losses;
   for (const CurvePoint& each : points) {
     if (each.loss && std::isfinite(*each.loss)) losses.push_back(*each.loss);
   }
-  std::ranges::sort(losses);
-  return losses.empty() ? std::nullopt : std::optional(middle_of(losses));
+  return losses.empty() ? std::nullopt : std::optional(median_of(losses));
 }
 
 std::vector<size_t> backwards_of(const Process& process, uint64_t step) {
   std::vector<size_t> found;
   auto each = std::ranges::lower_bound(process.backwards, step, {}, &Backward::step);
   for (; each != process.backwards.end() && each->step == step; ++each) {
-    if (each->accumulates()) found.push_back(static_cast<size_t>(each - process.backwards.begin()));
+    if (each->accumulates()) found.push_back(each.index());
   }
   return found;
 }
@@ -68,11 +65,12 @@ bool follows_new_stage(const Curve& curve, size_t index) {
          !std::ranges::includes(lines_of(curve.points[index - 1]), lines_of(now));
 }
 
-// The norms before and after are each taken relative to their own middle, as a spike may leave another level.
+// The norms before and after are each taken relative to their own median, as a spike may leave another level.
 double deviation_of_logarithms(const std::vector<double>& before, const std::vector<double>& after) {
   std::vector<double> ratios;
   for (const std::vector<double>* norms : {&before, &after}) {
-    for (const double norm : *norms) ratios.push_back(norm / middle_of(*norms));
+    const double usual = median_of(*norms);
+    for (const double norm : *norms) ratios.push_back(norm / usual);
   }
   std::ranges::sort(ratios);
   return std::log(ratios[ratios.size() * 3 / 4] / ratios[ratios.size() / 4]) / kDeviationsBetweenQuartiles;
@@ -84,8 +82,8 @@ std::optional<Spike> spike_from(const Curve& curve, size_t first) {
     return kLeastRaised * norm_at(each) <= norm_at(points[first]);
   };
   if (2 * std::ranges::count_if(before, is_far_below) < std::ssize(before)) return std::nullopt;
-  const std::vector<double> earlier = sorted_norms(before);
-  const double usual = middle_of(earlier);
+  const std::vector<double> earlier = known_norms(before);
+  const double usual = median_of(earlier);
   if (usual == 0 || norm_at(points[first]) < kLeastRaised * usual || norm_at(before.back()) >= kLeastRaised * usual)
     return std::nullopt;
   const Points rest = points.subspan(first);
@@ -95,12 +93,12 @@ std::optional<Spike> spike_from(const Curve& curve, size_t first) {
     if (norm_at(rest[length]) < std::max(kLeastRaised * usual, norm_at(*peak) / kLeastSpike)) break;
     if (norm_at(rest[length]) > norm_at(*peak)) peak = &rest[length];
   }
-  const std::vector<double> later = sorted_norms(rest.subspan(length, std::min(rest.size() - length, kStepsAround)));
+  const std::vector<double> later = known_norms(rest.subspan(length, std::min(rest.size() - length, kStepsAround)));
   // One that never comes down is a divergence or another level. Of the last step alone that is not known.
   const bool comes_down = length <= kLongestSpike && (!later.empty() || rest.size() == 1);
   if (!comes_down || earlier.size() + later.size() < kFewestAround) return std::nullopt;
   const bool stands_out =
-      norm_at(*peak) >= kLeastSpike * std::max(usual, middle_of(later)) &&
+      norm_at(*peak) >= kLeastSpike * std::max(usual, median_of(later)) &&
       std::log(norm_at(*peak) / usual) >= kLeastDeviations * deviation_of_logarithms(earlier, later);
   if (!stands_out || follows_new_stage(curve, first)) return std::nullopt;
   return Spike{&curve, peak, usual, usual_loss(before)};
@@ -108,7 +106,7 @@ std::optional<Spike> spike_from(const Curve& curve, size_t first) {
 
 std::vector<Spike> spikes_in(const Curve& curve) {
   const double at_first =
-      middle_of(sorted_norms(Points(curve.points).first(std::min(curve.points.size(), kFirstNorms))));
+      median_of(known_norms(Points(curve.points).first(std::min(curve.points.size(), kFirstNorms))));
   std::vector<Spike> spikes;
   for (size_t index = kFewestBefore; index < curve.points.size(); ++index) {
     const std::optional<Spike> spike = spike_from(curve, index);
