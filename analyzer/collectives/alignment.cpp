@@ -19,7 +19,7 @@ std::string_view op_of(const Process& process, const Collective& call) {
 
 bool can_pair(const Process& one, const Collective& left, const Process& other, const Collective& right) {
   const std::string_view op = op_of(one, left);
-  if (ops::has(op, ops::Sends) || ops::has(op, ops::Receives)) {
+  if (is_send_or_receive(one, left)) {
     // Gloo lets a receive be larger than its send. NCCL needs equal counts and types.
     if ((left.flags & flag::kInOrder) == 0)
       return ops::has(op, ops::Sends) ? left.bytes <= right.bytes : right.bytes <= left.bytes;
@@ -105,7 +105,7 @@ class LaneBuilder {
   Route route_of(const Collective& call) {
     const Group& group = groups_.at(call.group);
     const std::string_view op = op_of(process_, call);
-    const bool is_direct = ops::has(op, ops::Sends) || ops::has(op, ops::Receives);
+    const bool is_direct = is_send_or_receive(process_, call);
     if (ops::has(op, ops::FromAnySource) || (is_direct && process_.has_gaps)) unordered_groups_.insert(group.key);
     const std::string key = !is_direct                 ? group.key
                             : ops::has(op, ops::Sends) ? fmt::format("{}|{}>{}", group.key, group.rank, call.peer)
@@ -227,7 +227,13 @@ std::optional<Mismatch> first_mismatch(const Channel& channel) {
   return find_mismatch(channel, !channel.is_point_to_point);
 }
 
-std::optional<Mismatch> first_stop(const Channel& channel) { return find_mismatch(channel, false); }
+std::vector<Mismatch> first_stops(const std::vector<Channel>& channels) {
+  std::vector<Mismatch> stops;
+  for (const Channel& channel : channels) {
+    if (const std::optional<Mismatch> stop = find_mismatch(channel, false)) stops.push_back(*stop);
+  }
+  return stops;
+}
 
 std::string signature_of(const Process& process, const Collective& call) {
   const std::string_view op = op_of(process, call);
@@ -244,6 +250,13 @@ bool is_buffer_broadcast(const Process& process, const Collective& call) {
   return call.payload == 0 && ops::has(op_of(process, call), ops::Broadcasts) &&
          process.code.call(call.stack).is(FrameRole::BufferBroadcast);
 }
+
+bool is_send_or_receive(const Process& process, const Collective& call) {
+  const std::string_view op = op_of(process, call);
+  return ops::has(op, ops::Sends) || ops::has(op, ops::Receives);
+}
+
+bool is_among_ranks(const Process& process, const Collective& call) { return process.groups.at(call.group).size > 1; }
 
 std::string describe_call(const Process& process, const Collective& call) {
   const std::string name(ops::collective_name(op_of(process, call)));

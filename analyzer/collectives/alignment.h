@@ -54,13 +54,15 @@ struct Mismatch {
 
 std::vector<Channel> channels_of(const Job& job);
 std::optional<Mismatch> first_mismatch(const Channel& channel);
-std::optional<Mismatch> first_stop(const Channel& channel);  // The first that is not Crossed.
+std::vector<Mismatch> first_stops(const std::vector<Channel>& channels);  // Of each, the first that is not Crossed.
 
 // Equal for calls that pair up and carry the same thing.
 std::string signature_of(const Process& process, const Collective& call);
 
 std::string_view element_type(const Process& process, const Collective& call);  // Empty if it is not known.
 bool is_buffer_broadcast(const Process& process, const Collective& call);       // That of DDP's forward.
+bool is_send_or_receive(const Process& process, const Collective& call);
+bool is_among_ranks(const Process& process, const Collective& call);  // Its group has several.
 
 // "all_reduce of the gradients of head.*"
 std::string describe_call(const Process& process, const Collective& call);

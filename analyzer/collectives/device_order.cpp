@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <functional>
-#include <set>
 
 #include "analyzer/collectives/waits.h"
 #include "analyzer/control/control_flow.h"

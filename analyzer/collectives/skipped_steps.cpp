@@ -43,10 +43,9 @@ std::optional<Skip> find_earlier_skip(const Lane& runner, const Lane& skipper, u
     const int64_t surplus = ours && theirs ? *theirs - *ours : 0;
     if (surplus > 0) surpluses.emplace_back(-surplus, number);
   }
-  std::sort(surpluses.begin(), surpluses.end());
+  std::ranges::sort(surpluses);
   surpluses.resize(std::min(surpluses.size(), kMostRoundsTried));
-  std::sort(surpluses.begin(), surpluses.end(),
-            [](const auto& left, const auto& right) { return left.second < right.second; });
+  std::ranges::sort(surpluses, {}, [](const auto& each) { return each.second; });
   for (const auto& [surplus, number] : surpluses) {
     const auto branch = find_skipped_round(stretch_to(runner, number, runner.call_number(number)),
                                            stretch_to(skipper, number, skipper.call_number(number)));

@@ -143,8 +143,9 @@ Reentry Reentries::after(NodeId exit) {
   }
   if (search.found != kNone) return {search.found};
   // torch.tensor(numbers) dispatches `empty` and `to` before its lift_fresh.
+  constexpr ptrdiff_t kOpsThatMakeTensor = 3;
   const bool takes_numbers = std::any_of(
-      candidates_.end() - std::min<ptrdiff_t>(3, std::ssize(candidates_)), candidates_.end(), [&](NodeId id) {
+      candidates_.end() - std::min(kOpsThatMakeTensor, std::ssize(candidates_)), candidates_.end(), [&](NodeId id) {
         return graph_.node(id).has(ops::WrapsNumbers) && graph_.node(id).stack == graph_.node(candidates_.back()).stack;
       });
   return takes_numbers || search.reach.spans.empty() ? Reentry{candidates_.back(), true} : Reentry{};

@@ -187,6 +187,13 @@ bool Account::mixes_ranks() const {
       shares, [&](const Share& each) { return each.process != &process() && is_linear && !is_absent(each); });
 }
 
+std::vector<int> JointStep::rank_numbers() const {
+  std::vector<int> numbers;
+  numbers.reserve(ranks.size());
+  for (const AuditedStep* rank : ranks) numbers.push_back(rank->process->rank);
+  return numbers;
+}
+
 const Account* JointStep::main_account() const {
   const auto size = [](const Account& each) {
     return std::tuple(each.is_linear, each.shares.size(), each.parameters.size());
@@ -196,10 +203,11 @@ const Account* JointStep::main_account() const {
 }
 
 const SteppedGradient& Account::example() const {
-  const auto rank = [&](ParameterId id) {
-    return ranks[0]->gradient_of(id)->applied.has_values() ? ranks[0]->gradient_of(id)->applied.size : 0;
+  const auto sketch_size = [&](ParameterId id) {
+    const Sketch& applied = ranks[0]->gradient_of(id)->applied;
+    return applied.has_values() ? applied.size : 0;
   };
-  return *ranks[0]->gradient_of(*std::ranges::max_element(parameters, {}, rank));
+  return *ranks[0]->gradient_of(*std::ranges::max_element(parameters, {}, sketch_size));
 }
 
 JobLedger::JobLedger(const Job& job) {

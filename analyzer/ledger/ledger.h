@@ -48,6 +48,7 @@ struct JointStep {
   std::vector<Disagreement> disagreements{};
   bool has_all_ranks = false;
 
+  std::vector<int> rank_numbers() const;
   const Account* main_account() const;  // The linear one with the most backwards, then parameters. Null if none is.
 };
 

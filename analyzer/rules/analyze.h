@@ -1,3 +1,4 @@
+// Applies every rule to a job, and makes one report of what they found and of what they could not judge.
 #pragma once
 
 #include "analyzer/model/job.h"

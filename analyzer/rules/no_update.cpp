@@ -80,7 +80,7 @@ bool is_end_of_run(const Process& process, uint64_t from_step) {
 }
 
 void judge_zero_rate(const TrainedParameter& each, uint64_t from_step, bool others_learn, RuleResult& result) {
-  const Optimizer& optimizer = each.process->optimizers.at(each.history().optimizer);
+  const Optimizer& optimizer = last_optimizer_of(each);
   const bool is_scheduled = optimizer.scheduled_at != 0;
   if ((is_scheduled || optimizer.rate.halvings() > 0) && is_end_of_run(*each.process, from_step)) {
     result.good_end = fmt::format("the rate reached zero at step {}", from_step);
@@ -95,7 +95,7 @@ void judge_zero_rate(const TrainedParameter& each, uint64_t from_step, bool othe
 void judge_standstill(const Job& job, const TrainedParameter& each, const Streak& stretch, Unmoved& unmoved,
                       RuleResult& result) {
   const Process& process = *each.process;
-  const Trend& rate = process.optimizers.at(each.history().optimizer).rate;
+  const Trend& rate = last_optimizer_of(each).rate;
   NoUpdate fault{&each, NoUpdate::Reason::TooSmall, 0, process.backwards[stretch.first].step};
   if (each.history().is_stepped_on_zeros) {
     fault.reason = NoUpdate::Reason::ZeroedGradient;

@@ -2,7 +2,6 @@
 #include <algorithm>
 
 #include "analyzer/collectives/skipped_steps.h"
-#include "analyzer/lore/ops.h"
 #include "analyzer/rules/ranks/fixed_apart.h"
 #include "analyzer/rules/ranks/mismatched_calls.h"
 #include "analyzer/rules/ranks/model_mismatch.h"
@@ -19,10 +18,7 @@ uint64_t step_of(const Mismatch& mismatch) {
 }
 
 bool stops_later(const std::vector<Channel>& channels) {
-  std::vector<Mismatch> stops;
-  for (const Channel& channel : channels) {
-    if (const std::optional<Mismatch> stop = first_stop(channel)) stops.push_back(*stop);
-  }
+  const std::vector<Mismatch> stops = first_stops(channels);
   const Waits waits(stops);
   return std::any_of(stops.begin(), stops.end(), [&](const Mismatch& stop) { return waits.proves(stop); });
 }
@@ -81,9 +77,8 @@ RuleResult find_unpaired_calls(const Job& job) {
     if (const std::optional<Mismatch> mismatch = first_mismatch(channel)) mismatches.push_back(*mismatch);
   }
   // Of two channels that wait for each other, the smaller says more: its members ran nearly the same lines.
-  std::stable_sort(mismatches.begin(), mismatches.end(), [](const Mismatch& left, const Mismatch& right) {
-    return std::tuple(step_of(left), left.type, left.channel->size, !left.channel->is_point_to_point) <
-           std::tuple(step_of(right), right.type, right.channel->size, !right.channel->is_point_to_point);
+  std::ranges::stable_sort(mismatches, {}, [](const Mismatch& each) {
+    return std::tuple(step_of(each), each.type, each.channel->size, !each.channel->is_point_to_point);
   });
   const Waits waits(mismatches);
   for (const Mismatch& mismatch : mismatches) {
@@ -95,8 +90,7 @@ RuleResult find_unpaired_calls(const Job& job) {
     return result;
   }
   if (const std::vector<StuckCall> stuck = find_device_deadlock(job, channels); !stuck.empty()) {
-    const std::string_view op = stuck.back().process->trace.text(stuck.back().call->op);
-    const DeviceDeadlock fault{stuck, ops::has(op, ops::Sends) || ops::has(op, ops::Receives)};
+    const DeviceDeadlock fault{stuck, is_send_or_receive(*stuck.back().process, *stuck.back().call)};
     result.add(*stuck[0].process, describe(fault), {.stop_by_step = stuck[0].call->step});
   } else if (mismatches.empty()) {
     for (const Channel& channel : channels) check_crossed_steps(channel, result);

@@ -28,15 +28,13 @@ bool vanished(const Process& process, bool peers_failed) {
 std::set<const Process*> awaited_in_vain(const Job& job) {
   if (!job.command_end || !job.command_end->failed() || job.command_end->was_told_to_end) return {};
   const std::vector<Channel> channels = channels_of(job);
-  std::vector<Mismatch> stops;
-  for (const Channel& channel : channels) {
-    if (const std::optional<Mismatch> stop = first_stop(channel)) stops.push_back(*stop);
-  }
+  const std::vector<Mismatch> stops = first_stops(channels);
   const Waits waits(stops);
   std::set<const Process*> awaited;
   for (const Mismatch& stop : stops) {
     const auto is_enqueued = [&](const Lane& lane) {
-      return lane.call_number(stop.number) != nullptr && (lane.call_number(stop.number)->flags & flag::kInOrder) != 0;
+      const Collective* call = lane.call_number(stop.number);
+      return call != nullptr && (call->flags & flag::kInOrder) != 0;
     };
     if (std::ranges::none_of(stop.channel->lanes, is_enqueued)) continue;
     for (const Lane& lane : stop.channel->lanes) {

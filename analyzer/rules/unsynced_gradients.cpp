@@ -7,7 +7,6 @@
 #include "analyzer/causes/wrappers.h"
 #include "analyzer/lore/api.h"
 #include "analyzer/lore/ops.h"
-#include "analyzer/model/names.h"
 #include "analyzer/rules/ranks/hand_exchanges.h"
 #include "analyzer/rules/ranks/outside_wrapper.h"
 #include "analyzer/rules/ranks/parted_replicas.h"
@@ -84,9 +83,9 @@ UnsyncedGradients::Blame why_unsynced(const ValueGraph& graph, const Step& step,
     const StackId entry = call_into(process, read, wrap.module);
     return {WrapperBypassed, entry != 0 ? entry : read};
   }
+  const Ordinal forward_start = graph.forward_start(step.unreduced_backward);
   const auto is_armed_by_forward = [&](const Reduction& each) {
-    return each.reducer == wrap.reducer && each.armed > graph.forward_start(step.unreduced_backward) &&
-           each.armed < backward.begin;
+    return each.reducer == wrap.reducer && each.armed > forward_start && each.armed < backward.begin;
   };
   for (const Reduction& each : process.reductions) {
     if (is_armed_by_forward(each) && each.finished && each.last_backward < step.unreduced_backward)

@@ -222,8 +222,7 @@ void find_wrong_clips(const ledger::ProcessAudits& audits, const Process& proces
 void find_clips_by_shard(const JointSteps& steps, RuleResult& result) {
   for (const Habit<WrongClip>& habit : find_habits(steps, clips_by_shard)) {
     Finding finding = describe(*habit.first().process, habit.first());
-    for (const AuditedStep* rank : steps[0]->ranks) finding.ranks.push_back(rank->process->rank);
-    finding.cause.ranks = finding.ranks;
+    finding.cause.ranks = finding.ranks = steps[0]->rank_numbers();
     result.add(*habit.first().process, std::move(finding));
   }
 }

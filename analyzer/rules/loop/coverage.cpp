@@ -11,32 +11,33 @@ namespace {
 using ledger::Change;
 
 struct Audited {
+  using NamesByStep = std::set<std::pair<uint64_t, std::string>>;
+
   std::set<std::string> stepped, summed;
-  std::map<std::string, std::set<std::pair<uint64_t, std::string>>>
-      not_linear;  // By the line that made it so, if one was seen.
   std::set<uint64_t> steps;
-  std::set<std::pair<uint64_t, std::string>> linear;  // By step. One optimizer may hand its work on to another.
+  NamesByStep linear;                             // One optimizer may hand its work on to another.
+  std::map<std::string, NamesByStep> not_linear;  // By the line that made it so, if one was seen.
 
   void add(const ledger::JointStep& step) {
     for (const ledger::AuditedStep* rank : step.ranks) {
       for (const ParameterId id : rank->process->list(rank->step->with_gradient))
         stepped.insert(rank->process->parameters[id].name);
     }
+    const uint64_t number = step.ranks[0]->step->step;
     for (const ledger::Account& account : step.accounts) {
-      steps.insert(step.ranks[0]->step->step);
+      steps.insert(number);
       const std::vector<std::string> names = account.process().names(account.parameters);
       summed.insert(names.begin(), names.end());
-      const uint64_t number = step.ranks[0]->step->step;
       for (const std::string& name : names) {
         if (account.is_linear) linear.emplace(number, name);
         // Another rank's backwards may be all that is missing.
         if (!account.is_linear && step.has_all_ranks && account.example().applied.is_telling())
-          not_linear[line_that_bends(account)].emplace(number, name);
+          not_linear[non_linear_line(account)].emplace(number, name);
       }
     }
   }
 
-  static std::string line_that_bends(const ledger::Account& account) {
+  static std::string non_linear_line(const ledger::Account& account) {
     const std::vector<Change>& changes = account.example().changes;
     for (const Change::Kind kind : {Change::Kind::NotLinear, Change::Kind::Assigned, Change::Kind::InBackward}) {
       const auto found = std::ranges::find_if(

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "analyzer/advice/faults/gradient_weight.h"
+#include "analyzer/collectives/alignment.h"
 #include "analyzer/ledger/reductions.h"
 #include "analyzer/rules/loop/parts.h"
 
@@ -27,10 +28,10 @@ bool have_own_losses(const ledger::JobLedger& ledger, const Account& account) {
                              [&](const auto& each) { return each.second && each.second != last.begin()->second; });
 }
 
-StackId last_write_by(const Account& account, std::initializer_list<Change::Kind> kinds) {
+StackId last_exchange(const Account& account) {
   StackId found = 0;
   for (const Change& each : account.example().changes) {
-    if (each.is_on_path && each.stack != 0 && std::ranges::count(kinds, each.kind) > 0) found = each.stack;
+    if (each.is_on_path && each.stack != 0 && each.kind == Change::Kind::Exchanged) found = each.stack;
   }
   return found;
 }
@@ -69,7 +70,7 @@ std::optional<UndividedSum> undivided_means(const ledger::JobLedger& ledger, con
       std::ranges::all_of(step.accounts, [&](const Account& each) { return each.ranks.size() == ranks; }) &&
       !account.example().has(trace::audit_flag::kShard | trace::audit_flag::kPartial);
   if (ranks < 2 || !is_total(ranks) || !is_data_parallel || !have_own_losses(ledger, account)) return std::nullopt;
-  const StackId exchange = last_write_by(account, {Change::Kind::Exchanged});
+  const StackId exchange = last_exchange(account);
   return UndividedSum{UndividedSum::Of::Ranks, &account.process(), exchange != 0 ? exchange : first.op->stack, ranks};
 }
 
@@ -77,11 +78,9 @@ std::optional<UndividedSum> undivided_means(const ledger::JobLedger& ledger, con
 bool gathers_in_backward(const Account& account) {
   const Process& process = account.process();
   const Backward& backward = process.backwards[account.shares[0].backward];
-  for (auto call = std::ranges::upper_bound(process.collectives, backward.begin, {}, &Collective::ordinal);
-       call != process.collectives.end() && call->ordinal < backward.end; ++call) {
-    if (call->purpose == 0 && call->payload == 0 && process.groups.at(call->group).size > 1) return true;
-  }
-  return false;
+  return std::ranges::any_of(process.collectives_in(backward.begin, backward.end), [&](const Collective& call) {
+    return call.purpose == 0 && call.payload == 0 && is_among_ranks(process, call);
+  });
 }
 
 std::optional<UndividedSum> undivided_group(const ledger::JobLedger& ledger, const Account& shared,
@@ -120,8 +119,7 @@ void find_undivided_sums(const ledger::JobLedger& ledger, const JointSteps& step
   for (const Habit<UndividedSum>& habit : find_habits(steps, examine)) {
     const UndividedSum& fault = habit.first();
     Finding finding = describe(fault);
-    for (const ledger::AuditedStep* rank : steps[0]->ranks) finding.ranks.push_back(rank->process->rank);
-    finding.cause.ranks = finding.ranks;
+    finding.cause.ranks = finding.ranks = steps[0]->rank_numbers();
     fault.parameters.empty()
         ? result.add(*fault.process, std::move(finding), {.same_line = true})
         : result.add_about_parameters(*fault.process, std::move(finding), {.same_parameters = true});

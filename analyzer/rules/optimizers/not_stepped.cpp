@@ -31,10 +31,13 @@ std::vector<uint64_t> wasted_gradients(const Process& process) {
   return wasted;
 }
 
+bool ran_to_its_end(const Process& process) {
+  return ending_of(process) == Ending::Finished && process.ended_by == EndedBy::Itself;
+}
+
 // In a run that was cut off, gradients may still be adding up, or the optimizer may belong to a later stage.
 bool would_have_stepped_by_now(const Process& process, const Parameter& parameter) {
-  if (ending_of(process) == Ending::Finished && process.ended_by == EndedBy::Itself) return true;
-  return process.step_count == 0 && parameter.clearings >= kFewestBackwards;
+  return ran_to_its_end(process) || (process.step_count == 0 && parameter.clearings >= kFewestBackwards);
 }
 
 void find_never_stepped(const Process& process, RuleResult& result) {
@@ -60,9 +63,9 @@ void find_never_stepped(const Process& process, RuleResult& result) {
 
 // A later stage builds an optimizer of its own, and leaves out the step.
 void find_successor_never_stepped(const Process& process, RuleResult& result) {
-  const bool has_ended = ending_of(process) == Ending::Finished && process.ended_by == EndedBy::Itself;
+  if (!ran_to_its_end(process) || !process.unobserved.empty()) return;
   for (const auto& [number, optimizer] : process.optimizers) {
-    if (optimizer.steps > 0 || optimizer.backwards_before == 0 || !has_ended || !process.unobserved.empty()) continue;
+    if (optimizer.steps > 0 || optimizer.backwards_before == 0) continue;
     NotStepped fault{NotStepped::Reason::NoStep, process.list(optimizer.held), &optimizer};
     std::erase_if(fault.parameters, [&, first = optimizer.backwards_before](ParameterId id) {
       const Parameter& parameter = process.parameters[id];
@@ -135,6 +138,20 @@ bool is_no_longer_applied(const Process& process, ParameterId id) {
   return !may_add_up || applied.final_no.observations >= kFewestAccumulated;
 }
 
+// The step either goes on and finds the gradients cleared, or a guard keeps it from running.
+void blame_last_step(const Process& process, const Step* step, const Backward& first_unapplied, NotStepped& fault) {
+  fault.step = step;
+  if (step->ordinal > first_unapplied.begin) {
+    fault.reason = NotStepped::Reason::ClearedFirst;
+    fault.lines = clearing_before(process, step->stack);
+    return;
+  }
+  fault.reason = NotStepped::Reason::NoStep;
+  for (const GuardOnWay& each : guards_between(process.code, first_unapplied.stack, step->stack)) {
+    if (!each.ends_training) fault.lines.push_back({each.stack, each.guard.line});
+  }
+}
+
 // A later stage may stop stepping one network while another learns.
 void find_no_longer_stepped(const Job& job, const Process& process, RuleResult& result) {
   if (process.has_gaps || !process.unobserved.empty()) return;
@@ -142,6 +159,7 @@ void find_no_longer_stepped(const Job& job, const Process& process, RuleResult& 
   for (ParameterId id = 0; id < process.parameters.size(); ++id) {
     if (is_no_longer_applied(process, id)) by_optimizer[process.parameters[id].history.optimizer].push_back(id);
   }
+  const std::map<uint32_t, const Step*> last_step_of = last_steps(process);
   for (auto& [number, parameters] : by_optimizer) {
     const Streak late = process.parameters[parameters[0]].history.applied.final_no;
     const Backward& first = process.backwards[late.first];
@@ -149,16 +167,7 @@ void find_no_longer_stepped(const Job& job, const Process& process, RuleResult& 
     if (job.learning().goes_on_from(process.backwards[late.last].step)) fault.severity = Severity::Note;
     // Weights that are written by other means, such as an average, owe nothing to their gradients.
     if (number == 0 && (fault.severity == Severity::Note || !process.steps.empty())) continue;
-    if (number != 0) fault.step = last_steps(process).at(number);
-    if (number != 0 && fault.step->ordinal > first.begin) {
-      fault.reason = NotStepped::Reason::ClearedFirst;
-      fault.lines = clearing_before(process, fault.step->stack);
-    } else if (number != 0) {
-      fault.reason = NotStepped::Reason::NoStep;
-      for (const GuardOnWay& each : guards_between(process.code, first.stack, fault.step->stack)) {
-        if (!each.ends_training) fault.lines.push_back({each.stack, each.guard.line});
-      }
-    }
+    if (number != 0) blame_last_step(process, last_step_of.at(number), first, fault);
     result.add_about_parameters(process, describe(process, fault), {.stop_by_step = first.step});
   }
 }

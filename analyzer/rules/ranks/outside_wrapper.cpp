@@ -3,8 +3,8 @@
 #include <charconv>
 
 #include "analyzer/advice/faults/unsynced_gradients.h"
+#include "analyzer/collectives/alignment.h"
 #include "analyzer/graph/loss_terms.h"
-#include "analyzer/lore/ops.h"
 #include "analyzer/rules/ranks/hand_exchanges.h"
 
 namespace gradblame {
@@ -17,8 +17,6 @@ bool is_wrappers_own(const Process& process, const Collective& call) {
   return call.purpose != 0 || process.code.is_inside(call.stack, FrameRole::Ddp) ||
          process.code.is_inside(call.stack, FrameRole::Fsdp);
 }
-
-bool is_among_ranks(const Process& process, const Collective& call) { return process.groups.at(call.group).size > 1; }
 
 uint64_t fewest_bytes(const Parameter& parameter) {
   uint64_t count = 1;
@@ -49,12 +47,10 @@ Traffic traffic_around(const Process& process, size_t index) {
   for (const Collective& call : process.collectives_in(first, last)) {
     if (!is_among_ranks(process, call) || is_wrappers_own(process, call)) continue;
     const NodeId node = graph.node_at(call.ordinal);
-    const std::string_view op = process.trace.text(call.op);
     const bool is_in_model =
         (call.flags & (flag::kInBackward | flag::kInFunction)) != 0 || is_in_forward(process.code, call.stack);
-    const bool is_transfer = ops::has(op, ops::Sends) || ops::has(op, ops::Receives);
     const bool feeds_loss = node != kNone && shapes_loss[node] && computed[node];
-    traffic.joins_models |= is_in_model || is_transfer || feeds_loss;
+    traffic.joins_models |= is_in_model || is_send_or_receive(process, call) || feeds_loss;
     const bool is_result = node != kNone && computed[node] && call.payload == 0;
     traffic.shares_results |= is_result;
     if (!is_result && call.payload == 0 && call.ordinal > backward.begin) traffic.unexplained_bytes += call.bytes;

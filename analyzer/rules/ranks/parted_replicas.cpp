@@ -1,6 +1,7 @@
 #include "analyzer/rules/ranks/parted_replicas.h"
 
 #include "analyzer/advice/faults/parted_replicas.h"
+#include "analyzer/collectives/alignment.h"
 #include "analyzer/lore/ops.h"
 #include "analyzer/rules/loop/habits.h"
 #include "analyzer/rules/ranks/hand_exchanges.h"
@@ -19,9 +20,9 @@ using Parting = PartedReplicas::Reason;
 std::vector<const Collective*> calls_in(const AuditedStep& step) {
   const Process& process = *step.process;
   std::vector<const Collective*> calls;
-  for (auto call = std::ranges::upper_bound(process.collectives, step.begin, {}, &Collective::ordinal);
-       call != process.collectives.end() && call->ordinal < step.step->ordinal; ++call) {
-    if (process.groups.at(call->group).size > 1) calls.push_back(call.pin());
+  const auto all = process.collectives_in(step.begin, step.step->ordinal);
+  for (auto call = all.begin(); call != all.end(); ++call) {
+    if (is_among_ranks(process, *call)) calls.push_back(call.pin());
   }
   return calls;
 }
@@ -125,10 +126,10 @@ class ReplicaJudge {
   static std::optional<PartedReplicas> after_agreement(const Disagreement& disagreement) {
     const std::optional<std::array<size_t, 2>> agreement = last_agreement(disagreement);
     if (!agreement) return std::nullopt;
-    std::optional<PartedReplicas> one =
-                                      first_change(*disagreement.ranks[0], *disagreement.gradients[0], (*agreement)[0]),
-                                  other =
-                                      first_change(*disagreement.ranks[1], *disagreement.gradients[1], (*agreement)[1]);
+    const auto change_on = [&](size_t side) {
+      return first_change(*disagreement.ranks.at(side), *disagreement.gradients.at(side), agreement->at(side));
+    };
+    std::optional<PartedReplicas> one = change_on(0), other = change_on(1);
     if (one && other) return one;
     std::optional<PartedReplicas> only = one ? one : other;
     if (only) only->culprits = {only->process->rank};

@@ -1,6 +1,5 @@
 #include "analyzer/rules/ranks/unreduced_shards.h"
 
-#include <algorithm>
 #include <set>
 
 #include "analyzer/causes/lost_gradients.h"
@@ -11,10 +10,8 @@ namespace {
 
 bool fsdp_reduced(const Process& process, const Backward& backward, const Step& step) {
   const auto is_for_gradients = [&](trace::StringId purpose) { return process.trace.text(purpose) == "gradients"; };
-  auto call = std::partition_point(process.collectives.begin(), process.collectives.end(),
-                                   [&](const Collective& each) { return each.ordinal < backward.begin; });
-  for (; call != process.collectives.end() && call->ordinal < step.ordinal; ++call) {
-    if (call->purpose != 0 ? is_for_gradients(call->purpose) : call->ordinal < backward.end) return true;
+  for (const Collective& call : process.collectives_in(backward.begin, step.ordinal)) {
+    if (call.purpose != 0 ? is_for_gradients(call.purpose) : call.ordinal < backward.end) return true;
   }
   // FSDP can be given a way to reduce that dispatches no collective.
   bool began = false;

@@ -27,7 +27,7 @@ uint32_t first_bad_before(const Process& process, const Step& step, ParameterId 
   return found;
 }
 
-const Step* step_at(const Process& process, Ordinal ordinal) {
+const Step* first_step_from(const Process& process, Ordinal ordinal) {
   const auto step = std::ranges::lower_bound(process.steps, ordinal, {}, &Step::ordinal);
   return ordinal != 0 && step != process.steps.end() ? step.pin() : nullptr;
 }
@@ -47,7 +47,7 @@ const Step* first_bad_step(const Process& process, ParameterId id, const Step* l
 }
 
 const Step* spoiling_step(const Process& process, ParameterId id) {
-  const Step* seen = step_at(process, process.parameters[id].values.spoiled_by);
+  const Step* seen = first_step_from(process, process.parameters[id].values.spoiled_by);
   const Step* earlier = first_bad_step(process, id, seen);
   return earlier != nullptr ? earlier : seen;
 }
@@ -55,7 +55,7 @@ const Step* spoiling_step(const Process& process, ParameterId id) {
 std::optional<Onset> spoiled_weights(const Process& process) {
   ParameterList spoiled;
   for (ParameterId id = 0; id < process.parameters.size(); ++id) {
-    if (step_at(process, process.parameters[id].values.spoiled_by) != nullptr) spoiled.push_back(id);
+    if (first_step_from(process, process.parameters[id].values.spoiled_by) != nullptr) spoiled.push_back(id);
   }
   if (spoiled.empty()) return std::nullopt;
   const auto found_at = [&](ParameterId id) { return process.parameters[id].values.spoiled_by; };
@@ -85,7 +85,7 @@ std::optional<Onset> applied_bad_loss(const Process& process) {
     if (backward.loss_classes == 0 || backward.non_finite != 0 || backward.reached == 0 || !backward.completed() ||
         !backward.accumulates() || backward.values_told_by == 0)
       continue;
-    const Step* step = step_at(process, backward.end);
+    const Step* step = first_step_from(process, backward.end);
     if (step != nullptr && step->with_gradient != 0 &&
         first_bad_before(process, *step, process.list(backward.reached)[0]) <= index)
       return Onset{&process, Harm::LossOnly, backward.step, index};
@@ -238,7 +238,7 @@ std::optional<Onset> guarded(const Process& process) {
 
 const Step* unread_step_on_bad_gradients(const Process& process) {
   for (ParameterId id = 0; id < process.parameters.size(); ++id) {
-    const Step* last = step_at(process, process.parameters[id].values.lost_after);
+    const Step* last = first_step_from(process, process.parameters[id].values.lost_after);
     if (const Step* step = last != nullptr ? first_bad_step(process, id, last) : nullptr) return step;
   }
   return nullptr;

@@ -42,7 +42,7 @@ bool Unmoved::applies_to(const TrainedParameter& each) {
 
 NoUpdate Unmoved::explain(const TrainedParameter& each) {
   using enum NoUpdate::Reason;
-  const bool is_scheduled = each.process->optimizers.at(each.history().optimizer).scheduled_at != 0;
+  const bool is_scheduled = last_optimizer_of(each).scheduled_at != 0;
   if (each.history().has_rate.yes == 0) return {&each, is_scheduled && !others_move_ ? ZeroSchedule : ZeroRate};
   if (each.parameter().is_narrow()) return {&each, NarrowType, cast_of(*each.process, each.id)};
   return {&each, TooSmall};
@@ -65,7 +65,7 @@ bool Unmoved::is_too_early(const TrainedParameter& each) {
 
 // The rest of a warm-up lies beyond a run that was ended early.
 bool Unmoved::may_be_warming_up(const TrainedParameter& each) {
-  const Optimizer& optimizer = each.process->optimizers.at(each.history().optimizer);
+  const Optimizer& optimizer = last_optimizer_of(each);
   const Trend& rate = optimizer.rate;
   const bool may_rise = rate.first == 0 ? optimizer.scheduled_at != 0 : rate.last > rate.first && rate.halvings() == 0;
   return each.process->ended_by != EndedBy::Itself && may_rise;

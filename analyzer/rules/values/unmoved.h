@@ -9,6 +9,10 @@ namespace gradblame {
 // A warm-up's first rate is zero, and its next few may be too small to show.
 inline constexpr uint64_t kFewestAtZeroRate = 4, kFewestRoundedAway = 8;
 
+inline const Optimizer& last_optimizer_of(const TrainedParameter& each) {
+  return each.process->optimizers.at(each.history().optimizer);
+}
+
 class Unmoved {
  public:
   explicit Unmoved(const Job& job);
