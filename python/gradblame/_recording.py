@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import functools
 import os
 import sys
@@ -26,7 +25,7 @@ from ._adapters.patching import AdapterPatches
 from ._adapters.sources import supply_sources
 from ._adapters.steps import step_limit
 from ._build import BuildError
-from ._interrupts import is_interrupt
+from ._interrupts import ignoring, is_interrupt
 from ._native import FailureScope
 
 # A look at every module is made for the first few optimizers, and then ever more rarely, as it is for backwards.
@@ -162,11 +161,13 @@ def _stop_at_worker_exit() -> None:
 
 def _tell_run(folder: str, problem: str) -> None:
     """Leaves the reason where `gradblame run` and `report` find it, and prints it once for all processes."""
-    with contextlib.suppress(FileExistsError):
-        path = os.path.join(folder, "not-recorded.txt")
-        with contextlib.suppress(FileNotFoundError, PermissionError), open(path, "x", encoding="utf-8") as note:
-            note.write(problem)
-        print(f"gradblame: not recording: {problem}. The program runs without it.", file=sys.stderr, flush=True)
+    with ignoring(OSError):
+        try:
+            with open(os.path.join(folder, "not-recorded.txt"), "x", encoding="utf-8") as note:
+                note.write(problem)
+        except FileExistsError:
+            return
+    print(f"gradblame: not recording: {problem}. The program runs without it.", file=sys.stderr, flush=True)
 
 
 def record_again(folder: str) -> None:

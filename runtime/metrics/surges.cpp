@@ -1,5 +1,7 @@
 // Compares each backward's gradients with what is usual for their parameters. That tells which rank and micro-batch
 // brought a spike, and where in the model it began. The magnitudes are those that are read for NaN anyway.
+#include <limits>
+
 #include "runtime/metrics/metrics.h"
 #include "runtime/values/values.h"
 
@@ -48,7 +50,9 @@ std::vector<Compared> compare_and_update(Magnitudes& magnitudes, const std::vect
 void tell_if_surge(Session& session, Ordinal backward, const std::vector<Compared>& compared) {
   if (compared.empty()) return;
   const double largest = std::ranges::max(compared, {}, &Compared::now).now;
-  const double factor = largest / std::ranges::max(compared, {}, &Compared::usual).usual;
+  const double largest_usual = std::ranges::max(compared, {}, &Compared::usual).usual;
+  // The ratio of two float64 gradients may overflow.
+  const double factor = std::min(largest / largest_usual, std::numeric_limits<double>::max());
   if (factor < kLeastSurge) return;
   // The parameter with the largest gradient is at least `factor` times its own usual one, so one is found.
   const auto onset = std::ranges::find_if(compared, [&](const Compared& each) {

@@ -150,11 +150,11 @@ void end_region(Tensors arguments, Tensors results, bool has_returned) {
   ThreadState& thread = this_thread();
   thread.op_record = nullptr;
   thread.muted = false;
-  Ordinal first = 0;
+  Ordinal after_ops = 0;
   with_session([&](Session& session) {
     if (session.serial() != open_region.session) return;
     const PackedRegion& region = *open_region.region;
-    first = session.writer().next_ordinal();
+    after_ops = session.writer().next_ordinal() + region.ops.size();
     if (has_returned) emit_ops(session, region, arguments);
     note_writes(session, region, arguments);
     for (size_t index = 0; index < std::min(results.size(), region.result_slots.size()); ++index) {
@@ -170,8 +170,8 @@ void end_region(Tensors arguments, Tensors results, bool has_returned) {
                       .name = session.intern("compiled region"),
                       .subject = has_returned ? static_cast<uint32_t>(region.ops.size()) : 0}));
   });
-  if (snapshots::are_values_followed() && has_returned && first != 0)
-    snapshots::note_region(arguments, results, first + open_region.region->ops.size());
+  if (snapshots::are_values_followed() && has_returned && after_ops != 0)
+    snapshots::note_region(arguments, results, after_ops);
 }
 
 }  // namespace gradblame::runtime

@@ -46,8 +46,10 @@ std::vector<uint64_t> edges_among(PyObject* roots) {
 }
 
 PyObject* run_backward(PyObject* engine, PyObject* positional, PyObject* keywords) {
-  if (before_backward != nullptr) {
-    PyObject* result = PyObject_CallNoArgs(before_backward);
+  if (PyObject* before = before_backward) {
+    Py_INCREF(before);  // In a forked child it starts a new recording, which replaces it.
+    PyObject* result = PyObject_CallNoArgs(before);
+    Py_DECREF(before);
     if (result == nullptr) return nullptr;  // Only the program's own exceptions get out of an adapter.
     Py_DECREF(result);
   }
