@@ -89,6 +89,9 @@ class BackwardCall {
   void returned_without_graph(Tensors gradients);
 
  private:
+  bool accumulates() const { return (flags_ & flag::kReturnsGrads) == 0; }  // Else it is a call of grad().
+  bool is_nested() const { return (flags_ & flag::kInBackward) != 0; }
+
   uint64_t session_ = 0;  // The one that saw the call begin.
   uint32_t flags_;
   Ordinal call_ = 0;

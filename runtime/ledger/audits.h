@@ -6,6 +6,7 @@
 #include <bit>
 #include <unordered_map>
 
+#include "runtime/observers/mixing.h"
 #include "runtime/observers/rounds.h"
 
 namespace gradblame::runtime {
@@ -13,7 +14,7 @@ namespace gradblame::runtime {
 // A cheap signature of how a round handles its gradients, taken in every step.
 class Habits {
  public:
-  void note_arrival(bool follows_clearing) { arrivals_ |= follows_clearing ? 1 : 2; }
+  void note_arrival(bool follows_clearing) { arrivals_ |= follows_clearing ? kOnCleared : kOnKept; }
   void note_line(uint32_t stack) {
     if (std::exchange(last_line_, stack) != stack && lines_.insert(stack).second) of_lines_ += mixed(stack);
   }
@@ -37,11 +38,7 @@ class Habits {
 
  private:
   static constexpr size_t kMostKnown = 4096;
-
-  static uint64_t mixed(uint64_t number) {
-    const uint64_t product = (number + 1) * 0x9E3779B97F4A7C15ULL;
-    return product ^ (product >> 29);
-  }
+  static constexpr int kOnCleared = 1, kOnKept = 2;  // What the gradients of a backward found in .grad.
 
   ska::flat_hash_set<uint64_t> known_;
   ska::flat_hash_set<uint32_t> lines_;

@@ -6,6 +6,7 @@
 #include "runtime/core/stacks.h"
 #include "runtime/ledger/buffers.h"
 #include "runtime/metrics/metrics.h"
+#include "runtime/observers/mixing.h"
 #include "runtime/observers/observers.h"
 #include "runtime/values/values.h"
 
@@ -26,11 +27,9 @@ Address address_of(const WeakNumbers& numbers) { return {numbers.memory._unsafe_
 
 // The same for two lists in which the same parameters have gradients.
 uint64_t signature_of(Tensors parameters) {
-  constexpr uint64_t kOddMultiplier = 0x9E3779B97F4A7C15ULL;
   uint64_t sum = 0;
   for (const c10::TensorImpl* each : parameters) {
-    const uint64_t product = reinterpret_cast<uintptr_t>(each) * kOddMultiplier;
-    if (compat::gradient_of(each) != nullptr) sum += product ^ (product >> 29);
+    if (compat::gradient_of(each) != nullptr) sum += mixed(reinterpret_cast<uintptr_t>(each));
   }
   return sum;
 }
@@ -48,7 +47,7 @@ struct Norms {
   std::vector<OwnClip> clips;
   std::unordered_map<uint32_t, StepNorms> of_open_steps;
   bool is_in_late_step = false;
-  bool is_fetched_by_optimizer = false;  // First.
+  bool is_fetched_by_optimizer = false;  // It made the first fetch after the backward.
   bool wants_fetched = true;             // As far as the last step tells.
   bool has_fetch = false;
 };

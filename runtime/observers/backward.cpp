@@ -1,5 +1,4 @@
 // Observes backward: its calls, the gradients that arrive and the node that fails.
-#include <exception>
 #include <unordered_set>
 
 #include "runtime/core/stacks.h"
@@ -258,14 +257,14 @@ BackwardCall::BackwardCall(Tensors roots, Tensors requested, uint32_t flags, con
     session.table<BackwardState>().calls.emplace_back(thread.lane, event.stack);
     waiting_backward = stack_of_served_backward;
     if (ledger::is_auditing()) ledger::begin_backward(session, event.stack);
-    if ((flags_ & flag::kReturnsGrads) == 0) session.table<OldGraphs>().begin_backward();
+    if (accumulates()) session.table<OldGraphs>().begin_backward();
   });
   if (call_ == 0 || in_backward()) return;
   leaves_before_ = leaves_reached;
-  if ((flags_ & flag::kReturnsGrads) == 0 && requested.empty()) root_tensors_.assign(roots.begin(), roots.end());
+  if (accumulates() && requested.empty()) root_tensors_.assign(roots.begin(), roots.end());
   if (!values::are_checked()) return;
   if (ledger::is_auditing()) ledger::note_losses(roots);
-  if ((flags_ & flag::kReturnsGrads) == 0) {
+  if (accumulates()) {
     metrics::begin_backward(roots);
     snapshots::begin_backward(roots_);
   }
@@ -274,7 +273,7 @@ BackwardCall::BackwardCall(Tensors roots, Tensors requested, uint32_t flags, con
 
 void BackwardCall::returned_without_graph(Tensors gradients) {
   with_session([&](Session& session) {
-    if (session.serial() != session_ || (flags_ & flag::kInBackward) != 0 || Light::skips_ops()) return;
+    if (session.serial() != session_ || is_nested() || Light::skips_ops()) return;
     Event event{
         .kind = Kind::Op, .stack = current_stack(session), .name = session.intern("autograd.grad"), .inputs = roots_};
     event.other = session.back_to(values::op_that_spoiled(session, call_));
@@ -286,9 +285,9 @@ void BackwardCall::returned_without_graph(Tensors gradients) {
 
 BackwardCall::~BackwardCall() {
   if (!failure_ && recording() && leaves_reached == leaves_before_) record_compiled_arrivals(root_tensors_);
-  if (session_ != 0 && (flags_ & flag::kInBackward) == 0 && values::are_checked()) {
+  if (session_ != 0 && !is_nested() && values::are_checked()) {
     metrics::look_for_surge(call_);
-    if ((flags_ & flag::kReturnsGrads) == 0) metrics::await_fetch();
+    if (accumulates()) metrics::await_fetch();
     values::end_backward(failure_.has_value());
   }
   with_session([&](Session& session) {
@@ -303,22 +302,22 @@ BackwardCall::~BackwardCall() {
       event.value = session.back_to(state.failed_op != 0 ? state.failed_op : values::op_that_spoiled(session, call_));
       event.inputs = state.behind_failure;
     }
-    const bool is_last = !event.has(flag::kInBackward) && state.calls.size() <= 1;
-    if (is_last && (flags_ & flag::kReturnsGrads) == 0) {
+    const bool is_last = !is_nested() && state.calls.size() <= 1;
+    if (is_last && accumulates()) {
       session.table<Rounds>().note_backward();
       ledger::end_backward(session);
       snapshots::end_backward(session);
     }
-    if (is_last && session.settings().light_after != 0 && (flags_ & flag::kReturnsGrads) == 0 &&
+    if (is_last && session.settings().light_after != 0 && accumulates() &&
         session.table<Light>().end_backward(session.settings(), session.table<Rounds>(),
                                             session.table<Audits>().wants_ops() || snapshots::wants_ops(session)))
       session.table<NodeOrigins>().forget_all();
     if (Light::skips_ops()) event.flags |= flag::kLight;
     session.emit(event);
-    if (event.has(flag::kInBackward)) return;
+    if (is_nested()) return;
     std::erase_if(state.calls, [&](const auto& call) { return call.first == thread.lane; });
     if (state.calls.empty()) waiting_backward = nullptr;
-    if ((flags_ & flag::kReturnsGrads) == 0) session.table<OldGraphs>().end_backward(session);
+    if (accumulates()) session.table<OldGraphs>().end_backward(session);
     if (Replicas::exist) session.table<Replicas>().end_backward();
     if (thread.lane != 0) state.busy_lanes[std::exchange(thread.lane, 0)] = false;
     state.failed_op = 0;
@@ -327,7 +326,7 @@ BackwardCall::~BackwardCall() {
     session.table<Writes>().end_backward();
     session.table<NodeOrigins>().end_backward(session.writer().next_ordinal());
   });
-  if (session_ != 0 && (flags_ & flag::kInBackward) == 0) unregister_callback();
+  if (session_ != 0 && !is_nested()) unregister_callback();
 }
 
 Progress take_progress(Session& session) {

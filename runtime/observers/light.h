@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "runtime/core/session.h"
+#include "runtime/observers/mixing.h"
 #include "runtime/observers/rounds.h"
 
 namespace gradblame::runtime {
@@ -17,10 +18,7 @@ class Light {
   static void reset() { skips_ops_ = false; }
 
   // A backward's signature is the sum of these, so the order in which they come does not matter.
-  void note(uint64_t gradient_or_collective) {
-    const uint64_t mixed = (gradient_or_collective + 1) * kGoldenRatio;
-    signature_ += mixed ^ (mixed >> 29);
-  }
+  void note(uint64_t gradient_or_collective) { signature_ += mixed(gradient_or_collective); }
   void note_trouble() { has_trouble_ = true; }
 
   // Decides for all up to the end of the next backward. Says whether ops are recorded again.
@@ -43,7 +41,6 @@ class Light {
   }
 
  private:
-  static constexpr uint64_t kGoldenRatio = 0x9E3779B97F4A7C15ULL;
   static constexpr uint64_t kFewestInSample = 4, kMostInSample = 512, kStepsInSample = 3;
   static constexpr uint64_t kLightPerFull = 32, kFirstSample = 64;
   static constexpr uint64_t kBackwardsPerFirstStep = 4, kLongestStart = 1024, kMostSignatures = 4096;

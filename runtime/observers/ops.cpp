@@ -2,6 +2,7 @@
 #include <pthread.h>
 
 #include <array>
+#include <bit>
 #include <exception>
 #include <memory>
 
@@ -22,6 +23,8 @@
 namespace gradblame::runtime {
 
 struct OpInfo {
+  static constexpr size_t kMostArguments = 64;  // One bit for each.
+
   std::string name;
   trace::StringId name_id = 0;
   uint64_t written_arguments = 0;
@@ -30,6 +33,8 @@ struct OpInfo {
   bool zeroes = false;
   bool computes_values = false;
   values::Tameness tameness = values::Tameness::Never;
+
+  bool writes(size_t argument) const { return argument < kMostArguments && ((written_arguments >> argument) & 1) != 0; }
 };
 
 namespace {
@@ -65,7 +70,7 @@ class OpTable {
     info.computes_values = computes_values(schema);
     info.tameness = values::tameness_of(name);
     if (compat::only_describes(schema)) return info;
-    for (size_t index = 0; index < std::min<size_t>(schema.arguments().size(), 64); ++index) {
+    for (size_t index = 0; index < std::min(schema.arguments().size(), OpInfo::kMostArguments); ++index) {
       const c10::AliasInfo* alias = schema.arguments()[index].alias_info();
       if (alias != nullptr && alias->isWrite()) info.written_arguments |= 1ULL << index;
     }
@@ -127,8 +132,9 @@ void add_write(Session& session, const Event& op, const c10::TensorImpl* tensor,
 // which only the writes can matter.
 void note_writes_only(Session& session, const OpInfo& info, const at::RecordFunction& record, const Event& op) {
   const auto arguments = record.inputs();
-  for (size_t index = 0; index < arguments.size() && (info.written_arguments >> index) != 0; ++index) {
-    if (((info.written_arguments >> index) & 1) == 0) continue;
+  const size_t end = std::min<size_t>(arguments.size(), std::bit_width(info.written_arguments));
+  for (size_t index = 0; index < end; ++index) {
+    if (!info.writes(index)) continue;
     compat::for_each_tensor(arguments[index], [&](const c10::TensorImpl* tensor) {
       auto& identities = session.table<Identities>();
       add_write(session, op, tensor, identities.find(tensor) != nullptr ? identities.describe(tensor) : Operand{});
@@ -137,10 +143,9 @@ void note_writes_only(Session& session, const OpInfo& info, const at::RecordFunc
 }
 
 // The same op out of place then gives that type too. A plain number decides no type.
-bool have_one_type(const std::vector<const void*>& inputs) {
-  const auto tensor = [](const void* each) { return static_cast<const c10::TensorImpl*>(each); };
-  return std::ranges::all_of(inputs, [&](const void* each) {
-    return tensor(each)->is_wrapped_number_ || tensor(each)->dtype() == tensor(inputs[0])->dtype();
+bool have_one_type(const std::vector<const c10::TensorImpl*>& inputs) {
+  return std::ranges::all_of(inputs, [&](const c10::TensorImpl* each) {
+    return each->is_wrapped_number_ || each->dtype() == inputs[0]->dtype();
   });
 }
 
@@ -151,7 +156,7 @@ void read_inputs(Session& session, ThreadState& thread, const OpInfo& info, cons
   const auto arguments = record.inputs();
   for (const c10::IValue& argument : arguments) {
     const auto index = static_cast<size_t>(&argument - arguments.data());
-    const bool written = index < 64 && ((info.written_arguments >> index) & 1) != 0;
+    const bool written = info.writes(index);
     compat::for_each_tensor(argument, [&](const c10::TensorImpl* tensor) {
       if (thread.op_inputs.empty()) thread.op_memory = compat::storage_of(tensor);
       thread.op_inputs.push_back(tensor);
@@ -165,8 +170,7 @@ void read_inputs(Session& session, ThreadState& thread, const OpInfo& info, cons
     });
   }
   if (info.sets_data && thread.op_inputs.size() == 2) {
-    session.table<Writes>().add_rebinding(session, static_cast<const c10::TensorImpl*>(thread.op_inputs[0]),
-                                          static_cast<const c10::TensorImpl*>(thread.op_inputs[1]),
+    session.table<Writes>().add_rebinding(session, thread.op_inputs[0], thread.op_inputs[1],
                                           {.stack = thread.op.stack,
                                            .op = thread.op.name,
                                            .tensor = thread.op.inputs[0],
@@ -274,14 +278,14 @@ void end_function(Session& session) {
 void begin_scope(ThreadState& thread, const at::RecordFunction& record) {
   if (!at_top_level() || thread.recompute_depth > 0) return;
   const std::string_view name = record.name();
-  if (name == "CompiledFunction" || name.starts_with("Torch-Compiled Region")) values::release_held();
+  const bool is_compiled_function = name == "CompiledFunction", is_region = name.starts_with("Torch-Compiled Region");
+  if (is_compiled_function || is_region) values::release_held();
   if (record.seqNr() >= 0 && !name.starts_with("autograd::engine::")) {
     values::before_unseen_writes(record);
     if (!thread.recorded) thread.recorded = starts_training(record);
     if (thread.recorded) with_session([&](Session& session) { begin_function(session, record); });
   }
-  const bool hides_ops =
-      name == "CompiledFunction" || (!knows_all_regions && name.starts_with("Torch-Compiled Region"));
+  const bool hides_ops = is_compiled_function || (is_region && !knows_all_regions);
   if (!thread.recorded || !hides_ops) return;
   with_session([](Session& session) {
     if (std::exchange(session.table<CompiledRegions>().reported, true)) return;

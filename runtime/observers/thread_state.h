@@ -2,10 +2,13 @@
 #pragma once
 
 #include <memory>
-#include <string>
 #include <vector>
 
 #include "runtime/core/session.h"
+
+namespace c10 {
+struct TensorImpl;
+}
 
 namespace gradblame::runtime {
 
@@ -36,7 +39,7 @@ struct ThreadState {
   const OpInfo* op_info = nullptr;  // Null if it is not recorded.
   Event op;
   const void* op_memory = nullptr;
-  std::vector<const void*> op_inputs;
+  std::vector<const c10::TensorImpl*> op_inputs;
   std::vector<bool> op_inference;  // By input, up to the last that was made under inference mode.
   int op_exceptions = 0;
   std::shared_ptr<values::InProgress> values;

@@ -4,12 +4,18 @@
 #include <Python.h>
 #include <structmember.h>
 
-#include <cstring>
+#include <span>
 #include <vector>
 
 #include "runtime/recorder.h"
 
 namespace gradblame::runtime::python {
+
+// Of a list or a tuple. Anything else, and null, has none.
+inline std::span<PyObject* const> items_of(PyObject* sequence) {
+  if (sequence == nullptr || !(PyList_Check(sequence) || PyTuple_Check(sequence))) return {};
+  return {PySequence_Fast_ITEMS(sequence), static_cast<size_t>(PySequence_Fast_GET_SIZE(sequence))};
+}
 
 class PythonTensors {
  public:
@@ -32,8 +38,7 @@ class PythonTensors {
   // The tensors in a list or a tuple.
   static std::vector<c10::TensorImpl*> unwrap_all(PyObject* sequence) {
     std::vector<c10::TensorImpl*> tensors;
-    if (sequence == nullptr || !(PyList_Check(sequence) || PyTuple_Check(sequence))) return tensors;
-    for (PyObject* item : std::span(PySequence_Fast_ITEMS(sequence), PySequence_Fast_GET_SIZE(sequence))) {
+    for (PyObject* item : items_of(sequence)) {
       if (c10::TensorImpl* tensor = unwrap(item)) tensors.push_back(tensor);
     }
     return tensors;

@@ -7,11 +7,6 @@
 namespace gradblame::runtime::python {
 namespace {
 
-std::span<PyObject* const> items_of(PyObject* sequence) {
-  if (!PyList_Check(sequence) && !PyTuple_Check(sequence)) return {};
-  return {PySequence_Fast_ITEMS(sequence), static_cast<size_t>(PySequence_Fast_GET_SIZE(sequence))};
-}
-
 std::vector<c10::TensorImpl*> tensors_by_place(PyObject* sequence) {
   std::vector<c10::TensorImpl*> tensors(items_of(sequence).size());
   std::ranges::transform(items_of(sequence), tensors.begin(), PythonTensors::unwrap);

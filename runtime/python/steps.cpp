@@ -9,8 +9,7 @@ namespace {
 
 std::vector<int64_t> integers_in(PyObject* tuple) {
   std::vector<int64_t> integers;
-  for (PyObject* item : std::span(PySequence_Fast_ITEMS(tuple), PyTuple_GET_SIZE(tuple)))
-    integers.push_back(PyLong_AsLongLong(item));
+  for (PyObject* item : items_of(tuple)) integers.push_back(PyLong_AsLongLong(item));
   return integers;
 }
 
@@ -112,8 +111,8 @@ PyObject* py_place(PyObject*, PyObject* arguments) {
   long long count = 0, shards = 1;
   if (PyArg_ParseTuple(arguments, "OLO!L", &object, &count, &PyList_Type, &list, &shards) == 0) return nullptr;
   std::vector<Piece> pieces;
-  for (Py_ssize_t index = 0; index < PyList_GET_SIZE(list); ++index) {
-    pieces.push_back(piece_from(PyList_GET_ITEM(list, index)));
+  for (PyObject* item : items_of(list)) {
+    pieces.push_back(piece_from(item));
     if (PyErr_Occurred() != nullptr) return nullptr;
   }
   if (c10::TensorImpl* tensor = PythonTensors::unwrap(object))

@@ -55,12 +55,6 @@ std::array<at::Tensor, 2> sums_of_sines(const at::Tensor& data, bool are_integer
   return {sum, squares.sqrt_()};
 }
 
-bool is_plain_and_dense(const c10::TensorImpl* tensor) {
-  const bool is_in_reach = !is_on_device(tensor) || tensor->key_set_.has(c10::DispatchKey::CUDA);
-  return typeid(*tensor) == typeid(c10::TensorImpl) && !compat::is_subclass(tensor) && is_in_reach &&
-         !tensor->has_symbolic_sizes_strides_ && unread_device_of(tensor).empty() && lies_in_its_storage(tensor);
-}
-
 }  // namespace
 
 OpenEntry sketch_of(SnapshotEntry entry, const c10::TensorImpl* numbers, const Piece& piece) {
@@ -88,7 +82,7 @@ OpenEntry digest_of(const c10::TensorImpl* data) {
                                                              : uint8_t{0},
                   .count = static_cast<uint64_t>(data->numel_)}};
   const bool is_real = are_integers || (format_of(type_of(data)) && !c10::isComplexType(type_of(data)));
-  if (!is_real || !is_plain_and_dense(data) || data->numel_ > kMostDigested || !batches::may_run_ops()) return open;
+  if (!is_real || !is_readable_in_place(data) || data->numel_ > kMostDigested || !batches::may_run_ops()) return open;
   try {
     const batches::Unobserved unobserved;
     for (const at::Tensor& sum : sums_of_sines(compat::Borrowed(data).tensor, are_integers))

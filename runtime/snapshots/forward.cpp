@@ -14,6 +14,8 @@ namespace {
 using Value = FollowedValues::Value;
 using TensorList = std::vector<const c10::TensorImpl*>;
 
+constexpr Ordinal kOpenOp = UINT64_MAX;  // The op in progress, whose ordinal is not known yet.
+
 // An op or a compiled region, from its inputs to its results.
 struct Computation {
   struct Data {
@@ -160,16 +162,15 @@ bool may_use_tf32(const at::RecordFunction& record, const TensorList& results) t
 }  // namespace
 
 void before_op(const ThreadState& thread, const at::RecordFunction& record) {
-  TensorList inputs;
-  for (const void* each : thread.op_inputs) inputs.push_back(static_cast<const c10::TensorImpl*>(each));
-  open_computation = begin_computation(inputs, !thread.op.has(flag::kGradOff) || thread.op.has(flag::kInFunction));
-  if (draws_numbers(record)) open_computation->made.drawn_by = UINT64_MAX;  // Its ordinal is not known yet.
+  open_computation =
+      begin_computation(thread.op_inputs, !thread.op.has(flag::kGradOff) || thread.op.has(flag::kInFunction));
+  if (draws_numbers(record)) open_computation->made.drawn_by = kOpenOp;
 }
 
 void after_op(const ThreadState& thread, const at::RecordFunction& record, Ordinal op) {
   std::optional<Computation> computation = std::exchange(open_computation, std::nullopt);
   if (!computation) return;
-  if (computation->made.drawn_by == UINT64_MAX) computation->made.drawn_by = op;
+  if (computation->made.drawn_by == kOpenOp) computation->made.drawn_by = op;
   TensorList results;
   for (const c10::IValue& result : record.outputs())
     compat::for_each_tensor(result, [&](const c10::TensorImpl* tensor) { results.push_back(tensor); });

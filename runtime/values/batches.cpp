@@ -117,6 +117,11 @@ Stretch stretch_of(const c10::TensorImpl* tensor, int64_t count) {
   return {tensor->storage_, c10::toRealValueType(type), compat::offset_of(tensor) * parts, count * parts};
 }
 
+// Without memory if the program has freed it.
+Stretch stretch_of(const WeakNumbers& numbers) {
+  return {c10::Storage(numbers.memory.lock()), numbers.type, numbers.offset, numbers.count};
+}
+
 Reading hold(const c10::TensorImpl* tensor, int64_t count, Measure measure, Request request, uint16_t format) {
   const c10::Device device = tensor->device_default();
   const c10::Stream stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
@@ -305,7 +310,7 @@ WeakNumbers weak_numbers(const c10::TensorImpl* numbers) {
 
 Reading ask_magnitude(const WeakNumbers& numbers) {
   return unless_it_fails([&] {
-    const Stretch stretch{c10::Storage(numbers.memory.lock()), numbers.type, numbers.offset, numbers.count};
+    const Stretch stretch = stretch_of(numbers);
     const at::Tensor tensor = stretch.memory ? stretch.tensor_of(stretch.type) : at::Tensor();
     const c10::TensorImpl* alive = tensor.defined() ? numbers_of(tensor.unsafeGetTensorImpl()) : nullptr;
     return alive != nullptr ? ask_magnitude(alive, kOfWeight) : Reading();
@@ -326,7 +331,7 @@ Reading ask_number(const c10::TensorImpl* numbers) {
 
 Reading ask_norm(const WeakNumbers& numbers, Request request) {
   return unless_it_fails([&] {
-    const Stretch stretch{c10::Storage(numbers.memory.lock()), numbers.type, numbers.offset, numbers.count};
+    const Stretch stretch = stretch_of(numbers);
     if (!stretch.memory) return Reading();
     const at::Tensor alias = stretch.tensor_of(stretch.type);
     return hold(alias.unsafeGetTensorImpl(), numbers.count, Measure::Norm, request, format_flag(numbers.type));
@@ -336,7 +341,7 @@ Reading ask_norm(const WeakNumbers& numbers, Request request) {
 Reading ask_sample(const WeakNumbers& numbers, const std::vector<int64_t>& offsets) {
   return unless_it_fails([&] {
     const Unobserved unobserved;
-    const Stretch stretch{c10::Storage(numbers.memory.lock()), numbers.type, numbers.offset, numbers.count};
+    const Stretch stretch = stretch_of(numbers);
     if (!stretch.memory) return Reading();
     const at::Tensor sample =
         at::index_select(stretch.tensor_of(stretch.type), 0, positions_on(stretch.memory.device(), offsets));

@@ -13,10 +13,6 @@ constexpr int kMostUnreadInARow = 15;
 // Such an op works on all gradients or weights, which are read anyway.
 constexpr size_t kMostOperandsRead = 8;
 
-const c10::TensorImpl* input_of(const ThreadState& thread, size_t index) {
-  return static_cast<const c10::TensorImpl*>(thread.op_inputs[index]);
-}
-
 bool is_index(const c10::TensorImpl* tensor) {
   return tensor->key_set_.has_all(c10::sparse_ks) ||
          (!compat::sizes_of(tensor).empty() && (tensor->dtype() == c10::kLong || tensor->dtype() == c10::kInt));
@@ -55,7 +51,7 @@ bool survey_inputs(const ThreadState& thread, OpenOp& op) {
   op.range = 0;
   bool has_device = false, are_all_small = true, has_data = false, has_node = false;
   for (size_t index = 0; index < thread.op_inputs.size(); ++index) {
-    const c10::TensorImpl* input = input_of(thread, index);
+    const c10::TensorImpl* input = thread.op_inputs[index];
     has_device = has_device || is_on_device(input);
     are_all_small = are_all_small && is_small(input);
     has_node = has_node || compat::node_of(input) != nullptr;
@@ -72,7 +68,7 @@ Reading read_input_now(const ThreadState& thread, size_t index, int64_t most) {
   const OpenOp& op = in_progress().op;
   const Operand& input = thread.op.inputs[index];
   if (index >= op.inputs.size() || op.inputs[index].expired() || input.has(Operand::kWritten)) return {};
-  const c10::TensorImpl* numbers = numbers_of(input_of(thread, index));
+  const c10::TensorImpl* numbers = numbers_of(thread.op_inputs[index]);
   if (numbers == nullptr) return {};
   // A device's are read before it is known whether the result is unusual.
   if (is_on_device(numbers) && most == INT64_MAX && input.has(Operand::kLasting | Operand::kGradient))
@@ -104,7 +100,7 @@ void begin_op(ThreadState& thread, const at::RecordFunction& record, Tameness ta
   op.odd_numbers.clear();
   op.has_indices = false;
   for (size_t index = 0; index < thread.op_inputs.size(); ++index) {
-    const c10::TensorImpl* input = input_of(thread, index);
+    const c10::TensorImpl* input = thread.op_inputs[index];
     op.memories.push_back(compat::storage_of(input));
     if (!thread.op.inputs[index].has(Operand::kFloating) || input->key_set_.has_all(c10::sparse_ks))
       op.has_indices = op.has_indices || is_index(input);
@@ -120,10 +116,10 @@ void begin_op(ThreadState& thread, const at::RecordFunction& record, Tameness ta
   for (size_t index = 0; index < thread.op_inputs.size(); ++index) {
     const Operand& input = thread.op.inputs[index];
     // A subclass's Python code runs inside the op, and a weak reference could disturb that.
-    const bool is_early = !thread.muted || (input.has(Operand::kWritten) && is_on_device(input_of(thread, index)));
+    const bool is_early = !thread.muted || (input.has(Operand::kWritten) && is_on_device(thread.op_inputs[index]));
     const bool is_floating = input.has(Operand::kFloating);
-    op.inputs.push_back(compat::weak_tensor(is_floating && !is_early ? input_of(thread, index) : nullptr));
-    const c10::TensorImpl* numbers = is_early && may_read ? numbers_of(input_of(thread, index)) : nullptr;
+    op.inputs.push_back(compat::weak_tensor(is_floating && !is_early ? thread.op_inputs[index] : nullptr));
+    const c10::TensorImpl* numbers = is_early && may_read ? numbers_of(thread.op_inputs[index]) : nullptr;
     if (numbers != nullptr && (!op.has_indices || numbers->numel_ <= kSmallTensor))
       op.early[index] = read_magnitude(numbers, request_for(op, input, !op.is_tame));
   }

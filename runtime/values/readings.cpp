@@ -5,6 +5,7 @@
 
 #include <cmath>
 
+#include "runtime/observers/mixing.h"
 #include "runtime/recorder.h"
 #include "runtime/values/batches.h"
 #include "runtime/values/cuda_calls.h"
@@ -69,6 +70,12 @@ const std::vector<double>* Reading::sample() const {
   return results_ && is_ready() && results_->samples.contains(index_) ? &results_->samples.at(index_) : nullptr;
 }
 
+bool is_readable_in_place(const c10::TensorImpl* tensor) {
+  const bool is_plain = typeid(*tensor) == typeid(c10::TensorImpl) && !compat::is_subclass(tensor) &&
+                        !tensor->has_symbolic_sizes_strides_;
+  return is_plain && is_in_reach(tensor) && lies_in_its_storage(tensor);
+}
+
 const c10::TensorImpl* dense_numbers_of(const c10::TensorImpl* tensor) {
   if (tensor == nullptr || c10::isComplexType(type_of(tensor)) || tensor->key_set_.has_all(c10::sparse_ks) ||
       tensor->key_set_.has_all(c10::sparse_csr_ks))
@@ -88,8 +95,7 @@ const c10::TensorImpl* numbers_of(const c10::TensorImpl* tensor) {
     return numbers_of(static_cast<const at::SparseTensorImpl*>(tensor)->values_.unsafeGetTensorImpl());
   if (keys.has_all(c10::sparse_csr_ks))
     return numbers_of(static_cast<const at::SparseCsrTensorImpl*>(tensor)->values_.unsafeGetTensorImpl());
-  const bool is_plain = typeid(*tensor) == typeid(c10::TensorImpl) && !tensor->has_symbolic_sizes_strides_;
-  return is_plain && is_in_reach(tensor) && lies_in_its_storage(tensor) ? tensor : nullptr;
+  return is_readable_in_place(tensor) ? tensor : nullptr;
 }
 
 std::string unread_device_of(const c10::TensorImpl* tensor) {
@@ -155,9 +161,8 @@ uint16_t format_flag(ScalarType type) {
 
 // Short enough that it does not give away a parameter of one number.
 double shortened_digest(uint64_t sum, size_t width) {
-  constexpr uint64_t kGoldenRatio = 0x9E3779B97F4A7C15ULL;
   constexpr int kDigestBits = 16;
-  return static_cast<double>(((sum & (UINT64_MAX >> (64 - 8 * width))) * kGoldenRatio) >> (64 - kDigestBits));
+  return static_cast<double>(((sum & (UINT64_MAX >> (64 - 8 * width))) * kMixingFactor) >> (64 - kDigestBits));
 }
 
 }  // namespace gradblame::runtime

@@ -29,7 +29,7 @@ class Reading {
   Reading(std::shared_ptr<const DeviceResults> results, size_t index, uint16_t format)
       : results_(std::move(results)), index_(index), format_(format) {}
 
-  // For a number that may be negative. As a float it is the same again.
+  // For a number that may be negative: moves it off kUnknown, by less than a float can tell.
   static double other_than_unknown(double number) { return number == kUnknown ? std::nextafter(number, 0.0) : number; }
 
   bool is_ready() const { return !results_ || results_->have_arrived; }
@@ -57,6 +57,9 @@ struct Request {
   bool is_lasting = false;  // It is sent before the program can free it, so holding it costs no memory.
 };
 inline constexpr Request kOfWeight{.is_needed = true, .is_lasting = true};
+
+// Of any type: it is plain and dense, on a device that is read, and its memory is there.
+bool is_readable_in_place(const c10::TensorImpl* tensor);
 
 // The dense tensor that holds a tensor's numbers: itself, a sparse one's values or a DTensor's shard. Null if there is
 // none that can be read.
