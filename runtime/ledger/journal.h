@@ -35,7 +35,7 @@ class Draft {
 struct OpenStep {
   uint32_t optimizer;
   bool is_read_late;                              // A closure or a hook runs first.
-  bool has_written_weights = false;               // Since the last backward, as the next.
+  bool has_written_weights = false;               // This and the next are since the last backward.
   ska::flat_hash_set<trace::TensorId> applied{};  // The owners whose gradient it has read.
 };
 

@@ -11,7 +11,7 @@ namespace {
 
 constexpr size_t kMostLossesOfStep = 4096;
 
-using OptimizerSet = uint64_t;
+using OptimizerSet = uint64_t;  // One bit for each. Those whose numbers are 64 apart share one.
 
 OptimizerSet only(uint32_t optimizer) { return OptimizerSet{1} << (optimizer % 64); }
 

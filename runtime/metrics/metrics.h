@@ -30,7 +30,7 @@ struct Norm {
   std::optional<float> value() const;
 };
 struct StepNorms {
-  std::optional<Norm> before, after;  // Clipping. Only one, if nothing came between backward and the step.
+  std::optional<Norm> before, after;  // Before and after clipping. Only one, if no line came in between.
   std::optional<double> limit;        // The program's own clipping gave `before`, and then nothing fetched a gradient.
   bool is_from_clip = false;
 };

@@ -30,12 +30,14 @@ class RecentResults {
   }
 
  private:
+  static constexpr size_t kResultsKept = 64;
+
   struct Result {
     compat::WeakStorage storage{c10::intrusive_ptr<c10::StorageImpl>()};
     Operand operand{};
   };
 
-  std::array<Result, 64> results_{};
+  std::array<Result, kResultsKept> results_{};
   size_t count_ = 0;
 };
 

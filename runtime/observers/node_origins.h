@@ -72,9 +72,9 @@ class NodeOrigins {
     bool is_unread : 1 = false;
   };
 
-  // Between these numbers, a thread remembers the nodes of the last 32 backwards.
+  // Between these numbers, a thread remembers the nodes of the last kBackwardsKept backwards.
   static constexpr uint64_t kFewestNodes = 1U << 16, kMostNodes = 1U << 21;
-  static constexpr size_t kMaxThreads = 256, kMostUnnumbered = 4096;
+  static constexpr size_t kBackwardsKept = 32, kMaxThreads = 256, kMostUnnumbered = 4096;
 
   struct Window {
     std::deque<Origin> ops{};
@@ -108,7 +108,7 @@ class NodeOrigins {
   std::unordered_map<const compat::Node*, Ordinal> unnumbered_;
   uint64_t last_thread_ = UINT64_MAX;
   Window* last_window_ = nullptr;
-  std::array<Ordinal, 32> backward_ends_{};
+  std::array<Ordinal, kBackwardsKept> backward_ends_{};
   uint64_t backwards_ = 0;
 };
 

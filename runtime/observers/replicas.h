@@ -25,9 +25,11 @@ class Replicas {
   void end_backward() { got_gradient_.clear(); }
 
  private:
+  static constexpr size_t kBroadcastsKept = 64;
+
   bool is_broadcast(const compat::Node& node) const;
 
-  std::array<std::pair<uint64_t, uint64_t>, 64> broadcasts_{};  // The latest, by thread and sequence number.
+  std::array<std::pair<uint64_t, uint64_t>, kBroadcastsKept> broadcasts_{};  // By thread and sequence number.
   size_t count_ = 0;
   ska::flat_hash_map<const c10::TensorImpl*, bool> got_gradient_;
 };

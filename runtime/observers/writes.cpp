@@ -76,7 +76,7 @@ void Writes::add(Session& session, const c10::TensorImpl* tensor, Write write) {
       return;
     }
   }
-  if (known.writes.size() == kDepth) forget_one(known.writes);
+  if (known.writes.size() == kWritesKept) forget_one(known.writes);
   known.writes.push_back(write);
 }
 
@@ -88,7 +88,7 @@ void Writes::add_rebinding(Session& session, const c10::TensorImpl* target, cons
   History& known = history(source);
   write.ordinal = session.writer().next_ordinal();
   write.rebound = target;
-  if (known.writes.size() == kDepth) forget_one(known.writes);
+  if (known.writes.size() == kWritesKept) forget_one(known.writes);
   known.writes.push_back(write);
 }
 

@@ -57,7 +57,7 @@ class Writes {
   void end_backward();
 
  private:
-  static constexpr size_t kDepth = 6;
+  static constexpr size_t kWritesKept = 6;
   static constexpr int kSequenceBits = 44;
 
   static uint64_t moment(uint64_t thread, uint64_t sequence) { return (thread << kSequenceBits) + sequence; }

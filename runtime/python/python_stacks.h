@@ -88,14 +88,14 @@ class PythonStacks {
   ska::flat_hash_set<StackId> collective_stacks_;
   bool has_new_ways_ = false;
 
-  // Successive ops share most of their stack, so only the frames that differ from the last one are looked up.
   std::array<RawFrame, trace::kMaxStackDepth> walked_;
+  // Successive ops share most of their stack, so only the frames that differ from the last one are looked up.
   std::vector<InternedFrame> last_;
   std::vector<Forecast> forecasts_{1};  // By stack.
   StackId latest_ = 0;
   uint32_t codes_forgotten_ = 0;
   std::vector<bool> is_alive_{false};  // By module.
-  size_t quoted_ = 0;                  // How many of those are known to be quoted.
+  size_t quoted_ = 0;                  // How many of last_ are known to be quoted.
 };
 
 // Makes these the recorder's stacks. Needs the GIL.

@@ -11,12 +11,11 @@ namespace {
 // reading is what shows that an earlier NaN or Inf did no harm.
 constexpr std::string_view kAlwaysTame =
     " linear addmm mm bmm baddbmm matmul einsum conv1d conv2d conv3d convolution conv_transpose1d conv_transpose2d"
-    " conv_transpose3d add sub rsub mul neg square abs sum mean relu leaky_relu gelu silu tanh sigmoid hardswish cos "
-    "sin"
-    " dropout layer_norm rms_norm group_norm batch_norm instance_norm embedding cat concat stack clone contiguous "
-    "reshape"
-    " flatten repeat repeat_interleave roll pad max_pool2d avg_pool2d adaptive_avg_pool2d upsample_nearest2d"
-    " upsample_bilinear2d zeros zeros_like new_zeros zero ones ones_like rand rand_like randn randn_like ";
+    " conv_transpose3d add sub rsub mul neg square abs sum mean relu leaky_relu gelu silu tanh sigmoid hardswish cos"
+    " sin dropout layer_norm rms_norm group_norm batch_norm instance_norm embedding cat concat stack clone"
+    " contiguous reshape flatten repeat repeat_interleave roll pad max_pool2d avg_pool2d adaptive_avg_pool2d"
+    " upsample_nearest2d upsample_bilinear2d zeros zeros_like new_zeros zero ones ones_like rand rand_like randn"
+    " randn_like ";
 
 std::optional<double> plain_number(const c10::IValue& argument) {
   if (argument.isDouble()) return argument.toDouble();

@@ -3,8 +3,6 @@
 
 #include <c10/util/flat_hash_map.h>
 
-#include <array>
-
 #include "runtime/observers/light.h"
 #include "runtime/values/values.h"
 
@@ -42,7 +40,8 @@ class Turns {
   void begin_backward(Ordinal call, bool is_selective) {
     call_ = call;
     is_selective_ = is_selective;
-    for (Trail& trail : trails_) trail = {};
+    non_finite_ = {};
+    zero_ = {};
   }
 
   // `readings` are the node's inputs, and then one for each of its receivers.
@@ -66,7 +65,7 @@ class Turns {
   }
 
   void pass_on(const UnreadEdges& edges) {
-    auto& turns = trails_[0].turns;
+    auto& turns = non_finite_.turns;
     for (size_t index = 0; index < edges.size() && !turns.empty(); ++index) {
       if (const auto found = turns.find(edges[index].first); found != turns.end())
         turns.emplace(edges[index].second, Turn(found->second));
@@ -80,7 +79,7 @@ class Turns {
     return found != trail.turns.end() ? found->second : is_selective_ ? Turn{} : trail.latest;
   }
 
-  Ordinal last_non_finite(Ordinal call) const { return call == call_ ? trails_[0].latest.op : 0; }
+  Ordinal last_non_finite(Ordinal call) const { return call == call_ ? non_finite_.latest.op : 0; }
 
  private:
   struct Trail {
@@ -88,12 +87,12 @@ class Turns {
     Turn latest{};
   };
 
-  Trail& trail_of(const Reading& gradient) { return trails_[gradient.is_zero() ? 1 : 0]; }
+  Trail& trail_of(const Reading& gradient) { return gradient.is_zero() ? zero_ : non_finite_; }
 
   bool came_non_finite(const ReadNode& node, std::span<const Reading> inputs) const {
     const bool is_known = node.are_inputs_read && std::ranges::all_of(inputs, &Reading::is_known);
     return std::ranges::any_of(inputs, &Reading::is_non_finite) ||
-           (is_selective_ && !is_known && trails_[0].turns.count(node.address) != 0);
+           (is_selective_ && !is_known && non_finite_.turns.count(node.address) != 0);
   }
 
   Turn turn_on_way_through(const ReadNode& node, const Reading& gradient) {
@@ -103,12 +102,12 @@ class Turns {
 
   // A result that was not read is as good or bad as what came in.
   void note_inner(const ReadNode& node, std::span<const Reading> inputs, const void* receiver) {
-    if (came_non_finite(node, inputs)) trails_[0].turns.emplace(receiver, turn_on_way_through(node, Reading()));
+    if (came_non_finite(node, inputs)) non_finite_.turns.emplace(receiver, turn_on_way_through(node, Reading()));
   }
 
   Ordinal call_ = 0;
   bool is_selective_ = false;
-  std::array<Trail, 2> trails_;  // Not finite, and zero.
+  Trail non_finite_, zero_;
 };
 
 }  // namespace gradblame::runtime::values

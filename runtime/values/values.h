@@ -45,10 +45,10 @@ inline bool leaves_ops_unread() { return batches::are_used() && is_selective(); 
 // 1, 2, 3, 4, 6, 8, 12, 16, 24, ...
 inline bool is_sample(uint64_t count) { return count != 0 && count >> std::countr_zero(count) <= 3; }
 
-// As is_sample(), twice as often, and never further apart than this. What is read then is told only if it has changed.
-inline constexpr uint64_t kSteadyInterval = 64;
+// As is_sample(), twice as often, and never far apart. What is read then is told only if it has changed.
 inline bool is_steady_sample(uint64_t count) {
-  return count != 0 && (count % kSteadyInterval == 0 || count >> std::countr_zero(count) <= 7);
+  constexpr uint64_t kLongestInterval = 64;
+  return count != 0 && (count % kLongestInterval == 0 || count >> std::countr_zero(count) <= 7);
 }
 
 struct OpenOp {
@@ -165,7 +165,7 @@ struct SteppedWeight {
 };
 void read_moves(Ordinal step, std::vector<SteppedWeight> weights);
 
-// exchange.cpp.
+// exchange.cpp
 void exchange();  // Sends what is held, and tells what has arrived.
 void exchange_if_full();
 void take_in();

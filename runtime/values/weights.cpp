@@ -15,7 +15,7 @@ constexpr uint64_t kFirstCompared = 8;  // Before this step, it is enough to kno
 
 struct Weights {
   struct Known {
-    double first_digest = -1;
+    double first_digest = Reading::kUnknown;
     uint16_t classes = 0;
     bool has_moved = false;
   };
@@ -131,7 +131,6 @@ void read_first_weights(Tensors held, Tensors in_engine) {
 }
 
 void values::read_stepped_weights(uint32_t optimizer, Ordinal step, Tensors held, Tensors in_engine) {
-  if (!values::are_checked() || step == 0) return;
   values::take_in();
   const std::vector<c10::TensorImpl*> sources = sources_of(held, in_engine);
   const std::vector<const c10::TensorImpl*> late = on_device(sources);
@@ -151,7 +150,7 @@ void values::read_stepped_weights(uint32_t optimizer, Ordinal step, Tensors held
     for (size_t index = 0, count = 0; index < held.size(); ++index) {
       const c10::TensorImpl* gradient = compat::gradient_of(held[index]);
       if (!is_stepped(held[index])) continue;
-      // The step is odd, so that it meets both weights and biases.
+      // The stride is odd, so that it meets both weights and biases.
       const bool is_glanced_at = late[index] != nullptr && count++ % ((trained / kMostGlancedAt) | 1) == 0;
       const Extent extent = reads_all ? Extent::Whole : is_glanced_at ? Extent::FirstNumbers : Extent::Nothing;
       WantedWeight weight{sources[index], identify_lasting(session, held[index]), extent, false};

@@ -89,7 +89,7 @@ class Graph:
 class Translation:
     def __init__(self, module: Any, is_grad_on: bool) -> None:
         self.graph = Graph()
-        self._switches: list[Any] = [] if is_grad_on else [None]
+        self._switched_off_by: Any = None
         self._is_grad_off = not is_grad_on
         nodes = list(module.graph.nodes)
         placeholders = [node for node in nodes if node.op == "placeholder"]
@@ -165,7 +165,7 @@ class Translation:
                 "Function" if is_function else name if name == "data" else f"aten::{name}",
                 node,
                 self._is_grad_off,
-                self._switches[-1] if self._is_grad_off else None,
+                self._switched_off_by if self._is_grad_off else None,
                 [each.operand(OperandFlag.WRITTEN * any(each is one for one in written)) for each in inputs],
                 [each.operand(OperandFlag.ALIAS * bool(shares)) for each, shares in zip(outputs, alias)],
             )
@@ -181,5 +181,5 @@ class Translation:
 
     def _switch(self, node: Any, is_on: bool) -> None:
         if not is_on and not self._is_grad_off:
-            self._switches.append(node)
+            self._switched_off_by = node
         self._is_grad_off = not is_on

@@ -42,11 +42,10 @@ def _offsets(code: CodeType) -> dict[object, int]:
 
 def _frame_of(translator: Any) -> _Frame:
     code = translator.f_code
-    first = translator.symbolic_locals.get(code.co_varnames[0]) if code.co_argcount else None
     resumed = sys.modules["torch._dynamo.resume_execution"].ContinueExecutionCache.generated_code_metadata.get(code)
     if resumed is not None:
         code = resumed.code
-        first = translator.symbolic_locals.get(code.co_varnames[0]) if code.co_argcount else None
+    first = translator.symbolic_locals.get(code.co_varnames[0]) if code.co_argcount else None
     # Asking a lazy variable for its value would add a guard.
     held = vars(first) if first is not None else {}
     if (cache := held.get("_cache")) is not None:

@@ -93,7 +93,7 @@ class DeepSpeed:
         else:
             if engine.gradient_clipping() > 0 and (norm := engine.get_global_grad_norm()) is not None:
                 self._native.clip([], norm, None, 1)
-            self._optimizers.engine_stepped(engine.basic_optimizer)
+            self._optimizers.tell_step(engine.basic_optimizer)
             if limit := step_limit():
                 limit.count_step(engine.basic_optimizer)
 

@@ -20,6 +20,8 @@ from .patching import AdapterPatches
 
 _FSDP_FOLDER = os.path.join(os.path.dirname(torch.__file__), "distributed", "fsdp")
 _CONTAINERS = (nn.ModuleList, nn.Sequential)
+_OWN_FRAMES = 4  # From _called_by_fsdp() up to the guard that torch calls as a hook.
+_FRAMES_SEARCHED = 5
 
 
 @dataclass
@@ -36,8 +38,8 @@ class _Known:
 
 
 def _called_by_fsdp() -> bool:
-    frame: Any = sys._getframe(4)
-    for _ in range(5):
+    frame: Any = sys._getframe(_OWN_FRAMES)
+    for _ in range(_FRAMES_SEARCHED):
         if frame is None or frame.f_code.co_filename.startswith(_FSDP_FOLDER):
             return frame is not None
         frame = frame.f_back

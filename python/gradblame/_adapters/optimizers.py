@@ -106,7 +106,7 @@ class Optimizers:
         """ZeRO 3 empties a parameter, and keeps this rank's share of its numbers beside it."""
         return [getattr(each, "ds_tensor", each) for each in held] if optimizer in self._engines else []
 
-    def _tell_step(self, optimizer: Optimizer) -> None:
+    def tell_step(self, optimizer: Optimizer) -> None:
         groups = self._groups(optimizer)
         held = _held_by(groups)
         self._native.step(
@@ -170,7 +170,10 @@ class Optimizers:
             place_distributed(self._native, held)
             partial = with_partial_gradient(held)
         is_late = _has_foreign_hooks(optimizer) or any(map(callable, (*args[1:], *kwargs.values())))
-        self._are_late.add(number) if is_late else self._are_late.discard(number)
+        if is_late:
+            self._are_late.add(number)
+        else:
+            self._are_late.discard(number)
         self._native.before_update(number, held, partial, is_late, vars(optimizer).get("grad_scale"))
 
     def stepped(self, optimizer: Optimizer, *_: object) -> None:
@@ -178,14 +181,11 @@ class Optimizers:
             number, held = self._number(optimizer), _held_by(optimizer.param_groups)
             self._native.after_update(number, held, with_partial_gradient(held), number in self._are_late, None)
         if optimizer not in self._engines:
-            self._tell_step(optimizer)
+            self.tell_step(optimizer)
 
     def hand_to_engine(self, optimizer: Optimizer) -> None:
         """Before the engine puts its own buffers into the groups."""
         self._engines[optimizer] = [list(group["params"]) for group in optimizer.param_groups]
-
-    def engine_stepped(self, optimizer: Optimizer) -> None:
-        self._tell_step(optimizer)
 
     def _replayed(self, optimizers: list[Optimizer]) -> None:
         if self._native.is_thread_recorded():

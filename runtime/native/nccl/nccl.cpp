@@ -42,8 +42,8 @@ ncclResult_t (*real_init_scalable)(ncclComm_t*, int, int, int, ncclUniqueId*, nc
 ncclResult_t (*real_shrink)(ncclComm_t, int*, int, ncclComm_t*, ncclConfig_t*, int) = nullptr;
 
 uint64_t size_of(ncclDataType_t type) {
-  constexpr std::array<uint8_t, 10> kSizes = {1, 1, 4, 4, 8,
-                                              8, 2, 4, 8, 2};  // In nccl.h's order; then the 8-bit floats.
+  // In nccl.h's order. The 8-bit floats come after these.
+  constexpr std::array<uint8_t, 10> kSizes = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2};
   return static_cast<size_t>(type) < kSizes.size() ? kSizes[type] : 1;
 }
 
