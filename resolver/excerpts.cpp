@@ -3,10 +3,10 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <cctype>
 
 #include "analyzer/syntax/masking.h"
 #include "analyzer/text/wording.h"
+#include "resolver/names.h"
 #include "trace/format.h"
 #include "trace/source_file.h"
 
@@ -16,8 +16,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr uint32_t kLongestLambda = 400;
-
-bool is_name_part(char letter) { return std::isalnum(static_cast<unsigned char>(letter)) != 0 || letter == '_'; }
 
 // Each line keeps its end, so that an empty one is not taken for a missing one.
 std::vector<std::string> read_lines(const fs::path& path) {
