@@ -74,7 +74,8 @@ class Chart {
     }
     text += fmt::format(R"(</figcaption><svg role="img" viewBox="0 0 {} {}" aria-label="{}, between {} and {}">{})",
                         kChartWidth, kChartHeight, title, figure(numbers_.least), figure(numbers_.most), grid());
-    if (const auto step = static_cast<double>(marked_step.value_or(0)); step >= steps_.least && step <= steps_.most)
+    if (const auto step = static_cast<double>(marked_step.value_or(0));
+        marked_step && step >= steps_.least && step <= steps_.most)
       text += fmt::format(R"(<path class="marked" d="M{:.1f} {}V{}"/>)", x_of(step), kPlotTop, kPlotBottom);
     for (const Series& each : series_) text += line(each);
     return text + "</svg></figure>";

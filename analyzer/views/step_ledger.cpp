@@ -93,7 +93,7 @@ class LedgerWriter {
                               })->first;
     for (const ledger::Share& share : account_.shares)
       by_rank[share.process->rank].push_back({weight_of(share), weight_of(share) == usual});
-    shown.summary = summary(times, by_rank.size());
+    shown.summary = summary(times, usual, by_rank.size());
     add_grid(by_rank, shown);
     return shown;
   }
@@ -112,7 +112,7 @@ class LedgerWriter {
     return ratio_text(weight, account_.residual);
   }
 
-  std::string summary(const std::map<std::string, size_t>& times, size_t ranks) const {
+  std::string summary(const std::map<std::string, size_t>& times, const std::string& usual, size_t ranks) const {
     const size_t count = account_.shares.size(), absent = times.contains("0") ? times.at("0") : 0;
     const std::string where = ranks > 1 ? fmt::format(" on {} ranks", ranks) : "";
     std::string text =
@@ -120,8 +120,7 @@ class LedgerWriter {
         : absent == 0
             ? fmt::format("Each of {} backwards{} entered the step{}", count, where, times.size() == 1 ? " once" : "")
             : fmt::format("{} of {} backwards{} entered the step", count - absent, count, where);
-    text += times.size() - (absent > 0 ? 1 : 0) == 1 ? ", with weight " + std::prev(times.end())->first + "."
-                                                     : ", with unequal weights.";
+    text += times.size() - (absent > 0 ? 1 : 0) == 1 ? ", with weight " + usual + "." : ", with unequal weights.";
     if (account_.carry != 0)
       text += fmt::format(" So did {} times what was left of the step before.",
                           ratio_text(account_.carry / clip_, account_.residual));
