@@ -59,9 +59,7 @@ AlgebraRow algebra_of(std::string_view op) {
     }
     return rows;
   }();
-  op = short_op_name(op);
-  if (is_in_place(op)) op.remove_suffix(1);
-  const auto found = index.find(op);
+  const auto found = index.find(out_of_place(short_op_name(op)));
   return found != index.end() ? found->second : AlgebraRow{op, Form::Curved};
 }
 

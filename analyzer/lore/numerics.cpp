@@ -184,9 +184,9 @@ const std::vector<Row>& flat_rows() {
   return rows;
 }
 
-std::string_view out_of_place(std::string_view op) { return ops::is_in_place(op) ? op.substr(0, op.size() - 1) : op; }
-
-bool is_among(std::string_view op, std::string_view names) { return !op.empty() && mentions(names, out_of_place(op)); }
+bool is_among(std::string_view op, std::string_view names) {
+  return !op.empty() && mentions(names, ops::out_of_place(op));
+}
 
 std::optional<Hazard> find(const std::vector<Row>& rows, std::string_view op, uint16_t classes = kEither,
                            std::string_view feeder = {}) {

@@ -172,6 +172,7 @@ std::string_view tracked_twin_of(std::string_view op) {
 }
 
 bool is_in_place(std::string_view op) { return op.ends_with('_'); }
+std::string_view out_of_place(std::string_view op) { return is_in_place(op) ? op.substr(0, op.size() - 1) : op; }
 bool is_torch_collective(std::string_view full_name) { return full_name.starts_with("c10d::"); }
 bool is_nccl_call(std::string_view full_name) { return full_name.starts_with("nccl::"); }
 

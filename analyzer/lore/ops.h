@@ -108,6 +108,7 @@ inline constexpr std::string_view kSetData = ".data =";  // The graph's name for
 bool ignores_values(std::string_view op, bool of_first_operand);
 std::string_view tracked_twin_of(std::string_view op);  // As code; empty unless one does the same with a derivative.
 bool is_in_place(std::string_view op);
+std::string_view out_of_place(std::string_view op);  // "add_" gives "add".
 bool is_torch_collective(std::string_view full_name);
 bool is_nccl_call(std::string_view full_name);            // The program made it without torch.
 std::string_view collective_name(std::string_view op);    // As torch.distributed has it.

@@ -27,8 +27,12 @@ uint32_t ProcessBuilder::end_round(uint32_t optimizer) {
   BuildState::Round& round = state_.rounds[optimizer];
   const uint32_t first = std::exchange(round.first_backward, last_backward() + 1);
   if (first >= state_.backwards_at_last_end) return first;
-  round.kinds = first == 0 ? state_.kinds_so_far : std::set<BuildState::BackwardKind>();
-  for (size_t index = first; first > 0 && index < state_.backwards_at_last_end; ++index) {
+  if (first == 0) {  // A new optimizer, whose round is the whole run so far.
+    round.kinds = state_.kinds_so_far;
+    return first;
+  }
+  round.kinds.clear();
+  for (size_t index = first; index < state_.backwards_at_last_end; ++index) {
     const Backward backward = process_.backwards[index];
     round.kinds.emplace(backward.stack, backward.reaches_input);
   }
@@ -83,7 +87,7 @@ void ProcessBuilder::add_moves(const Event& event) {
 }
 
 void ProcessBuilder::add_change(const Event& event) {
-  const Meaning* meaning = event.inputs.empty() ? nullptr : process_.meaning(event.inputs[0].id);
+  const Meaning* meaning = process_.meaning_of_first_input(event);
   if (meaning == nullptr || meaning->role != Meaning::Role::Itself) return;
   History& history = process_.parameters[meaning->parameters[0]].history;
   history.changed_without_gradient = std::min(process_.backward_before(back(event.value)), last_backward());

@@ -18,7 +18,7 @@ void ProcessBuilder::note_creation(const Event& event) {
 
 // FSDP1's views of a flat parameter get gradients even where the parameter that they stand for is frozen.
 void ProcessBuilder::note_flat_switch(const Event& event) {
-  const Meaning* meaning = event.inputs.empty() ? nullptr : process_.meaning(event.inputs[0].id);
+  const Meaning* meaning = process_.meaning_of_first_input(event);
   if (meaning == nullptr || meaning->role != Meaning::Role::Shard || !event.inputs[0].has(Operand::kRequiresGrad) ||
       process_.code.is_inside(event.stack, FrameRole::Fsdp))
     return;

@@ -24,7 +24,7 @@ void ProcessBuilder::join_world(const Event& event) {
 
 // Names start again at "0" when a program destroys its groups and makes new ones.
 void ProcessBuilder::add_group(const Event& event) {
-  std::string key = std::to_string(worlds_) + "/" + std::string(text(event.name)) + "/" + std::to_string(event.other);
+  std::string key = world_prefix() + std::string(text(event.name)) + "/" + std::to_string(event.other);
   // A C++ program need not name its groups. They are then paired in the order of their first use.
   if (event.name == 0) key += "#" + std::to_string(++unnamed_groups_[key]);
   process_.groups[event.subject] = {key, bounded(event.value), bounded(event.other)};
@@ -98,13 +98,12 @@ void ProcessBuilder::arm(const Event& event) {
   if (!process_.reducers.contains(event.subject)) return;
   close_reduction(event.subject);
   state_.open_reductions[event.subject].index = process_.reductions.size();
-  process_.reductions.push_back(
-      {.reducer = event.subject, .armed = state_.ordinal, .armed_at = event.stack, .flags = event.flags});
+  process_.reductions.push_back({.reducer = event.subject, .armed = state_.ordinal, .flags = event.flags});
 }
 
 void ProcessBuilder::add_mark(const Event& event) {
   const auto open = state_.open_reductions.find(event.subject);
-  const Meaning* meaning = event.inputs.empty() ? nullptr : process_.meaning(event.inputs[0].id);
+  const Meaning* meaning = process_.meaning_of_first_input(event);
   if (open == state_.open_reductions.end() || !in_backward() || meaning == nullptr || meaning->parameters.empty())
     return;
   Reduction& reduction = process_.reductions.edit(open->second.index);

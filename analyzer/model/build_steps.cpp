@@ -54,16 +54,15 @@ void ProcessBuilder::begin_backward(const Event& event) {
 
 void ProcessBuilder::add_gradient(const Event& event) {
   OpenBackward* open = open_backward(event.other);
-  const Meaning* meaning = open != nullptr && !event.inputs.empty() ? process_.meaning(event.inputs[0].id) : nullptr;
-  if (meaning == nullptr && open != nullptr && !event.inputs.empty() && !event.has(flag::kUndefined)) {
+  if (open == nullptr || event.inputs.empty()) return;
+  const std::optional<ParameterId> owner = process_.gradient_owner(event);
+  if (!owner && process_.meaning(event.inputs[0].id) == nullptr && !event.has(flag::kUndefined)) {
     open->reaches_input = true;
     add_loose_gradient(event.inputs[0].id, open->index);
   }
-  if (meaning == nullptr || meaning->parameters.size() != 1) return;
-  const ParameterId id = meaning->parameters[0];
+  if (!owner) return;
+  const ParameterId id = *owner;
   Parameter& parameter = process_.parameters[id];
-  // A flat parameter's gradient is zeros where a view got none, so only the views count.
-  if (meaning->role == Meaning::Role::Shard && parameter.tensor != event.inputs[0].id) return;
   Progress& progress = state_.progress[id];
   if (progress.frozen_in_flat_parameter) return;
   if (event.has(flag::kUndefined)) {
@@ -225,7 +224,7 @@ void ProcessBuilder::place_resumes() {
 }
 
 void ProcessBuilder::add_update(const Event& event) {
-  const Meaning* meaning = event.inputs.empty() ? nullptr : process_.meaning(event.inputs[0].id);
+  const Meaning* meaning = process_.meaning_of_first_input(event);
   if (!event.inputs.empty() && process_.loose_leaves.contains(event.inputs[0].id))
     process_.loose_leaves[event.inputs[0].id].updated = true;
   if (meaning != nullptr && meaning->role == Meaning::Role::Itself) note_update(meaning->parameters[0]);

@@ -10,12 +10,10 @@ void ProcessBuilder::add_loss_values(const Event& event) {
 
 void ProcessBuilder::add_gradient_values(const Event& event) {
   const uint32_t index = process_.backward_before(back(event.value));
-  const Meaning* meaning = event.inputs.empty() ? nullptr : process_.meaning(event.inputs[0].id);
-  if (index == kNone || meaning == nullptr || meaning->parameters.size() != 1) return;
-  const ParameterId id = meaning->parameters[0];
+  const std::optional<ParameterId> owner = process_.gradient_owner(event);
+  if (index == kNone || !owner) return;
+  const ParameterId id = *owner;
   const Operand& gradient = event.inputs[0];
-  // As for gradients themselves, only a flat parameter's views count.
-  if (meaning->role == Meaning::Role::Shard && process_.parameters[id].tensor != gradient.id) return;
   ParameterValues& values = process_.parameters[id].values;
   const Turned turned{back(event.other), gradient.flags, event.has(flag::kUnreadInputs)};
   History& history = process_.parameters[id].history;
@@ -39,7 +37,7 @@ void ProcessBuilder::add_gradient_values(const Event& event) {
 
 void ProcessBuilder::add_surge(const Event& event) {
   const uint32_t index = process_.backward_before(back(event.value));
-  const Meaning* meaning = event.inputs.empty() ? nullptr : process_.meaning(event.inputs[0].id);
+  const Meaning* meaning = process_.meaning_of_first_input(event);
   const bool is_one = meaning != nullptr && meaning->parameters.size() == 1;
   if (index != kNone) process_.surges.push_back({index, event.subject, is_one ? meaning->parameters[0] : kNone});
 }
@@ -58,7 +56,7 @@ void ProcessBuilder::note_told_values() {
 }
 
 void ProcessBuilder::add_weight_values(const Event& event) {
-  const Meaning* meaning = event.inputs.empty() ? nullptr : process_.meaning(event.inputs[0].id);
+  const Meaning* meaning = process_.meaning_of_first_input(event);
   if (meaning == nullptr) return;
   const Operand& weight = event.inputs[0];
   for (const ParameterId id : meaning->parameters) {

@@ -1,9 +1,10 @@
 #include "analyzer/model/loop_skipper.h"
 
+#include "trace/loops.h"
+
 namespace gradblame {
 namespace {
 
-constexpr size_t kTurnsCompared = 3;
 // Copying the state costs about as much as a turn, so a loop that stays unsteady is looked at only now and then.
 constexpr uint64_t kTurnsWatched = 24, kWatchInterval = 512;
 
@@ -55,7 +56,7 @@ void LoopSkipper::note_turn() {
     const size_t first = turns_.empty() ? sequence.size() : std::min(edited, (turns_.back().*member).size);
     now.*member = {sequence.size(), {sequence.from(first), sequence.end()}};
   });
-  if (turns_.size() == kTurnsCompared) turns_.pop_front();
+  if (turns_.size() == trace::kTurnsRead) turns_.pop_front();
   turns_.push_back(std::move(now));
 }
 
@@ -64,7 +65,7 @@ bool LoopSkipper::skips(uint64_t turns_done, uint64_t turns_left) {
   if (turns_done % kWatchInterval == 0) turns_.clear();
   note_turn();
   // What is unsettled is not known before a turn has been watched.
-  if (turns_done % kWatchInterval < kTurnsCompared || !is_steady(turns_[0], turns_[1], turns_[2])) return false;
+  if (turns_done % kWatchInterval < trace::kTurnsRead || !is_steady(turns_[0], turns_[1], turns_[2])) return false;
   const AfterTurn &from = turns_[1], &to = turns_[2];
   bool is_possible = !is_catching_up(from.totals, to.totals);
   for_each_sequence(

@@ -33,6 +33,19 @@ const Meaning* Process::meaning(TensorId tensor) const {
   return found == meanings.end() ? nullptr : &found->second;
 }
 
+const Meaning* Process::meaning_of_first_input(const Event& event) const {
+  return event.inputs.empty() ? nullptr : meaning(event.inputs[0].id);
+}
+
+std::optional<ParameterId> Process::gradient_owner(const Event& event) const {
+  const Meaning* leaf = meaning_of_first_input(event);
+  if (leaf == nullptr || leaf->parameters.size() != 1) return std::nullopt;
+  const ParameterId id = leaf->parameters[0];
+  // A flat parameter's gradient is zeros where a view got none, so only the views count.
+  if (leaf->role == Meaning::Role::Shard && parameters[id].tensor != event.inputs[0].id) return std::nullopt;
+  return id;
+}
+
 std::optional<ParameterId> Process::parameter_named(const std::string& name) const {
   if (by_name_.empty()) {
     for (ParameterId each = 0; each < parameters.size(); ++each) {
@@ -182,8 +195,8 @@ const Failure* Process::fatal_failure() const {
 std::map<ParameterId, Switch> Process::switches_before(Ordinal end) const {
   std::map<ParameterId, Switch> switches;
   const auto note = [&](Ordinal ordinal, const Event& event) {
-    if (ordinal >= end || event.inputs.empty()) return;
-    const Meaning* switched = meaning(event.inputs[0].id);
+    if (ordinal >= end) return;
+    const Meaning* switched = meaning_of_first_input(event);
     if (switched == nullptr || code.is_inside(event.stack, FrameRole::Fsdp)) return;
     for (const ParameterId id : switched->parameters)
       switches[id] = {ordinal, event.stack, event.inputs[0].has(Operand::kRequiresGrad)};

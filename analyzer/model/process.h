@@ -202,7 +202,6 @@ struct Reducer {
 struct Reduction {
   uint32_t reducer = 0;
   Ordinal armed = 0;
-  StackId armed_at = 0;
   uint32_t flags = 0;
   uint32_t first_backward = kNone, last_backward = kNone;  // Those that marked a parameter.
   ListId marked = 0;
@@ -334,6 +333,8 @@ struct Process : Totals {
 
   const ParameterList& list(ListId id) const { return lists[id]; }
   const Meaning* meaning(TensorId tensor) const;
+  const Meaning* meaning_of_first_input(const Event& event) const;
+  std::optional<ParameterId> gradient_owner(const Event& event) const;  // Of the gradient that the event tells of.
   std::optional<ParameterId> parameter_named(const std::string& name) const;
   std::vector<std::string> names(const ParameterList& chosen) const;
   std::string spoken(std::string_view name) const;  // For text: with its root as the program calls it.

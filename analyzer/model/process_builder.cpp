@@ -1,6 +1,7 @@
 #include "analyzer/model/process_builder.h"
 
 #include <algorithm>
+#include <array>
 
 #include "analyzer/lore/ops.h"
 #include "analyzer/model/loop_skipper.h"
@@ -106,7 +107,7 @@ void ProcessBuilder::add(Ordinal ordinal, const Event& event) {
     case Kind::StandIn:
       return add_stand_in(event);
     default:
-      return add_remark(event);
+      return add_simple_event(event);
   }
 }
 
@@ -118,9 +119,9 @@ void ProcessBuilder::resume_after_gap(const trace::Tallies& tallies) {
   for (const auto& [lane, count] : tallies) {
     if (lane.first == Kind::BackwardBegin) process_.backward_count = count;
     if (lane.first == Kind::Collective) state_.collective_counts[lane.second] = count;
-    if (lane.first == Kind::Step) process_.optimizers[lane.second].steps = count;
-    if (lane.first == Kind::Step)
-      process_.step_count = std::max(process_.step_count, steps_before_[lane.second] + count);
+    if (lane.first != Kind::Step) continue;
+    process_.optimizers[lane.second].steps = count;
+    process_.step_count = std::max(process_.step_count, steps_before_[lane.second] + count);
   }
 }
 
@@ -174,40 +175,60 @@ const Meaning& ProcessBuilder::declare(TensorId tensor) {
   return entry->second;
 }
 
-ParameterList ProcessBuilder::declare_all(const std::vector<Operand>& operands, uint8_t required_flags) {
+ParameterList ProcessBuilder::declare_all(const std::vector<Operand>& operands) {
   ParameterList found;
   for (const Operand& operand : operands) {
-    if ((operand.flags & required_flags) != required_flags || operand.id == 0) continue;
+    if (operand.id == 0) continue;
     const Meaning& meaning = declare(operand.id);
     found.insert(found.end(), meaning.parameters.begin(), meaning.parameters.end());
   }
   return found;
 }
 
-void ProcessBuilder::add_remark(const Event& event) {
-  if (event.kind == Kind::Failure)
-    process_.failures.push_back({state_.ordinal, event.stack, text(event.name), event.has(flag::kUncaught),
-                                 event.value == static_cast<uint64_t>(trace::FailureScope::Thread)});
-  if (event.kind == Kind::Failure) is_unwinding_ = event.value == static_cast<uint64_t>(trace::FailureScope::Unwinding);
-  if (event.kind == Kind::Members)
-    members_[std::to_string(worlds_) + "/" + std::string(text(event.name))] = event.value;
-  if (event.kind == Kind::OldGraphs) process_.old_graphs.push_back({process_.step_count + 1, event.value});
-  if (event.kind == Kind::Schedule && process_.optimizers.contains(event.subject))
-    process_.optimizers[event.subject].scheduled_at = event.stack;
-  if (event.kind == Kind::Left) process_.left_world = std::to_string(worlds_) + "/";
-  if (event.kind == Kind::Exit) {
-    process_.exited = true;
-    process_.exit_status = static_cast<uint8_t>(event.value);
+// The events that change only a field or two.
+void ProcessBuilder::add_simple_event(const Event& event) {
+  switch (event.kind) {
+    case Kind::Op:
+      if (event.has(flag::kFailed)) process_.last_failed_op = state_.ordinal;
+      if (ops::has(text(event.name), ops::UpdatesScale)) ++process_.scaler_updates;
+      break;
+    case Kind::Failure:
+      process_.failures.push_back({state_.ordinal, event.stack, text(event.name), event.has(flag::kUncaught),
+                                   event.value == static_cast<uint64_t>(trace::FailureScope::Thread)});
+      is_unwinding_ = event.value == static_cast<uint64_t>(trace::FailureScope::Unwinding);
+      break;
+    case Kind::Members:
+      members_[world_prefix() + std::string(text(event.name))] = event.value;
+      break;
+    case Kind::Left:
+      process_.left_world = world_prefix();
+      break;
+    case Kind::OldGraphs:
+      process_.old_graphs.push_back({process_.step_count + 1, event.value});
+      break;
+    case Kind::Schedule:
+      if (process_.optimizers.contains(event.subject)) process_.optimizers[event.subject].scheduled_at = event.stack;
+      break;
+    case Kind::Exit:
+      process_.exited = true;
+      process_.exit_status = static_cast<uint8_t>(event.value);
+      break;
+    case Kind::Unobserved:
+      if (const std::string_view what = text(event.name); what.starts_with(trace::kValuesOn)) {
+        process_.unread_device = what.substr(trace::kValuesOn.size());
+      } else {
+        process_.unobserved.try_emplace(what, event.stack);
+      }
+      break;
+    case Kind::Synchronized:
+      process_.last_synchronized = state_.ordinal;
+      break;
+    case Kind::Label:
+      process_.labels.push_back(state_.ordinal);
+      break;
+    default:
+      break;
   }
-  if (event.kind == Kind::Unobserved && text(event.name).starts_with(trace::kValuesOn)) {
-    process_.unread_device = text(event.name).substr(trace::kValuesOn.size());
-  } else if (event.kind == Kind::Unobserved) {
-    process_.unobserved.try_emplace(text(event.name), event.stack);
-  }
-  if (event.kind == Kind::Synchronized) process_.last_synchronized = state_.ordinal;
-  if (event.kind == Kind::Label) process_.labels.push_back(state_.ordinal);
-  if (event.kind == Kind::Op && event.has(flag::kFailed)) process_.last_failed_op = state_.ordinal;
-  if (event.kind == Kind::Op && ops::has(text(event.name), ops::UpdatesScale)) ++process_.scaler_updates;
 }
 
 }  // namespace gradblame

@@ -99,16 +99,17 @@ class ProcessBuilder {
   }
   bool in_backward() const { return !state_.open_backwards.empty(); }
   uint32_t current_backward() const { return in_backward() ? state_.open_backwards.back().index : kNone; }
-
+  std::string world_prefix() const { return std::to_string(worlds_) + "/"; }  // The start of a group's key.
   uint32_t last_backward() const { return static_cast<uint32_t>(process_.backwards.size() - 1); }  // Or kNone.
 
   void add(Ordinal ordinal, const Event& event);
   void resume_after_gap(const trace::Tallies& tallies);
   void finish();
+  void number_backwards_as_steps();
   ListId intern(const ParameterList& list);
   const Meaning& declare(TensorId tensor);
-  ParameterList declare_all(const std::vector<Operand>& operands, uint8_t required_flags = 0);
-  void add_remark(const Event& event);
+  ParameterList declare_all(const std::vector<Operand>& operands);
+  void add_simple_event(const Event& event);
 
   // build_modules.cpp
   void note_creation(const Event& event);
@@ -126,7 +127,6 @@ class ProcessBuilder {
   void add_loose_gradient(TensorId tensor, uint32_t backward);
   void end_backward(const Event& event);
   void close_backward(const OpenBackward& open);
-  void number_backwards_as_steps();
   void add_pile(const Event& event);
   void add_stale_read(const Event& event);
   void add_optimizer_event(const Event& event);

@@ -116,7 +116,8 @@ Run load_run(size_t source, int number, const fs::path& folder, trace::Extent ex
 
 [[noreturn]] void explain_empty(const fs::path& folder, const Run& run) {
   if (!run.problems.empty()) throw NoTrace(run.problems[0].message);
-  std::string reason(2000, '\0');
+  constexpr size_t kLongestReason = 2000;
+  std::string reason(kLongestReason, '\0');
   const fs::path note = folder / "not-recorded.txt";
   std::ifstream file;
   if (std::error_code error; fs::is_regular_file(fs::symlink_status(note, error))) file.open(note);

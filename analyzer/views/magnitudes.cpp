@@ -42,7 +42,7 @@ Magnitudes magnitudes_of(const Job& job, const ParameterTable& table) {
     // The last sample of a column stands, so that a step which a scaler dropped does not hide the rest.
     std::vector<std::vector<int>> own(process.parameters.size());
     process.trace.visit_landmarks_of({Kind::GradientValues}, [&](Ordinal ordinal, const Event& event) {
-      const Meaning* meaning = event.inputs.empty() ? nullptr : process.meaning(event.inputs[0].id);
+      const Meaning* meaning = process.meaning_of_first_input(event);
       const uint32_t backward = event.value < ordinal ? process.backward_before(ordinal - event.value) : kNone;
       if (meaning == nullptr || meaning->parameters.size() != 1 || backward == kNone) return;
       const auto column = std::ranges::lower_bound(all.steps, std::min(process.backwards[backward].step, last));

@@ -218,12 +218,10 @@ class Narrator {
   }
 
   void add_gradient(const Event& event) {
-    const Meaning* meaning = event.inputs.empty() ? nullptr : process_.meaning(event.inputs[0].id);
-    if (meaning == nullptr || meaning->parameters.size() != 1 || event.has(flag::kUndefined)) return;
-    const ParameterId id = meaning->parameters[0];
-    if (meaning->role == Meaning::Role::Shard && process_.parameters[id].tensor != event.inputs[0].id) return;
+    const std::optional<ParameterId> owner = process_.gradient_owner(event);
+    if (!owner || event.has(flag::kUndefined)) return;
     if (moments_.empty() || std::string_view(moments_.back().kind) != "gradients") push({"gradients", "ready"});
-    moments_.back().parameters.push_back(id);
+    moments_.back().parameters.push_back(*owner);
   }
 
   // A unit's own state and its parameters' go together; one of them is enough.
