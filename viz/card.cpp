@@ -16,6 +16,7 @@ struct Style {
 constexpr Style kTag{"tag", 7.2, 16}, kTitle{"name", 7.9, 17}, kDetail{"detail", 6.3, 14}, kCode{"code", 7.3, 17},
     kStatus{"status", 7.1, 15};
 constexpr size_t kLongestTitle = 44, kLongestCode = 60, kDetailWidth = 52, kMostDetailLines = 4;
+constexpr double kRoundMargins = 36, kSquareMargins = 24;  // Left and right together.
 
 std::string quoted_line(const Site& site) {
   const Frame* frame = site.location();
@@ -59,9 +60,13 @@ Card card_of(const Box& box) {
   add(kCode, printable(box.expression));
   if (box.quotes_source && box.site) add(kCode, quoted_line(*box.site));
   add(kStatus, clipped(printable(box.status), kDetailWidth));
-  const bool is_round = box.shape == Box::Shape::Parameter || box.shape == Box::Shape::Loss;
-  card.width += is_round ? 36 : 24;
+  card.width += box.is_round() ? kRoundMargins : kSquareMargins;
   return card;
+}
+
+std::string shown_label(const std::string& raw) {
+  constexpr size_t kLongest = 60;
+  return clipped_in_middle(printable(raw), kLongest);
 }
 
 }  // namespace gradblame

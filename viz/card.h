@@ -21,5 +21,6 @@ struct Card {
 };
 
 Card card_of(const Box& box);
+std::string shown_label(const std::string& raw);  // Of an arrow or a cluster: printable, and not too long.
 
 }  // namespace gradblame

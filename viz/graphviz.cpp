@@ -19,7 +19,7 @@ namespace gradblame {
 namespace {
 
 constexpr double kPointsPerInch = 72;
-constexpr size_t kLongestLabel = 60, kTitleWidth = 90, kBoxesWorthPolishing = 150;
+constexpr size_t kTitleWidth = 90, kBoxesWorthPolishing = 150;
 constexpr const char *kRed = "#c62828", *kBlue = "#1d63c9", *kGrey = "#7b8494", *kAmber = "#9a6200";
 
 // Older versions of cgraph take every string as char*, though they change none.
@@ -77,7 +77,7 @@ class Graph {
 
   // Graphviz would measure bytes, so a layout gets as many plain letters as the text has columns.
   std::string label(const std::string& raw) const {
-    const std::string shown = clipped_in_middle(printable(raw), kLongestLabel);
+    const std::string shown = shown_label(raw);
     return dressed_ ? label_text(shown) : std::string(display_width(shown), 'x');
   }
 

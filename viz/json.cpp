@@ -14,12 +14,8 @@ using Json = nlohmann::ordered_json;
 constexpr int kSchemaVersion = 1;
 
 Json frame_json(const Frame& frame) {
-  Json json = {{"file", frame.file},
-               {"line", frame.line},
-               {"function", frame.function},
-               {"origin", frame.origin == Origin::User      ? "user"
-                          : frame.origin == Origin::Library ? "library"
-                                                            : "torch"}};
+  Json json = {
+      {"file", frame.file}, {"line", frame.line}, {"function", frame.function}, {"origin", name_of(frame.origin)}};
   if (!frame.module.empty()) json["module"] = frame.module;
   if (!frame.package.empty()) json["package"] = frame.package;
   if (!frame.version.empty()) json["version"] = frame.version;

@@ -74,9 +74,7 @@ class Places {
                       {"line", frame.line},
                       {"function", printable(frame.function)},
                       {"module", printable(frame.module)},
-                      {"origin", frame.origin == Origin::User      ? "user"
-                                 : frame.origin == Origin::Library ? "library"
-                                                                   : "torch"},
+                      {"origin", name_of(frame.origin)},
                       {"package", printable(frame.package)},
                       {"changed", frame.source_changed},
                       {"excerpt", excerpt_of(key, frame)}});

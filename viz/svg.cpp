@@ -17,7 +17,6 @@ namespace {
 using Point = Layout::Point;
 
 constexpr double kMargin = 16, kNarrowest = 560, kTitleLetter = 9.2, kSubtitleLetter = 6.6, kLineHeight = 20;
-constexpr size_t kLongestLabel = 60;
 constexpr std::array kShapes = {"ops", "module", "repeat", "parameter", "loss"};
 constexpr std::array kTones = {"plain", "live", "quiet", "harmed", "witness", "cause"};
 constexpr std::array kArrows = {"plain", "live", "dead", "cut", "story"};
@@ -28,9 +27,7 @@ std::string text_at(Point at, const char* style, const std::string& shown) {
   return fmt::format(R"(<text class="{}" x="{:.0f}" y="{:.0f}">{}</text>)", style, at.x, at.y, markup_escaped(shown));
 }
 
-std::string label_at(Point at, const std::string& raw) {
-  return text_at(at, "label", clipped_in_middle(printable(raw), kLongestLabel));
-}
+std::string label_at(Point at, const std::string& raw) { return text_at(at, "label", shown_label(raw)); }
 
 std::string rectangle(const Layout::Area& area, double radius, double shift = 0) {
   return fmt::format(R"(<rect x="{:.0f}" y="{:.0f}" width="{:.0f}" height="{:.0f}" rx="{:.0f}"/>)",
@@ -71,8 +68,7 @@ std::string draw(const Arrow& arrow, const Layout::Curve& curve) {
 }
 
 std::string draw(const Box& box, const Layout::Area& area, size_t number) {
-  const bool is_round = box.shape == Box::Shape::Parameter || box.shape == Box::Shape::Loss;
-  const double radius = is_round ? std::min(area.height / 2, 22.0) : box.shape == Box::Shape::Ops ? 2 : 7;
+  const double radius = box.is_round() ? std::min(area.height / 2, 22.0) : box.shape == Box::Shape::Ops ? 2 : 7;
   std::string svg = fmt::format(R"(<g class="box {} {}" data-box="{}">)", kShapes.at(static_cast<size_t>(box.shape)),
                                 kTones.at(static_cast<size_t>(box.tone)), number);
   if (box.shape == Box::Shape::Repeat) svg += rectangle(area, radius, 6) + rectangle(area, radius, 3);

@@ -6,6 +6,14 @@ namespace gradblame {
 
 int Job::world_size() const { return processes.empty() ? 0 : processes[0]->world_size; }
 
+uint64_t Job::last_backward_step() const {
+  uint64_t step = 0;
+  for (const auto& process : processes) {
+    if (!process->backwards.empty()) step = std::max(step, process->backwards.back().step);
+  }
+  return step;
+}
+
 std::vector<int> Job::missing_ranks() const {
   std::set<int> present;
   for (const auto& process : processes) present.insert(process->rank);

@@ -47,6 +47,7 @@ struct Job {
   const std::vector<Curve>& curves() const {
     return joined_curves ? *joined_curves : joined_curves.emplace(join_curves(*this));
   }
+  uint64_t last_backward_step() const;  // On any rank; 0 if no backward ran.
   std::vector<int> missing_ranks() const;
   size_t index_of(const Process& process) const;
   std::vector<std::string> parameter_names() const;

@@ -13,6 +13,8 @@ namespace gradblame {
 
 enum class Origin : uint8_t { User, Library, Torch };  // Torch includes gradblame and Python's own library.
 
+constexpr auto words_for(Origin) { return std::to_array<std::string_view>({"user", "library", "torch"}); }
+
 struct Frame {
   std::string file;  // Relative to the program's working folder where it lies below it.
   std::string function;
@@ -129,6 +131,7 @@ struct Finding {
   bool blocks_ranks = false;         // Some rank waits for a partner that will not come.
   bool only_changes_values = false;  // Nothing is raised or left out, so it explains no other finding.
 
+  std::string title() const { return name_of(severity) + "[" + name_of(kind) + "]"; }  // "error[non-finite]"
   bool is_failure() const { return severity == Severity::Error && !only_changes_values; }
 };
 

@@ -64,10 +64,7 @@ uint32_t intern(Table& numbers, std::vector<Item>& items, const Item& item) {
 }
 
 Activity activity_within(const Job& job, const ParameterTable& table, size_t most_rows, size_t most_columns) {
-  Activity activity;
-  for (const auto& process : job.processes) {
-    if (!process->backwards.empty()) activity.last_step = std::max(activity.last_step, process->backwards.back().step);
-  }
+  Activity activity{.last_step = job.last_backward_step()};
   activity.steps_per_column = divided_up(activity.last_step, most_columns);
   const size_t ranks_per_row = divided_up(job.processes.size(), most_rows);
   std::unordered_map<std::string, uint32_t> strip_numbers;

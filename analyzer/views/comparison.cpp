@@ -10,7 +10,7 @@ namespace {
 
 using About = Difference::About;
 
-constexpr const char* kTrains = "trains";
+constexpr const char *kTrains = "trains", *kDoesNotExist = "does not exist";
 
 struct Fact {
   std::string value{};
@@ -24,14 +24,6 @@ struct Treatment {
   std::vector<bool> reached{};  // In each of the whole steps that both runs have.
   Site pause{};                 // The line that is behind a pause, if it has one.
 };
-
-uint64_t steps_of(const Job& job) {
-  uint64_t steps = 0;
-  for (const auto& process : job.processes) {
-    if (!process->backwards.empty()) steps = std::max(steps, process->backwards.back().step);
-  }
-  return steps;
-}
 
 std::vector<bool> reached_by(const Job& job, const ParameterTable& table, uint64_t steps) {
   std::vector<bool> reached(table.entries.size());
@@ -96,7 +88,7 @@ std::map<std::string, Treatment> treatments_in(const Job& job, const Report& rep
     treatment.reached = std::move(by_step[index]);
     const auto [known, is_new] = switches.try_emplace(&process);
     if (is_new) known->second = process.switches_before(process.trace.end());
-    const auto change = known->second.find(static_cast<ParameterId>(&entry.parameter() - process.parameters.data()));
+    const auto change = known->second.find(entry.id);
     if (hindrance != nullptr) treatment.pause = hindrance->cause.site;
     if (change != known->second.end() && !change->second.trainable)
       treatment.pause = process.site(change->second.stack);
@@ -167,7 +159,7 @@ void compare_pauses(Comparison& comparison, const Treatment& before, const Treat
 
 void compare_parameters(Comparison& comparison, const std::map<std::string, Treatment>& first,
                         const std::map<std::string, Treatment>& second, const std::vector<uint64_t>& steps) {
-  const Fact absent{"does not exist"};
+  const Fact absent{kDoesNotExist};
   for (const auto& [key, before] : first) {
     const Fact& trained = before.facts.at(About::Training);
     const auto after = second.find(key);
@@ -234,15 +226,14 @@ void add_own_findings(Comparison& comparison, const JudgedJob& run, const Judged
       continue;
     const std::string has = finding.message + (finding.step > 0 ? fmt::format(" (step {})", finding.step) : "");
     const std::string has_not = finding.step > comparison.steps ? "ended before that step" : "has no such finding";
-    comparison.differences.push_back(
-        {About::Finding, fmt::format("{}[{}]", name_of(finding.severity), name_of(finding.kind)), finding.parameters,
-         is_first ? has : has_not, is_first ? has_not : has, finding.cause.site, is_first});
+    comparison.differences.push_back({About::Finding, finding.title(), finding.parameters, is_first ? has : has_not,
+                                      is_first ? has_not : has, finding.cause.site, is_first});
   }
 }
 
 Comparison compare_jobs(const Job& first, const Report& first_report, const Job& second, const Report& second_report) {
-  Comparison comparison{std::min(steps_of(first), steps_of(second))};
-  comparison.steps_left_out = std::max(steps_of(first), steps_of(second)) - comparison.steps;
+  const auto [fewer, more] = std::minmax({first.last_backward_step(), second.last_backward_step()});
+  Comparison comparison{.steps = fewer, .steps_left_out = more - fewer};
   for (const auto& [which, report] : {std::pair{"first", &first_report}, std::pair{"second", &second_report}}) {
     for (const NotJudged& gap : report->not_judged)
       comparison.not_judged.push_back(fmt::format("in the {} run, {}", which, gap.message));
@@ -260,7 +251,7 @@ Comparison compare_jobs(const Job& first, const Report& first_report, const Job&
   if (only_one_has_ranks)
     std::erase_if(comparison.differences, [](const Difference& each) { return each.about == About::Reduction; });
   for (Difference& each : comparison.differences)
-    each.subject = listed((each.after == "does not exist" ? first : second).spoken(each.parameters));
+    each.subject = listed((each.after == kDoesNotExist ? first : second).spoken(each.parameters));
   const std::array calls = {collectives_in(first, comparison.steps), collectives_in(second, comparison.steps)};
   for (const bool is_first : {true, false}) {
     if (only_one_has_ranks && (is_first ? second : first).world_size() == 1) continue;
@@ -284,7 +275,7 @@ Comparison compare_jobs(const Job& first, const Report& first_report, const Job&
 std::vector<size_t> comparable_jobs(const JudgedRun& run) {
   std::vector<size_t> found;
   for (size_t index = 0; index < run.jobs.size(); ++index) {
-    if (steps_of(run.jobs[index]) > 0 || !run.reports[index].findings.empty()) found.push_back(index);
+    if (run.jobs[index].last_backward_step() > 0 || !run.reports[index].findings.empty()) found.push_back(index);
   }
   return found.empty() ? std::vector{run.jobs.size() - 1} : found;
 }

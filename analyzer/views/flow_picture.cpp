@@ -15,10 +15,6 @@ using Bundle = Folding::Bundle;
 
 constexpr size_t kLongestOpList = 34, kMostUnreadBoxes = 4, kMostBlameArrows = 3;
 
-std::string tagged(std::string_view role, const Site& site) {
-  return std::string(role) + (site.location() != nullptr ? " · " + short_place(site.location()) : "");
-}
-
 // "layers.{0-47}" if the paths differ in one number, and otherwise the two ends.
 std::string span_of(const std::vector<std::string>& paths) {
   const std::vector<std::string> folded = fold_names(paths, {paths[0] + ".not_chosen"});  // Or it gives "layers.*".
@@ -73,7 +69,7 @@ bool is_about_lost_gradient(const Finding& finding) {
 
 Box cause_box(const Finding& finding) {
   return {.tone = Box::Tone::Cause,
-          .tag = tagged("CAUSE", finding.cause.site),
+          .tag = tag_with_place("CAUSE", finding.cause.site),
           .detail = finding.cause.label,
           .quotes_source = true,
           .site = std::make_shared<Site>(finding.cause.site)};
@@ -112,8 +108,7 @@ std::vector<std::string> FlowPainter::folded_names(const std::set<ParameterId>& 
   std::vector<std::string> names = process.names({parameters.begin(), parameters.end()});
   // A full graph asks thousands of times about a weight and its bias, for which folding is too slow.
   if (names.size() > (request_.every_op ? 2 : 1)) names = fold_names(names, parameter_names(process));
-  for (std::string& name : names) name = process.spoken(name);
-  for (std::string& name : names) name = relative(name, scope);
+  for (std::string& name : names) name = relative(process.spoken(name), scope);
   return names;
 }
 
@@ -155,8 +150,8 @@ void FlowPainter::describe_ops(const Bundle& bundle, Box& box) {
   box.shape = Box::Shape::Loss;
   box.title = "loss";
   const Frame* own = box.site->user_frame();
-  box.detail = fmt::format("{} at {}", backward.accumulates() ? "backward" : "autograd.grad",
-                           short_place(own != nullptr ? own : box.site->location()));
+  box.detail =
+      fmt::format("{} at {}", function_of_backward(backward), short_place(own != nullptr ? own : box.site->location()));
   const std::string turn = turn_phrase(flow_.process, flow_.turns.turns[flow_.turns.turn[first.backward]]);
   if (!turn.empty()) box.detail += "\n" + turn;
   box.status = backward.failed() ? "× failed" : backward.end == 0 ? "did not return" : "";
@@ -189,7 +184,7 @@ void FlowPainter::describe_role(const Sum& sum, Box& box) {
   if (sum.marked->is_victim) {
     victim_ = index;
     box.tone = Box::Tone::Witness;
-    box.tag = tagged("1 SAVED", *box.site);
+    box.tag = tag_with_place("1 SAVED", *box.site);
     box.detail = box.shape == Box::Shape::Ops ? "saves a tensor for backward" : box.detail;
     box.quotes_source = true;
   }
@@ -198,7 +193,7 @@ void FlowPainter::describe_role(const Sum& sum, Box& box) {
   const Box cause = cause_box(*finding_);
   const std::string role = role_of_cause(*finding_, sum.first.is_loss);
   box.tone = cause.tone;
-  box.tag = tagged(sum.marked->is_victim ? fmt::format("1 SAVED, {}", role) : role, *cause.site);
+  box.tag = tag_with_place(sum.marked->is_victim ? fmt::format("1 SAVED, {}", role) : role, *cause.site);
   box.detail = cause.detail;
   box.quotes_source = true;
   box.site = cause.site;
@@ -270,7 +265,7 @@ void FlowPainter::add_blame() {
     cause_ = picture_.boxes.size();
     Box& box = picture_.boxes.emplace_back(cause_box(*finding_));
     box.cluster = skipped_in_;
-    if (victim_) box.tag = tagged(role_of_cause(*finding_, true), *box.site);
+    if (victim_) box.tag = tag_with_place(role_of_cause(*finding_, true), *box.site);
   }
   if (victim_ && loss_) {
     add_story_arrow(*victim_, *cause_);

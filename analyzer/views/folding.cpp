@@ -126,6 +126,7 @@ class Folder {
     for (auto& [stack, run] : runs) end_run(run);
   }
 
+  // Ops that only lead from one box to the next.
   bool is_glue(PartId id) const { return part(id).module == 0 && part(id).marks == 0 && part(id).parameters.empty(); }
 
   std::vector<PartId> glue() const {
@@ -204,7 +205,8 @@ Opened opened_at_first(const Flow& flow) {
 Folding fold(const Flow& flow, const Opened& opened, size_t most) {
   Folder folder(flow, opened);
   folder.join_chains();
-  if (!folder.fits(most * 3 / 5)) folder.drop_glue();
+  const size_t most_with_glue = most * 3 / 5;
+  if (!folder.fits(most_with_glue)) folder.drop_glue();
   if (!folder.fits(most)) folder.join_siblings();
   return folder.finish();
 }

@@ -8,6 +8,14 @@ std::string short_place(const Frame* frame) {
   return frame->file.substr(frame->file.rfind('/') + 1) + ":" + std::to_string(frame->line);
 }
 
+std::string tag_with_place(std::string_view role, const Site& site) {
+  return std::string(role) + (site.location() != nullptr ? " · " + short_place(site.location()) : "");
+}
+
+const char* function_of_backward(const Backward& backward) {
+  return backward.accumulates() ? "backward" : "autograd.grad";
+}
+
 std::string expression_at(const Site& site) {
   constexpr uint32_t kLongest = 48;
   const Frame* frame = site.location();

@@ -5,7 +5,9 @@
 
 namespace gradblame {
 
-std::string short_place(const Frame* frame);  // "train.py:32", without folders.
+std::string short_place(const Frame* frame);                          // "train.py:32", without folders.
+std::string tag_with_place(std::string_view role, const Site& site);  // "CUT · train.py:32"
+const char* function_of_backward(const Backward& backward);           // "backward" or "autograd.grad"
 
 // The source of the expression at the site; empty unless it is known, short and on one line.
 std::string expression_at(const Site& site);

@@ -114,8 +114,7 @@ class Teller {
     for (const Finding& finding : report.findings) {
       if (std::find(finding.parameters.begin(), finding.parameters.end(), names_[0]) == finding.parameters.end())
         continue;
-      add(Role::Finding, fmt::format("{}[{}]: {}", name_of(finding.severity), name_of(finding.kind), finding.message),
-          finding.cause.site);
+      add(Role::Finding, finding.title() + ": " + finding.message, finding.cause.site);
     }
     return std::move(story_);
   }

@@ -60,9 +60,8 @@ void label_losses(ParameterTable& table, const std::vector<std::string>& phrases
           static_cast<size_t>(std::mismatch(own.begin(), own.end(), other.begin(), other.end()).first - own.begin());
       if (depth < own.size()) differs = std::max(differs, depth);
     }
-    loss.label =
-        fmt::format("{} at {}{}", loss.process->backwards[loss.backward].accumulates() ? "backward" : "autograd.grad",
-                    own[0], differs > 0 ? " from " + own[differs] : "");
+    loss.label = fmt::format("{} at {}{}", function_of_backward(loss.process->backwards[loss.backward]), own[0],
+                             differs > 0 ? " from " + own[differs] : "");
     if (!phrases[index].empty()) loss.label += fmt::format(" ({})", phrases[index]);
   }
 }

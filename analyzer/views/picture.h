@@ -25,7 +25,7 @@ struct Box {
 
   Shape shape = Shape::Ops;
   Tone tone = Tone::Plain;
-  std::string tag{};  // Its part in the story: "cut here", "1 saved".
+  std::string tag{};  // Its part in the story: "CUT · train.py:32", "3 NEEDED".
   std::string title{};
   std::string detail{};  // May have several lines.
   std::string status{};  // "no gradient"
@@ -36,6 +36,8 @@ struct Box {
   std::string module{};             // The path of the module, or of the first of several.
   std::vector<uint32_t> unfolds{};  // The parts of the Flow to open to see inside it.
   size_t unfolded = 0;              // Among several pictures, the one that shows its inside; 0 if none does.
+
+  bool is_round() const { return shape == Shape::Parameter || shape == Shape::Loss; }
 };
 
 struct Arrow {

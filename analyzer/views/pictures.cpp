@@ -15,6 +15,7 @@ namespace gradblame {
 namespace {
 
 constexpr size_t kMostBoxes = 36, kMostBoxesUnfolded = 90, kMostWitnesses = 6;
+constexpr size_t kAnyNumberOfBoxes = SIZE_MAX / 8;  // fold() multiplies it.
 
 // What a choice comes to.
 struct Subject {
@@ -115,9 +116,8 @@ Picture story_picture(const Job& job, const Finding& finding) {
     const Evidence& evidence = finding.story[index];
     std::string tag = name_of(evidence.role);
     for (char& letter : tag) letter = static_cast<char>(std::toupper(static_cast<unsigned char>(letter)));
-    if (evidence.site.location() != nullptr) tag += " · " + short_place(evidence.site.location());
     add({.tone = Box::Tone::Witness,
-         .tag = tag,
+         .tag = tag_with_place(tag, evidence.site),
          .detail = evidence.label,
          .quotes_source = true,
          .site = std::make_shared<Site>(evidence.site)},
@@ -160,7 +160,7 @@ Picture titled(Picture picture, const Subject& subject) {
   }
   const Finding& finding = *subject.finding;
   add_titled_trails(finding, picture);
-  picture.title = fmt::format("{}[{}]: {}", name_of(finding.severity), name_of(finding.kind), finding.message);
+  picture.title = finding.title() + ": " + finding.message;
   picture.subtitle = subject.backward ? where : finding.context;
   return picture;
 }
@@ -199,7 +199,7 @@ std::vector<Picture> unfolding_pictures(const Job& job, const Report& report, co
   std::vector<Picture> pictures;
   std::map<std::vector<PartId>, size_t> numbers;
   for (size_t index = 0; index < openings.size(); ++index) {
-    const size_t room = !choice.unfolded.empty() ? SIZE_MAX / 8 : index == 0 ? kMostBoxes : kMostBoxesUnfolded;
+    const size_t room = !choice.unfolded.empty() ? kAnyNumberOfBoxes : index == 0 ? kMostBoxes : kMostBoxesUnfolded;
     pictures.push_back(titled(painter.paint(fold(flow, openings[index], room)), subject));
     for (Box& box : pictures.back().boxes) {
       if (box.unfolds.empty()) continue;

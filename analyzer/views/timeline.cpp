@@ -4,10 +4,10 @@
 
 #include <algorithm>
 #include <set>
-#include <span>
 
 #include "analyzer/collectives/alignment.h"
 #include "analyzer/text/wording.h"
+#include "analyzer/views/labels.h"
 #include "analyzer/views/turns.h"
 
 namespace gradblame {
@@ -15,10 +15,6 @@ namespace {
 
 constexpr size_t kMostColumns = 6, kMostMoments = 1500, kBackwardsAfterDivergence = 1, kMostMicroBatches = 4;
 constexpr Ordinal kLongestWindow = 2'000'000;
-
-struct Window {
-  Ordinal first = 1, last = 0;
-};
 
 // The first backward that begins after `ordinal`.
 size_t backward_after(const Process& process, Ordinal ordinal) {
@@ -73,7 +69,7 @@ class Windows {
     if (anchor_ != nullptr) since_anchor_ = first_ - std::min(first_, backward_after(*reference_, anchor_->ordinal));
   }
 
-  Window of(const Process& process) const {
+  EventSpan of(const Process& process) const {
     size_t first = std::min(first_, process.backwards.size());
     Ordinal start = start_of(process, first);
     // A rank that skipped a backward is at another step when it makes the same call.
@@ -123,7 +119,7 @@ class Windows {
 };
 
 // Cheap, since it reads no events: only one rank of each signature is expanded.
-std::string signature_of(const Process& process, Window window, const RankSummary& summary) {
+std::string signature_of(const Process& process, EventSpan window, const RankSummary& summary) {
   std::string signature = window.last >= process.trace.end() ? name_of(summary.state) + summary.last_seen.brief() : "";
   const auto add = [&](ListId id) {
     const ParameterList& list = process.list(id);
@@ -146,7 +142,7 @@ class Narrator {
  public:
   Narrator(const Process& process, const Finding* finding) : process_(process), finding_(finding) {}
 
-  std::vector<Moment> tell(Window window, const RankSummary& summary, const Windows& windows) && {
+  std::vector<Moment> tell(EventSpan window, const RankSummary& summary, const Windows& windows) && {
     const auto calls = process_.collectives_in(window.first, window.last);
     calls_.assign(calls.begin(), calls.end());
     const auto own = windows.divergence.find(process_.rank);
@@ -192,9 +188,7 @@ class Narrator {
     if (next == 0) return;
     if (event.kind == Kind::BackwardEnd) return end_backward(next - 1);
     const Backward& backward = process_.backwards[next - 1];
-    push({"backward",
-          fmt::format("{} of step {}", backward.accumulates() ? "backward" : "autograd.grad", backward.step),
-          event.stack});
+    push({"backward", fmt::format("{} of step {}", function_of_backward(backward), backward.step), event.stack});
   }
 
   void add_collective(const Collective& call) {

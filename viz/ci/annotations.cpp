@@ -46,7 +46,7 @@ std::string render_annotations(const Verdict& verdict) {
     const Frame* anchor = anchor_of(finding);
     text += command(fails ? "error" : "warning",
                     anchor != nullptr ? place_of(judged.working_folder, anchor->file, anchor->line) : "",
-                    title_of(finding), paragraphs_of(finding));
+                    finding.title(), paragraphs_of(finding));
   }
   for (const auto& [mention, message] : verdict.unused) {
     text += command("warning", place_of(std::filesystem::current_path().string(), mention.file, mention.line),
