@@ -1,4 +1,5 @@
-// Finds the lines behind the addresses in a C++ program's trace. Only this code opens files that a trace names.
+// Finds the lines behind the addresses in a C++ program's trace. It opens the binaries and sources that the trace
+// names.
 #pragma once
 
 #include <filesystem>

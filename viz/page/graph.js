@@ -1,6 +1,8 @@
 // A picture that pans, zooms and unfolds. An album is the first picture and those with a module unfolded.
 class GraphView {
   static READABLE_SCALE = 0.8;
+  static ZOOM_STEP = 1.25;
+  static MARGIN = 16;  // Around a picture: kMargin of svg.cpp.
 
   constructor(album, context) {
     this.album = album;
@@ -21,7 +23,8 @@ class GraphView {
     this.panel = el("div.panel", {"aria-live": "polite"});
     this.element = el("figure.graph.card", {},
       el("div.toolbar", {}, this.caption, this.back,
-        button("−", () => this.zoom(1 / 1.25), "Zoom out"), button("+", () => this.zoom(1.25), "Zoom in"),
+        button("−", () => this.zoom(1 / GraphView.ZOOM_STEP), "Zoom out"),
+        button("+", () => this.zoom(GraphView.ZOOM_STEP), "Zoom in"),
         button("Fit", () => this.fit(0))),
       this.viewport, this.legend, this.panel);
   }
@@ -115,8 +118,8 @@ class GraphView {
       if (isVisible && (!always || whole * this.scale <= room)) return now;
       return Math.min(0, Math.max(room - whole * this.scale, room / 2 - (start + length / 2) * this.scale));
     };
-    this.moveTo(along(this.x, area.x + 16, area.width, this.width, this.viewport.clientWidth),
-      along(this.y, area.y + 16, area.height, this.height, this.viewport.clientHeight));
+    this.moveTo(along(this.x, area.x + GraphView.MARGIN, area.width, this.width, this.viewport.clientWidth),
+      along(this.y, area.y + GraphView.MARGIN, area.height, this.height, this.viewport.clientHeight));
   }
 
   zoom(factor, x = this.viewport.clientWidth / 2, y = this.viewport.clientHeight / 2) {
@@ -149,7 +152,8 @@ class GraphView {
     const pan = (across, down) => () => this.moveTo(this.x + across * 60, this.y + down * 60);
     const action = {
       ArrowLeft: pan(1, 0), ArrowRight: pan(-1, 0), ArrowUp: pan(0, 1), ArrowDown: pan(0, -1),
-      "+": () => this.zoom(1.25), "=": () => this.zoom(1.25), "-": () => this.zoom(1 / 1.25), 0: () => this.fit(0),
+      "+": () => this.zoom(GraphView.ZOOM_STEP), "=": () => this.zoom(GraphView.ZOOM_STEP),
+      "-": () => this.zoom(1 / GraphView.ZOOM_STEP), 0: () => this.fit(0),
       Backspace: () => this.path.length > 1 && this.foldBack(),
     }[event.key];
     if (!action || event.ctrlKey || event.metaKey || event.altKey) return;

@@ -1,5 +1,5 @@
 // The tree of parameters, with a column for each loss, and beside it the story of the chosen row.
-const MOST_ROWS = 300, ROWS_OPEN_AT_FIRST = 16;
+const MOST_ROWS = 300, ROWS_OPEN_AT_FIRST = 16, ROWS_OPEN_IN_SEARCH = 60, ROWS_BELOW_CHOSEN = 20, MOST_FACTS = 12;
 
 // A module with one child is joined to it, as in "encoder.layers".
 function treeOf(chosen) {
@@ -85,7 +85,7 @@ class ParameterView {
     let rows = 1;
     for (let level = [this.root]; level.length; level = level.flatMap((node) => node.children)) {
       rows += level.reduce((sum, node) => sum + node.children.length, 0);
-      if (rows > (glob ? 60 : ROWS_OPEN_AT_FIRST) && level[0] !== this.root) break;
+      if (rows > (glob ? ROWS_OPEN_IN_SEARCH : ROWS_OPEN_AT_FIRST) && level[0] !== this.root) break;
       for (const node of level) node.open = true;
     }
     // The largest row that is all of the first finding is chosen at first.
@@ -104,7 +104,7 @@ class ParameterView {
   choose(node, focus) {
     this.chosen = node;
     const all = this.root.members.length ? this.visibleRows() : [];
-    const first = Math.max(0, all.indexOf(node) - MOST_ROWS + 20);
+    const first = Math.max(0, all.indexOf(node) - MOST_ROWS + ROWS_BELOW_CHOSEN);
     this.rows = all.slice(first, first + MOST_ROWS);
     const note = !all.length ? "No parameter matches." : all.length > this.rows.length && `${counted(all.length - this.rows.length, "more row")}: search to narrow them.`;
     setChildren(this.body, this.rows.map((each) => this.row(each)), note && el("tr", {}, el("td.hint", {}, note)));
@@ -149,7 +149,7 @@ class ParameterView {
       el("h3", {}, "Gradients of ", name, ", from any loss"),
       activityView(expectingGradient(members)),
       magnitudeView({members, children, path}),
-      [...holders].slice(0, 12).map(factView),
+      [...holders].slice(0, MOST_FACTS).map(factView),
       ![...holders.keys()].some((fact) => data.facts[fact].role === "optimizer") && el("p", {}, `No optimizer holds ${members.length > 1 ? "them" : "it"}.`),
       [...new Set(members.flatMap(({findings}) => findings))].map((number) => el("p", {},
         el("a", {href: `#finding-${number + 1}`}, data.findings[number].kind), ": ", prose(data.findings[number].message))),

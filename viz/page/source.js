@@ -1,4 +1,4 @@
-// Source excerpts and stacks. A site is a list of frame numbers, innermost first.
+// Source excerpts and stacks. A site is a list of frame numbers, innermost first, or the number of such a list.
 function framesOf(site) {
   return (Array.isArray(site) ? site : data.sites[site]).map((number) => data.frames[number]);
 }
