@@ -44,7 +44,7 @@ std::string render_markdown(const Verdict& verdict) {
   }
   for (const auto& [label, sentence] : side_notes_of(verdict))
     notes += fmt::format("- **{}**: {}\n", markdown_escaped(label), markdown_escaped(sentence));
-  const std::string scope = scope_of(verdict);
+  const std::string scope = markdown_escaped(scope_of(verdict));
   return fmt::format("## gradblame: {}\n", markdown_escaped(headline_of(verdict))) +
          (scope.empty() ? "" : "\n" + scope + "\n") +
          (rows.empty() ? "" : "\n| Severity | Kind | Line | Finding |\n|---|---|---|---|\n" + rows) + stories +
