@@ -80,7 +80,7 @@ def cache_key() -> str:
     build = (torch.version.git_version, core_library.stat().st_size if core_library.exists() else 0)
     digest.update(repr((build, torch.compiled_with_cxx11_abi(), _flags())).encode())
     patterns = [pattern for unit in UNITS.values() for pattern in unit]
-    patterns += ["runtime/recorder.h", *{f"{os.path.dirname(pattern)}/*.h" for pattern in patterns}]
+    patterns += ["runtime/*.h", *{f"{os.path.dirname(pattern)}/*.h" for pattern in patterns}]
     for path in sorted(path for pattern in patterns for path in SOURCES.glob(pattern)):
         digest.update(path.read_bytes())
     return f"torch-{torch.__version__}-{sysconfig.get_config_var('SOABI')}-{digest.hexdigest()[:16]}"

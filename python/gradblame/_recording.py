@@ -65,7 +65,9 @@ class Recording:
         fsdp2 = Fsdp2(self._adapter("FSDP2"), self._modules)
         DeepSpeed(self._adapter("DeepSpeed"), self._modules, optimizers)
         Compiled(self._adapter("compiled regions"), optimizers.stepped)
-        watch_endings(self._adapter("threads and exits"), before_exit=self._before_immediate_exit)
+        endings = self._adapter("threads and exits")
+        self._tell_failure = endings.guarded(tell_failure)
+        watch_endings(endings, before_exit=self._before_immediate_exit)
         self._branches = Branches(self._adapter("branches"))
         if existing is not None:
             data_parallel.tell_rank()
@@ -78,7 +80,7 @@ class Recording:
         """`error` is the exception that ends the program, if any. With `exit_status`, the process is about to exit."""
         if self._native.has_file():
             if error is not None:
-                tell_failure(self._native, error, FailureScope.PROCESS)
+                self._tell_failure(self._native, error, FailureScope.PROCESS)
             self._supply_sources(self._native)
         for patches in reversed(self._patches):
             patches.remove()

@@ -6,6 +6,7 @@
 #include <map>
 #include <vector>
 
+#include "runtime/core/mixing.h"
 #include "runtime/core/session.h"
 
 namespace gradblame::runtime {
@@ -29,7 +30,7 @@ class Stacks {
  private:
   struct NodeHash {
     size_t operator()(const trace::StackNode& node) const {
-      return (((uint64_t{node.caller} << 32) | node.frame) * 0x9E3779B97F4A7C15ULL) + node.module;
+      return (((uint64_t{node.caller} << 32) | node.frame) * kMixingFactor) + node.module;
     }
   };
 

@@ -120,6 +120,20 @@ uint32_t identify_group(Session& session, const c10::intrusive_ptr<c10d::Process
   return known.id;
 }
 
+void emit_collective(Session& session, Event& event, std::span<const c10::TensorImpl* const> sent,
+                     std::span<const c10::TensorImpl* const> received) {
+  auto& identities = session.table<Identities>();
+  for (const c10::TensorImpl* tensor : sent) event.inputs.push_back(identities.read(session, tensor));
+  for (const c10::TensorImpl* tensor : received) {
+    const Operand written = event.outputs.emplace_back(identities.describe(tensor));
+    session.table<Writes>().add(
+        session, tensor,
+        {.stack = event.stack, .op = event.name, .tensor = written, .flags = event.flags & flag::kInBackward});
+  }
+  metrics::note_collective(session, event);
+  session.emit(event);
+}
+
 void record_collective(Session& session, const c10::FunctionSchema& schema, const at::RecordFunction& record) {
   session.table<Light>().note(std::hash<std::string>{}(schema.name()));
   const auto arguments = record.inputs();
@@ -146,18 +160,7 @@ void record_collective(Session& session, const c10::FunctionSchema& schema, cons
     event.detail = layout_of(session, described[0]);
   const bool is_root = event.other == static_cast<uint64_t>(own_rank + 1);
   if (schema.name() == "c10d::broadcast_" && is_root) transfer.received.clear();
-  auto& identities = session.table<Identities>();
-  for (const c10::TensorImpl* tensor : transfer.sent) event.inputs.push_back(identities.read(session, tensor));
-  for (const c10::TensorImpl* tensor : transfer.received) {
-    event.outputs.push_back(identities.describe(tensor));
-    session.table<Writes>().add(session, tensor,
-                                {.stack = event.stack,
-                                 .op = event.name,
-                                 .tensor = event.outputs.back(),
-                                 .flags = event.flags & flag::kInBackward});
-  }
-  metrics::note_collective(session, event);
-  session.emit(event);
+  emit_collective(session, event, transfer.sent, transfer.received);
   if (after_collective != nullptr) after_collective(session, event.stack);
   if (event.has(flag::kOnDevice)) cuda::has_unconfirmed_collective = true;
 }

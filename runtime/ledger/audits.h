@@ -6,7 +6,7 @@
 #include <bit>
 #include <unordered_map>
 
-#include "runtime/observers/mixing.h"
+#include "runtime/core/mixing.h"
 #include "runtime/observers/rounds.h"
 
 namespace gradblame::runtime {

@@ -3,10 +3,10 @@
 // Whatever clips must first fetch a .grad. So the gradients are read at the first fetch after a backward, and again
 // as the optimizer takes them. If nothing fetches one before that, one pass serves for both. If torch's own clipping
 // gives the norm, none is needed.
+#include "runtime/core/mixing.h"
 #include "runtime/core/stacks.h"
 #include "runtime/ledger/buffers.h"
 #include "runtime/metrics/metrics.h"
-#include "runtime/observers/mixing.h"
 #include "runtime/observers/observers.h"
 #include "runtime/values/values.h"
 
@@ -224,7 +224,13 @@ void record_clip(const Clip& clip) {
                        {{metrics::read(clip.norm)}, {static_cast<double>(clip.shards)}},
                        is_whole ? std::optional(clip.limit) : std::nullopt};
   if (own.signature == 0 && !clip.parameters.empty()) return;
-  with_session([&](Session& session) { session.table<metrics::Norms>().clips.push_back(std::move(own)); });
+  with_session([&](Session& session) {
+    constexpr size_t kMostClipsKept =
+        1024;  // A backward empties the list, but one that a CUDA graph replays is not seen.
+    auto& clips = session.table<metrics::Norms>().clips;
+    if (clips.size() == kMostClipsKept) clips.erase(clips.begin(), clips.begin() + kMostClipsKept / 2);
+    clips.push_back(std::move(own));
+  });
   metrics::awaits_fetch = true;
 }
 

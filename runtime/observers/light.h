@@ -6,8 +6,8 @@
 #include <atomic>
 #include <optional>
 
+#include "runtime/core/mixing.h"
 #include "runtime/core/session.h"
-#include "runtime/observers/mixing.h"
 #include "runtime/observers/rounds.h"
 
 namespace gradblame::runtime {

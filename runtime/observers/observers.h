@@ -1,6 +1,7 @@
 // The entry points of the observers, for recorder.cpp and for each other.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "runtime/core/session.h"
@@ -41,6 +42,8 @@ std::vector<SymbolPatch> switch_patches();
 
 // distributed/
 void record_collective(Session& session, const c10::FunctionSchema& schema, const at::RecordFunction& record);
+void emit_collective(Session& session, Event& event, std::span<const c10::TensorImpl* const> sent,
+                     std::span<const c10::TensorImpl* const> received);
 std::vector<SymbolPatch> reducer_patches();
 
 inline bool in_backward() { return torch::autograd::get_current_graph_task_id() != -1; }

@@ -206,6 +206,8 @@ void begin_op(Session& session, const c10::FunctionSchema& schema, const at::Rec
   if (thread.functions.empty()) session.table<NodeOrigins>().start_thread();  // Else its node would be passed over.
   read_inputs(session, thread, info, record);
   thread.op_info = &info;
+  thread.op_computes_values = info.computes_values;
+  thread.op_tameness = info.tameness;
   thread.op_exceptions = std::uncaught_exceptions();
 }
 
@@ -216,7 +218,7 @@ void mark_as_failed(ThreadState& thread) {
 }
 
 bool reads_values_of_op(const ThreadState& thread) {
-  return thread.op_info != nullptr && thread.op_info->computes_values && values::may_check_ops();
+  return thread.op_info != nullptr && thread.op_computes_values && values::may_check_ops();
 }
 
 Ordinal end_op(Session& session, const at::RecordFunction& record) {
@@ -241,7 +243,7 @@ Ordinal end_op(Session& session, const at::RecordFunction& record) {
   if (thread.op_info->is_landmark) thread.op.flags |= flag::kLandmark;
   if (record.outputs().empty() && std::uncaught_exceptions() > thread.op_exceptions) mark_as_failed(thread);
   const bool reads_values = reads_values_of_op(thread);
-  if (reads_values) thread.op.flags |= values::choose_readings(thread, record, thread.op_info->tameness);
+  if (reads_values) thread.op.flags |= values::choose_readings(thread, record, thread.op_tameness);
   thread.op.other = session.back_to(op_being_derived(session, thread));
   const Ordinal ordinal = session.emit(thread.op);
   session.table<NodeOrigins>().claim_new_nodes(ordinal, !reads_values || thread.op.has(flag::kUnreadInputs));
@@ -321,7 +323,7 @@ void begin_record(const at::RecordFunction& record) {
                  !any_tensor(record.inputs(), compat::is_subclass);
   if (!is_collective && !thread.recorded) thread.recorded = starts_training(record);
   if (!is_collective && thread.recorded) with_session([&](Session& session) { begin_op(session, *schema, record); });
-  if (reads_values_of_op(thread)) values::begin_op(thread, record, thread.op_info->tameness);
+  if (reads_values_of_op(thread)) values::begin_op(thread, record, thread.op_tameness);
   if (ledger::is_auditing() && thread.recorded) ledger::before_op(*schema, record);
   if (snapshots::are_values_followed() && thread.op_info != nullptr) snapshots::before_op(thread, record);
   values::before_op(*schema, record);

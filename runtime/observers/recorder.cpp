@@ -154,18 +154,7 @@ void note_observations(Settings& settings) {
   trace::add_observation(settings.properties, trace::Observation::StepNumbers);
 }
 
-}  // namespace
-
-void resume_after_fork(Settings settings) {
-  note_observations(settings);
-  ledger::has_open_audit = false;
-  snapshots::follows_values = false;
-  batches::reset();
-  begin_session(std::move(settings));
-}
-
-void start(Settings settings) {
-  patch_torch();
+void begin_afresh(Settings settings) {
   note_observations(settings);
   Light::reset();
   ledger::has_open_audit = false;
@@ -174,6 +163,15 @@ void start(Settings settings) {
   values::Coverage::reset();
   batches::reset();
   begin_session(std::move(settings));
+}
+
+}  // namespace
+
+void resume_after_fork(Settings settings) { begin_afresh(std::move(settings)); }
+
+void start(Settings settings) {
+  patch_torch();
+  begin_afresh(std::move(settings));
   const std::lock_guard lock(callback_mutex);
   is_unregistered = false;
   if (callback_handle) return;

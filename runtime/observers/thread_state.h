@@ -15,7 +15,8 @@ namespace gradblame::runtime {
 struct OpInfo;
 namespace values {
 struct InProgress;
-}
+enum class Tameness : uint8_t;
+}  // namespace values
 
 struct ThreadState {
   struct OpenFunction {
@@ -36,7 +37,10 @@ struct ThreadState {
   bool muted = false;  // Nothing that runs now can matter, so torch need not even call the recorder.
 
   const void* op_record = nullptr;  // The top-level op in progress.
-  const OpInfo* op_info = nullptr;  // Null if it is not recorded.
+  // Null if it is not recorded. It lies in the session, which another thread may end: follow it only under the lock.
+  const OpInfo* op_info = nullptr;
+  bool op_computes_values = false;
+  values::Tameness op_tameness{};
   Event op;
   const void* op_memory = nullptr;
   std::vector<const c10::TensorImpl*> op_inputs;

@@ -350,6 +350,7 @@ Reading ask_sample(const WeakNumbers& numbers, const std::vector<int64_t>& offse
 }
 
 void forget_positions() {
+  if (!are_used()) return;
   decltype(all->positions) freed;  // Outside the lock.
   const std::lock_guard lock(all->mutex);
   freed.swap(all->positions);

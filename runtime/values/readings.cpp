@@ -5,7 +5,7 @@
 
 #include <cmath>
 
-#include "runtime/observers/mixing.h"
+#include "runtime/core/mixing.h"
 #include "runtime/recorder.h"
 #include "runtime/values/batches.h"
 #include "runtime/values/cuda_calls.h"

@@ -147,3 +147,20 @@ def test_a_wrapper_that_is_older_than_the_recording_is_found(tmp_path, way, forw
     window = WINDOW.format(wrap="DDP(net)" if way == "ddp" else "shard(net, net[0])", forward=forward)
     ended = run_python(tmp_path, program(WAYS.get(way, ""), window), ranks=2 if way == "ddp" else ranks_for(way))
     assert ended.stdout == f"{found}\n", ended.stderr
+
+
+def test_an_import_hook_that_asks_every_other_finder_still_works(tmp_path):
+    source = """
+    import sys
+    class Delegating:
+        def find_spec(self, name, path=None, target=None):
+            others = [finder for finder in sys.meta_path if finder is not self]
+            return next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+    sys.meta_path.insert(1, Delegating())
+    import torch
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    """
+    record(tmp_path, source, cold=True).assert_healthy()

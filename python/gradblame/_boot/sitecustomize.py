@@ -41,13 +41,19 @@ def _start_recording() -> None:
 class _TorchWatcher:
     """A finder that finds nothing itself, and starts the recorder once torch's own loader has finished."""
 
+    _is_asking_others = False  # One of them may ask all the others too.
+
     def find_spec(
         self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
     ) -> "ModuleSpec | None":
-        if name != "torch":
+        if name != "torch" or self._is_asking_others:
             return None
-        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        self._is_asking_others = True
+        try:
+            finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
+            spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+        finally:
+            self._is_asking_others = False
         if spec is None or spec.loader is None:
             return spec
         loader, execute = spec.loader, spec.loader.exec_module

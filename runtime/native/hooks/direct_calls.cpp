@@ -1,9 +1,7 @@
 // Records collectives that reach a backend or NCCL without a c10d operator.
 #include "runtime/core/stacks.h"
 #include "runtime/native/native.h"
-#include "runtime/observers/identities.h"
 #include "runtime/observers/observers.h"
-#include "runtime/observers/writes.h"
 
 namespace gradblame::runtime::native {
 namespace {
@@ -33,15 +31,7 @@ void record_direct_call(Session& session, uint32_t group, const DirectCall& call
               .subject = group,
               .value = call.bytes,
               .other = static_cast<uint64_t>(call.peer + 1)};
-  auto& identities = session.table<Identities>();
-  for (const c10::TensorImpl* tensor : call.sent) event.inputs.push_back(identities.read(session, tensor));
-  for (const c10::TensorImpl* tensor : call.received) {
-    const Operand written = event.outputs.emplace_back(identities.describe(tensor));
-    session.table<Writes>().add(
-        session, tensor,
-        {.stack = event.stack, .op = event.name, .tensor = written, .flags = event.flags & flag::kInBackward});
-  }
-  session.emit(event);
+  emit_collective(session, event, call.sent, call.received);
 }
 
 }  // namespace gradblame::runtime::native

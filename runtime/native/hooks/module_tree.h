@@ -11,16 +11,14 @@
 #include <vector>
 
 #include "runtime/native/process/call_paths.h"
+#include "runtime/observers/torch_compat.h"
 #include "runtime/recorder.h"
 
 namespace gradblame::runtime::native {
 
+using compat::weak_tensor;
+using compat::WeakTensor;
 using torch::nn::Module;
-using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
-
-inline WeakTensor weak_tensor(c10::TensorImpl* tensor) {
-  return WeakTensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(tensor));
-}
 
 std::string class_name(const std::type_info& type);  // "Linear" for torch::nn::LinearImpl.
 
