@@ -44,7 +44,7 @@ void dump_audit(const Process& process, std::string_view payload) {
                                      "Applied", "WeightWrite", "Read",    "Loss",  "Factor", "Reduction", "Unknown"};
   static_assert(kRoleNames.size() == static_cast<size_t>(trace::AuditRole::Unknown) + 1);
   for (const trace::AuditEntry& entry : trace::decode_audit(payload)) {
-    const Call call = process.code.call(process.code.location(entry.stack));
+    const Call call = process.code.own_call(entry.stack);
     const std::string line =
         fmt::format("  before {} {} {}{} flags={:x} buffer={} from=({}) subject={} numbers={} {}:{}", entry.at,
                     kRoleNames.at(static_cast<size_t>(entry.role)), process.trace.text(entry.name),
@@ -72,7 +72,7 @@ void dump_snapshot(const Process& process, std::string_view payload) {
 void dump(const std::string& file) {
   const Process process(trace::Trace::open(file), file);
   process.trace.visit(1, process.trace.end(), [&](Ordinal ordinal, const Event& event) {
-    const Call call = process.code.call(process.code.location(event.stack));
+    const Call call = process.code.own_call(event.stack);
     const std::string line =
         fmt::format("{} {} {}{} flags={:x} subject={} value={} other={} ({} ) -> ({} ) {}:{}", ordinal,
                     kKindNames.at(static_cast<size_t>(event.kind)), process.trace.text(event.name),

@@ -20,8 +20,7 @@ void write_finding(Terminal& out, const Finding& finding, const Screen& screen) 
   const char* style = finding.severity == Severity::Error     ? kRed
                       : finding.severity == Severity::Warning ? kYellow
                                                               : kCyan;
-  out.paragraph(fmt::format("{}[{}]: ", name_of(finding.severity), name_of(finding.kind)), style, finding.message, 2,
-                kBold);
+  out.paragraph(finding.title() + ": ", style, finding.message, 2, kBold);
   if (!screen.shown.empty() && screen.shown.contains(gist_of(finding))) {
     const Site& site = finding.cause.site;
     out.paragraph("  ", nullptr,
@@ -55,8 +54,8 @@ const bool kTextAdded = add_format("text", [](const Job&, const Report& report, 
 }  // namespace
 
 std::string gist_of(const Finding& finding) {
-  return printable(fmt::format("{} {} {} {} {} {}", name_of(finding.severity), name_of(finding.kind),
-                               finding.cause.site.brief(), join(finding.parameters, " "), join(finding.fixes, " "),
+  return printable(fmt::format("{} {} {} {} {}", finding.title(), finding.cause.site.brief(),
+                               join(finding.parameters, " "), join(finding.fixes, " "),
                                finding.edit ? join(lines_of(*finding.edit), " ") : ""));
 }
 
@@ -94,8 +93,7 @@ std::string render_text(const Report& report, const Screen& screen) {
     write_finding(out, finding, screen);
     out.blank();
   }
-  for (const NotJudged& gap : report.not_judged)
-    out.paragraph("not judged: ", kYellow, gap.message + (gap.remedy.empty() ? "" : ". To judge it, " + gap.remedy), 2);
+  for (const NotJudged& gap : report.not_judged) out.paragraph("not judged: ", kYellow, gap.with_remedy(), 2);
   if (report.has_problem())
     out.line(fmt::format("For the background, run `gradblame explain {}`.", name_of(report.findings[0].kind)), kFaint);
   const std::string scope = scope_of(report);

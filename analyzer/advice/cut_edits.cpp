@@ -92,7 +92,7 @@ bool is_used_as_number(const Process& process, const EditSite& site, Ordinal aro
   std::map<uint32_t, bool> gives_tensor;  // By statement, of its last op.
   visit_sample(process, around, [&](Ordinal, const Event& event) {
     if (event.kind != Kind::Op) return;
-    const Call call = process.code.call(process.code.location(event.stack));
+    const Call call = process.code.own_call(event.stack);
     const Statement* statement = call.file_id == site.frame().file_id ? site.outline().at(call.line) : nullptr;
     if (statement != nullptr) gives_tensor[statement->first] = !event.outputs.empty();
   });

@@ -29,7 +29,7 @@ EditSite::EditSite(const Process& process, Frame frame)
       frame_(std::move(frame)),
       quoted_(process.code.quote(frame_)),
       outline_(process.code.outline(frame_.file_id)),
-      code_(process.code.native() != nullptr ? syntax::Language::Cpp : syntax::Language::Python, frame_) {}
+      code_(process.code.language(), frame_) {}
 
 bool EditSite::shares_block_with(const EditSite& other) const {
   return frame_.file_id == other.frame_.file_id && statement().parent == other.statement().parent &&
@@ -151,7 +151,7 @@ std::optional<Edit> EditSite::move_above(uint32_t line, std::string doubt) const
 }
 
 bool is_same_line(const Code& code, StackId one, StackId other) {
-  const Call left = code.call(code.location(one)), right = code.call(code.location(other));
+  const Call left = code.own_call(one), right = code.own_call(other);
   return left.file_id == right.file_id && left.line == right.line;
 }
 

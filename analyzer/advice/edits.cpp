@@ -20,7 +20,7 @@ class Editor {
   Editor(const Process& process, const Finding& finding)
       : process_(process),
         finding_(finding),
-        op_(process.trace.event_at(finding.focus.cause).value_or(Event{})),
+        op_(process.event_at(finding.focus.cause)),
         site_(EditSite::at(process, finding.cause.site)) {}
 
   std::optional<Edit> edit() const {
@@ -112,7 +112,7 @@ class Editor {
       return std::nullopt;
     bool is_only_switch = true;
     process_.trace.visit_landmarks_of({Kind::RequiresGrad}, [&](Ordinal ordinal, const Event& event) {
-      const Call call = process_.code.call(process_.code.location(event.stack));
+      const Call call = process_.code.own_call(event.stack);
       if (ordinal > process_.wraps[0].ordinal &&
           (call.file_id != site_->frame().file_id || call.line != site_->frame().line))
         is_only_switch = false;

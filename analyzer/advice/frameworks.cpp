@@ -22,7 +22,7 @@ std::string thawing_in_peft(const Process& process, const ParameterList& frozen,
   if (has_frame(freeze, FrameRole::PeftChoice) && !has_frame(freeze, FrameRole::PeftInjection))
     return "set_adapter() freezes every other adapter: call it with the one that must learn";
   const auto is_adapter = [&](ParameterId id) {
-    return process.code.has_file(process.parameters[id].declared_at, FrameRole::Peft);
+    return process.code.has_frame(process.parameters[id].declared_at, FrameRole::Peft);
   };
   const bool has_adapters = std::ranges::any_of(frozen, is_adapter);
   if (has_frame(freeze, FrameRole::PeftInjection)) {

@@ -69,8 +69,8 @@ class HolderProof {
 
   std::optional<HeldWrite> prove(const Event& write) const {
     const std::vector<Call> written = code_.own_calls(write.stack);
-    if (written.empty() || made_.size() < written.size() || code_.has_file(uses_.made_at, FrameRole::HookedCall) ||
-        code_.has_file(write.stack, FrameRole::HookedCall))
+    if (written.empty() || made_.size() < written.size() || code_.has_frame(uses_.made_at, FrameRole::HookedCall) ||
+        code_.has_frame(write.stack, FrameRole::HookedCall))
       return std::nullopt;
     const size_t depth = written.size() - 1;
     const Call &maker = made_[depth], &writer = written[depth];
@@ -105,8 +105,7 @@ class HolderProof {
 
   bool takes_it_whole(const Call& call) const {
     const Frame frame = code_.frame(call.stack);
-    return syntax::Rewriter(code_.native() != nullptr ? syntax::Language::Cpp : syntax::Language::Python, frame)
-        .is_whole_value(short_op_name(process_.trace.text(uses_.maker)));
+    return syntax::Rewriter(code_.language(), frame).is_whole_value(short_op_name(process_.trace.text(uses_.maker)));
   }
 
   bool only_returns_it(size_t depth) const {
@@ -155,7 +154,7 @@ class HolderProof {
       if (calls.size() != depth + 1 || calls[depth].file_id != made_[depth].file_id ||
           calls[depth].line < statement.first || calls[depth].line > statement.last)
         continue;
-      if (code_.has_file(stack, FrameRole::HookedCall) || (read.returned && !counts_returned)) return 0;
+      if (code_.has_frame(stack, FrameRole::HookedCall) || (read.returned && !counts_returned)) return 0;
       by_call[calls[depth].stack] = std::max(by_call[calls[depth].stack], read.operands);
     }
     size_t operands = 0;
@@ -193,7 +192,7 @@ bool is_temporary(const Code& code, const AllUses& all, TensorId view) {
   const TensorUses& uses = found->second;
   const auto is_taken_up = [&](const auto& read) {
     return is_same_line(code, read.first, uses.made_at) && !read.second.returned &&
-           !code.has_file(read.first, FrameRole::HookedCall);
+           !code.has_frame(read.first, FrameRole::HookedCall);
   };
   return code.statements_at(uses.made_at).size() == 1 && !uses.reads.empty() &&
          std::ranges::all_of(uses.reads, is_taken_up) && std::ranges::all_of(uses.aliases, [&](const auto& alias) {

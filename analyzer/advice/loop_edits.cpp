@@ -30,7 +30,7 @@ class LoopEditor {
   std::optional<Edit> edit() const {
     if (backwards_.empty() || !step_site_ || !step_site_->has_its_lines_to_itself() || optimizer().empty() ||
         (is_scaled() && process_.scaler_updates == 0) ||
-        process_.code.has_file(backwards_.back()->stack, FrameRole::Optimizer))
+        process_.code.has_frame(backwards_.back()->stack, FrameRole::Optimizer))
       return std::nullopt;
     switch (finding_.cause.kind) {
       case CauseKind::NeverCleared:

@@ -85,7 +85,7 @@ std::optional<Edit> copy_at_saver(const Process& process, const Finding& finding
   if (!saver || read == process.stale_reads.end() || saver->kind != Kind::Op ||
       saver->has(flag::kInFunction | flag::kCompiled) || saver->outputs.size() != 1 ||
       std::ranges::any_of(saver->inputs, [](const Operand& each) { return each.has(Operand::kWritten); }) ||
-      process.code.has_file(saver->stack, FrameRole::HookedCall) || runs_in_same_call(process, *saver, ordinal + 1))
+      process.code.has_frame(saver->stack, FrameRole::HookedCall) || runs_in_same_call(process, *saver, ordinal + 1))
     return std::nullopt;
   const std::unique_ptr<EditSite> site = EditSite::at(process, process.site(saver->stack));
   if (!site || !always_gives_tensor(process, site->frame())) return std::nullopt;

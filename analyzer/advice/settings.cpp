@@ -11,10 +11,10 @@ namespace {
 enum class Framework : uint8_t { None, Lightning, Fabric, Trainer, Accelerate };
 
 Framework framework_of(const Code& code, StackId stack) {
-  if (code.has_file(stack, FrameRole::TransformersTrainer)) return Framework::Trainer;
-  if (code.has_file(stack, FrameRole::Accelerator)) return Framework::Accelerate;
-  if (code.has_file(stack, FrameRole::LightningTrainer)) return Framework::Lightning;
-  if (code.has_file(stack, FrameRole::FabricStrategy)) return Framework::Fabric;
+  if (code.has_frame(stack, FrameRole::TransformersTrainer)) return Framework::Trainer;
+  if (code.has_frame(stack, FrameRole::Accelerator)) return Framework::Accelerate;
+  if (code.has_frame(stack, FrameRole::LightningTrainer)) return Framework::Lightning;
+  if (code.has_frame(stack, FrameRole::FabricStrategy)) return Framework::Fabric;
   return Framework::None;
 }
 

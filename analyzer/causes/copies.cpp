@@ -33,7 +33,7 @@ Source source_of(const ValueGraph& graph, ValueEdge edge) {
 // Parameter.__deepcopy__ is Parameter(original.data.clone()).
 Source deep_copy_source(const ValueGraph& graph, ParameterId copy) {
   const NodeId maker = graph.maker_of(graph.process().parameters[copy].tensor);
-  const bool is_copy = maker != kNone && graph.process().code.has_file(graph.node(maker).stack, FrameRole::Copying);
+  const bool is_copy = maker != kNone && graph.process().code.has_frame(graph.node(maker).stack, FrameRole::Copying);
   return is_copy ? source_of(graph, {.from = maker}) : Source{};
 }
 

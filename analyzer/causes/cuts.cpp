@@ -50,9 +50,9 @@ Cut describe_detach(const ValueGraph& graph, NodeId id) {
 }
 
 Remedy remedy_for_checkpoint(const Code& code, StackId stack) {
-  if (!code.call(code.location(stack)).is(FrameRole::Transformers)) return Remedy::NonReentrant;
-  return code.has_file(stack, FrameRole::TransformersTrainer) ? Remedy::NonReentrantInTrainer
-                                                              : Remedy::NonReentrantInTransformers;
+  if (!code.own_call(stack).is(FrameRole::Transformers)) return Remedy::NonReentrant;
+  return code.has_frame(stack, FrameRole::TransformersTrainer) ? Remedy::NonReentrantInTrainer
+                                                               : Remedy::NonReentrantInTransformers;
 }
 
 Cut describe_function(const ValueGraph& graph, NodeId function) {
@@ -99,9 +99,9 @@ std::optional<Site> decorator_site(const Process& process, StackId op, StackId s
 
 // A context manager of the program's own also yields inside its block, but contextlib stands between them.
 bool runs_in_function_of(const Code& code, StackId op, StackId block) {
-  const Call opener = code.call(code.location(block));
+  const Call opener = code.own_call(block);
   const std::vector<Call> calls = code.calls(op);
-  return code.has_file(block, FrameRole::ContextManager) ||
+  return code.has_frame(block, FrameRole::ContextManager) ||
          std::any_of(calls.begin(), calls.end(),
                      [&](const Call& call) { return call.file == opener.file && call.function == opener.function; });
 }
@@ -119,7 +119,7 @@ Remedy remedy_for_switch(const Code& code, const ValueNode& node) {
 }
 
 bool writes_parameter(const ValueGraph& graph, NodeId write) {
-  const Event event = graph.process().trace.event_at(graph.node(write).ordinal).value_or(Event{});
+  const Event event = graph.process().event_at(graph.node(write).ordinal);
   TensorId target = event.inputs.empty() ? 0 : event.inputs[0].id;
   for (NodeId maker = graph.maker_of(target); graph.is_data(target) && maker < write && !graph.inputs(maker).empty();) {
     target = graph.inputs(maker)[0].tensor;

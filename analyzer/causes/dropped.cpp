@@ -25,7 +25,7 @@ std::optional<Branch> first_skipped(const Process& reaching, size_t backward, co
                               [&](const ValueEdge& edge) { return edge.from != kNone && follows[edge.from]; }) ||
                   reaching.code.line_key(graph.node(id).stack) == after;
     if (!follows[id]) continue;
-    const Call call = reaching.code.call(reaching.code.location(graph.node(id).stack));
+    const Call call = reaching.code.own_call(graph.node(id).stack);
     const std::set<uint32_t>* ran = skipper.lines(Coverage::key_of(reaching, call));
     if (ran == nullptr || !ran->contains(call.line)) return find_branch(reaching, call.stack, skipper);
   }
@@ -34,7 +34,7 @@ std::optional<Branch> first_skipped(const Process& reaching, size_t backward, co
 
 // Whether the statement picks between values, as against one that asserts or prints.
 bool picks_a_value(const Code& code, StackId stack) {
-  const Call call = code.call(code.location(stack));
+  const Call call = code.own_call(stack);
   using enum Statement::Type;
   const std::vector<const Statement*> from = ControlFlow(code, call).statements_from(call.line);
   if (from.empty()) return false;

@@ -57,7 +57,7 @@ std::optional<Site> find_chain(const ValueGraph& graph, Ordinal step_start) {
 }
 
 Site find_store(const Process& process, StackId made) {
-  const Call call = process.code.call(process.code.location(made));
+  const Call call = process.code.own_call(made);
   const std::vector<const Statement*> statements = ControlFlow(process.code, call).statements_from(call.line);
   std::set<std::string> variables;
   for (const Statement* statement : statements) {

@@ -51,7 +51,7 @@ bool takes_values_of(const Forward& forward, NodeId kernel, const LostGradient& 
     const auto innermost = std::ranges::find_if(calls, [](const Call& call) { return call.module != 0; });
     return innermost != calls.end() && innermost->module == owner;
   }
-  const Event allocation = process.trace.event_at(graph.node(kernel).ordinal).value_or(Event{});
+  const Event allocation = process.event_at(graph.node(kernel).ordinal);
   const NodeId model = allocation.inputs.empty() ? kNone : graph.maker_of(allocation.inputs[0].id);
   return model < forward.end() && graph.node(forward.last_use(model)).ordinal == group.blamed_op;
 }

@@ -106,11 +106,21 @@ class Explainer {
     if (detached != all.end()) return Switch{graph_.node(detached->node).ordinal, graph_.node(detached->node).stack};
     // Frozen for the forward and thawed before the backward.
     const Ordinal read = graph_.node(reads.back().node).ordinal;
-    if (!earlier_switches_.contains(id) || earlier_switches_.at(id).trainable)
-      earlier_switches_ = process_.switches_before(read);
-    const auto earlier = earlier_switches_.find(id);
-    if (earlier == earlier_switches_.end()) return Switch{.stack = process_.parameters[id].declared_at};
-    return earlier->second.trainable ? Switch{} : earlier->second;
+    const std::vector<Switch>& recent = recent_switches_of(id);
+    const auto later = std::ranges::lower_bound(recent, read, {}, &Switch::ordinal);
+    if (later == recent.begin()) return Switch{.stack = process_.parameters[id].declared_at};
+    return std::prev(later)->trainable ? Switch{} : *std::prev(later);
+  }
+
+  // Those since the graph's first op, and the one before them.
+  const std::vector<Switch>& recent_switches_of(ParameterId id) {
+    if (recent_switches_.empty()) {
+      process_.visit_switches(process_.backwards[backward_].begin, [&](ParameterId switched, const Switch& each) {
+        if (each.ordinal < graph_.node(0).ordinal) recent_switches_[switched].clear();
+        recent_switches_[switched].push_back(each);
+      });
+    }
+    return recent_switches_[id];
   }
 
   void explain_read(ParameterId id, const std::vector<Hop>& reads) {
@@ -293,8 +303,7 @@ class Explainer {
   }
 
   bool is_left_out_of_inputs(ParameterId id) const {
-    const std::vector<Operand> asked =
-        process_.trace.event_at(process_.backwards[backward_].begin).value_or(Event{}).outputs;
+    const std::vector<Operand> asked = process_.event_at(process_.backwards[backward_].begin).outputs;
     return !asked.empty() && std::ranges::count(asked, process_.parameters[id].tensor, &Operand::id) == 0;
   }
 
@@ -335,7 +344,8 @@ class Explainer {
   Forward forward_;
   const ValueGraph& graph_;
   const Paths& paths_;
-  std::map<ParameterId, Switch> switches_, earlier_switches_;
+  std::map<ParameterId, Switch> switches_;
+  std::map<ParameterId, std::vector<Switch>> recent_switches_;
   std::vector<LostGradient> groups_;
   std::map<std::pair<Reason, uint64_t>, size_t> group_of_reason_;
   std::map<std::string, size_t> group_of_line_;

@@ -40,8 +40,7 @@ std::optional<Cut> reassigned_member(const ValueGraph& graph, ParameterId id, Mo
   if (process.code.native() == nullptr) return std::nullopt;
   const Parameter& parameter = process.parameters[id];
   const std::string tensor = last_part(parameter.name), owner = last_part(process.module(parameter.module).path);
-  const Call created =
-      process.code.call(process.code.location(idle != 0 ? process.module(idle).built_at : parameter.declared_at));
+  const Call created = process.code.own_call(idle != 0 ? process.module(idle).built_at : parameter.declared_at);
   for (const Call& call : functions_that_ran(graph)) {
     const syntax::Outline& outline = process.code.outline(call.file_id);
     if (outline.at(call.line) == nullptr) continue;

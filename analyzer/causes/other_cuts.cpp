@@ -18,7 +18,7 @@ std::pair<trace::StringId, uint32_t> line_of_cut(const ValueGraph& graph, NodeId
   const ValueNode& node = graph.node(id);
   const bool is_block = node.barrier == Barrier::GradOff && node.grad_off_at != 0;
   const Code& code = graph.process().code;
-  const Call line = code.call(code.location(is_block ? node.grad_off_at : node.stack));
+  const Call line = code.own_call(is_block ? node.grad_off_at : node.stack);
   return {line.file_id, line.line};
 }
 

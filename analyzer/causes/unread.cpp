@@ -146,7 +146,7 @@ class UnreadExplainer {
     const Code& code = process_.code;
     for (NodeId id = graph_.first_node_from(process_.backwards[reaching.backward].end); id < forward_.end(); ++id) {
       const StackId stack = graph_.node(id).stack;
-      const Call method = code.call(code.location(stack));
+      const Call method = code.own_call(stack);
       if (method.module != tester.module || is_in_forward(code, stack) || method.function == tester.function) continue;
       Cause change{
           CauseKind::Branch,
@@ -170,7 +170,7 @@ class UnreadExplainer {
     ModuleId idle = 0, owner = parameter.module;
     for (size_t level = 0; level < height; ++level) idle = std::exchange(owner, process_.module(owner).parent);
     const ParameterId original = original_of(graph_, id);
-    if (original < id && process_.code.has_file(process_.module(owner).built_at, FrameRole::Copying))
+    if (original < id && process_.code.has_frame(process_.module(owner).built_at, FrameRole::Copying))
       return creation_of(original, height);
     if (process_.module(idle).built_at != 0) return process_.module(idle).built_at;
     const NodeId maker = graph_.maker_of(parameter.tensor);
@@ -189,7 +189,7 @@ class UnreadExplainer {
 
   bool ran_op(const Guard& guard) const {
     const auto is_on_its_line = [&](const ValueNode& node) {
-      const Call call = process_.code.call(process_.code.location(node.stack));
+      const Call call = process_.code.own_call(node.stack);
       return call.file_id == guard.scope.call.file_id && call.line >= guard.header->first &&
              call.line <= guard.header->last;
     };

@@ -58,7 +58,7 @@ std::vector<DataSlot> data_slots_of(const Round& round) {
   for (const RankValues& rank : round.ranks) {
     for (const SnapshotEntry& entry : rank.entries) {
       if (!has_digest(entry)) continue;
-      const StackId stack = event_of(*rank.process, entry.op).stack;
+      const StackId stack = rank.process->event_at(entry.op).stack;
       const auto [place, is_new] = places.try_emplace({rank.process->code.line_key(stack), entry.part}, slots.size());
       if (is_new) slots.push_back({rank.process, &entry});
       DataSlot& slot = slots[place->second];

@@ -52,7 +52,7 @@ Twin twin_of(const RoundPair& pair, const RankPair& both, size_t run) {
     has_derivative = has_derivative || is_twin;
     const std::optional<Measured> others = gradient_into(other, each);
     if (got && (!others || !others->was_read() || distance_between(*got, *others) > op_tolerance(pair))) continue;
-    if (!twins || is_twin || event_of(*other.process, each.op).kind == Kind::Function) return Twin::GotSame;
+    if (!twins || is_twin || other.process->event_at(each.op).kind == Kind::Function) return Twin::GotSame;
   }
   return twins && !twins->empty() && !has_derivative ? Twin::GotNone : Twin::GotOther;
 }

@@ -43,7 +43,7 @@ const SnapshotEntry* other_operand(const RankPair& both, size_t run) {
 }
 
 StackId maker_of_operand(const Process& process, const SnapshotEntry& operand) {
-  const Event reader = event_of(process, operand.op);
+  const Event reader = process.event_at(operand.op);
   if (operand.part >= reader.inputs.size()) return 0;
   StackId maker = 0;
   process.trace.visit(operand.op - std::min(operand.op - 1, kFurthestMaker), operand.op - 1,
@@ -60,7 +60,7 @@ StackId maker_of_operand(const Process& process, const SnapshotEntry& operand) {
 std::optional<StackId> earlier_write_to_weight(const Round& round, const Process& process, Ordinal op) {
   const auto first = std::ranges::lower_bound(process.backwards, round.recorded_step, {}, &Backward::step);
   if (first == process.backwards.end() || first->end == 0 || first->end >= op) return std::nullopt;
-  const std::vector<Operand> read = event_of(process, op).inputs;
+  const std::vector<Operand> read = process.event_at(op).inputs;
   std::optional<StackId> writer;
   process.trace.visit(first->end, op - 1, [&](Ordinal, const Event& event) {
     const auto is_written_weight = [&](const Operand& each) {

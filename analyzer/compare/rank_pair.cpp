@@ -20,11 +20,11 @@ bool is_reordered(const RankValues& one, const RankValues& other) {
 
 }  // namespace
 
-Event RankPair::op(size_t run) const { return event_of(*ranks.at(run)->process, partings.at(run).entry->op); }
+Event RankPair::op(size_t run) const { return ranks.at(run)->process->event_at(partings.at(run).entry->op); }
 
 std::string_view RankPair::name_of_op(size_t run, Ordinal op) const {
   const Process& process = *ranks.at(run)->process;
-  return process.trace.text(event_of(process, op).name);
+  return process.trace.text(process.event_at(op).name);
 }
 
 ValueDifference::Place RankPair::place(size_t run, std::string label) const {

@@ -55,7 +55,7 @@ Measured Measured::of(const SnapshotEntry& entry) {
 Round::Round(const Job& of, const StoredRound& stored) : job(of), recorded_step(stored.at(0).step->step) {
   std::array joiners = {TensorJoiner(weights), TensorJoiner(gradients), TensorJoiner(updated), TensorJoiner(frozen)};
   for (const auto& [process, step, ordinal] : stored) {
-    const Event event = event_of(*process, ordinal);
+    const Event event = process->event_at(ordinal);
     std::vector<SnapshotEntry> entries = trace::decode_snapshot(process->trace.payload_at(ordinal));
     settings.try_emplace(step->optimizer, process->trace.text(event.name));
     is_narrow = is_narrow || event.has(flag::kAutocast);

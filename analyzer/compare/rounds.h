@@ -11,11 +11,6 @@ using trace::SnapshotEntry;
 using trace::SnapshotRole;
 namespace snapshot_flag = trace::snapshot_flag;
 
-// An empty one if the trace has none there.
-inline Event event_of(const Process& process, Ordinal ordinal) {
-  return process.trace.event_at(ordinal).value_or(Event{});
-}
-
 // A whole tensor.
 struct Measured {
   ledger::Sketch sketch{};

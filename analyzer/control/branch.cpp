@@ -3,6 +3,8 @@
 #include <cctype>
 #include <unordered_set>
 
+#include "analyzer/text/wording.h"
+
 namespace gradblame {
 
 Coverage::Coverage(const Process& process, Ordinal first, Ordinal last) {
@@ -30,7 +32,7 @@ Coverage::Coverage(const Process& process, Ordinal first, Ordinal last) {
 }
 
 std::string Coverage::key_of(const Process& process, const Call& call) {
-  return std::string(call.file.substr(call.file.rfind('/') + 1)).append("|").append(call.function).append("|") +
+  return std::string(file_name_of(call.file)).append("|").append(call.function).append("|") +
          process.module(call.module).path;
 }
 

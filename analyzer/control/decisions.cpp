@@ -133,9 +133,9 @@ bool are_observed(const Stretch& one, const Stretch& other) {
 
 // The block returns a value, raises, or sets something on an object that the library handed in.
 bool answers_library(const Code& code, const Call& call, const Statement& condition) {
-  const Call caller = code.call(code.location(code.caller(call.stack)));
+  const Call caller = code.own_call(code.caller(call.stack));
   if (call.origin != Origin::User || caller.origin != Origin::Library ||
-      code.has_file(call.stack, FrameRole::DataLoading) || !condition.is_condition())
+      code.has_frame(call.stack, FrameRole::DataLoading) || !condition.is_condition())
     return false;
   const ControlFlow flow(code, call);
   const std::optional<Guard> function = flow.function_around(call.line);

@@ -232,7 +232,7 @@ class Tracer {
       return;
     }
     bool is_passed = false;
-    const Call outer = code_.call(code_.location(caller));
+    const Call outer = code_.own_call(caller);
     for (const Outline* outline : files_for(function)) {
       for (const size_t index : outline->calls_of(function.statement->name)) {
         const Statement& statement = (*outline)[index];

@@ -44,7 +44,7 @@ std::string selector_of(const Finding& finding) {
       fmt::format("kind = {}\ncause = {}\n", toml_text(name_of(finding.kind)), toml_text(name_of(finding.cause.kind)));
   const Frame* frame = blamed_frame(finding);
   if (!finding.parameters.empty() || frame == nullptr) return lines;
-  const std::string file = frame->file.substr(frame->file.rfind('/') + 1);
+  const std::string_view file = file_name_of(frame->file);
   const std::string function = frame->function.substr(frame->function.rfind('.') + 1);
   if (!file.empty()) lines += fmt::format("file = {}\n", toml_text(literal_pattern(file)));
   if (!function.empty()) lines += fmt::format("function = {}\n", toml_text(literal_pattern(function)));

@@ -11,7 +11,7 @@ bool is_set_up(const Code& code, StackId stack) {
   return std::ranges::any_of(
              std::array{FrameRole::Initialization, FrameRole::DistributedUtility, FrameRole::TensorSubclass},
              is_inside) ||
-         code.has_file(stack, FrameRole::Copying) || code.call(stack).is(FrameRole::Conversion) ||
+         code.has_frame(stack, FrameRole::Copying) || code.call(stack).is(FrameRole::Conversion) ||
          is_in_constructor(code, stack);
 }
 

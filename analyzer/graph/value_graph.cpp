@@ -28,7 +28,7 @@ bool is_functions_own_block(const Code& code, StackId block) {
 bool is_wrappers_copy(const Process& process, const Event& event) {
   const Code& code = process.code;
   if (event.kind == Kind::Function || event.has(flag::kInFunction))
-    return process.has_replicas && code.has_file(event.stack, FrameRole::Replication);
+    return process.has_replicas && code.has_frame(event.stack, FrameRole::Replication);
   if (process.units.empty() || !code.is_inside(event.stack, FrameRole::Fsdp)) return false;
   const bool casts_input = !event.has(flag::kGradOff) && ops::has(process.trace.text(event.name), ops::Converts) &&
                            !code.is_inside(event.stack, FrameRole::FsdpParameter);

@@ -49,7 +49,7 @@ bool is_torch_or_system_binary(std::string_view path) {
                                  "libc10",     "libc.so",       "libc-",         "libstdc++",     "libgcc_s",
                                  "libpthread", "libgomp",       "libomp",        "libiomp",       "ld-linux",
                                  "libasan.",   "libtsan."};
-  const std::string_view name = path.substr(path.rfind('/') + 1);
+  const std::string_view name = file_name_of(path);
   return std::any_of(kNames.begin(), kNames.end(), [&](const char* start) { return name.starts_with(start); });
 }
 

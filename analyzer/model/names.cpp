@@ -24,7 +24,7 @@ std::string short_site(const Process& process, StackId stack) {
   const auto user =
       std::find_if(calls.rbegin(), calls.rend(), [](const Call& call) { return call.origin == Origin::User; });
   const Call& call = user != calls.rend() ? *user : calls.back();
-  return "@" + std::string(call.file.substr(call.file.rfind('/') + 1)) + ":" + std::to_string(call.line);
+  return "@" + std::string(file_name_of(call.file)) + ":" + std::to_string(call.line);
 }
 
 class Namer {

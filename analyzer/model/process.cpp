@@ -192,16 +192,20 @@ const Failure* Process::fatal_failure() const {
   return !failures.empty() && failures.back().uncaught ? &failures.back() : nullptr;
 }
 
-std::map<ParameterId, Switch> Process::switches_before(Ordinal end) const {
-  std::map<ParameterId, Switch> switches;
+void Process::visit_switches(Ordinal end, const std::function<void(ParameterId, const Switch&)>& visit) const {
   const auto note = [&](Ordinal ordinal, const Event& event) {
     if (ordinal >= end) return;
     const Meaning* switched = meaning_of_first_input(event);
     if (switched == nullptr || code.is_inside(event.stack, FrameRole::Fsdp)) return;
     for (const ParameterId id : switched->parameters)
-      switches[id] = {ordinal, event.stack, event.inputs[0].has(Operand::kRequiresGrad)};
+      visit(id, {ordinal, event.stack, event.inputs[0].has(Operand::kRequiresGrad)});
   };
   trace.visit_landmarks_of({Kind::RequiresGrad}, note);
+}
+
+std::map<ParameterId, Switch> Process::switches_before(Ordinal end) const {
+  std::map<ParameterId, Switch> switches;
+  visit_switches(end, [&](ParameterId id, const Switch& each) { switches[id] = each; });
   return switches;
 }
 

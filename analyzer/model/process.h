@@ -353,12 +353,14 @@ struct Process : Totals {
 
   Folded<Collective>::Range collectives_in(Ordinal first, Ordinal last) const;
 
+  Event event_at(Ordinal ordinal) const { return trace.event_at(ordinal).value_or(Event{}); }  // Empty if it is gone.
   Site site(StackId stack) const;
   Site site_at_line(StackId stack, uint32_t line) const;  // Another line of the stack's innermost function.
   Site site_of(Ordinal event) const;
   Ordinal last_event_with_stack() const;
   const Failure* fatal_failure() const;
   std::map<ParameterId, Switch> switches_before(Ordinal ordinal) const;
+  void visit_switches(Ordinal end, const std::function<void(ParameterId, const Switch&)>& visit) const;
 
  private:
   mutable std::unordered_map<std::string, ParameterId> by_name_;

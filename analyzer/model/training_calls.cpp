@@ -17,7 +17,7 @@ std::set<StackId> training_calls_of(const Process& process) {
   for (StackId stack = 1; !candidates.empty() && code.native() == nullptr && stack < process.trace.stack_count();
        ++stack) {
     // A checkpoint calls the model inside any backward.
-    if (!code.call(stack).is(FrameRole::ModuleCall) || code.has_file(stack, FrameRole::Engine)) continue;
+    if (!code.call(stack).is(FrameRole::ModuleCall) || code.has_frame(stack, FrameRole::Engine)) continue;
     for (StackId outer = stack; outer != 0; outer = code.caller(outer)) found.insert(candidates.extract(outer));
   }
   return found;

@@ -77,6 +77,8 @@ struct NotJudged {
   GapKind kind;
   std::string message;
   std::string remedy{};
+
+  std::string with_remedy() const { return remedy.empty() ? message : message + ". To judge it, " + remedy; }
 };
 
 struct LineChange {

@@ -101,7 +101,7 @@ std::vector<Recomputation> recomputations_in(const Process& process, const Backw
       const Meaning* meaning = is_trainable ? process.meaning(input.id) : nullptr;
       if (meaning == nullptr || meaning->role != Meaning::Role::Itself) continue;
       if (event.kind == Kind::Recomputed ||
-          (is_tracked_op && process.code.has_file(event.stack, FrameRole::Checkpoint)))
+          (is_tracked_op && process.code.has_frame(event.stack, FrameRole::Checkpoint)))
         read.push_back(meaning->parameters[0]);
     }
     const bool ends_recomputation = event.kind == Kind::Recomputed || event.kind == Kind::BackwardBegin;
@@ -112,7 +112,7 @@ std::vector<Recomputation> recomputations_in(const Process& process, const Backw
 }
 
 StackId checkpoint_around(const Process& process, Ordinal op) {
-  return checkpoint_in(process.code, process.trace.event_at(op).value_or(Event{}).stack);
+  return checkpoint_in(process.code, process.event_at(op).stack);
 }
 
 CheckpointFault examine_checkpoint_error(const Process& process, size_t index) {

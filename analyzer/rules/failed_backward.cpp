@@ -29,7 +29,7 @@ FailedBackwardFault examine_failure(const Process& process) {
   }
   if (const Failure* failure = process.fatal_failure();
       failure != nullptr && process.code.native() == nullptr &&
-      process.code.has_file(process.code.location(failure->stack), FrameRole::Engine))
+      process.code.has_frame(process.code.location(failure->stack), FrameRole::Engine))
     fault.raised_at = failure->stack;
   if (fault.op && fault.op->kind == Kind::Op && tells_of(backward.error, TorchError::UnfitGradient))
     fault.rebound_at = last_assignment_to_data(process, process.list(backward.behind_failure), backward.begin).stack;

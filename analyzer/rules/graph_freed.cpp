@@ -80,7 +80,7 @@ GraphFreedFault::Reason reason_for_sharing(const ValueGraph& graph, const GraphF
     return fault.shared.ordinal < first_step_start(graph, earlier, carrier) ? ComputedOnce : StateCarried;
   }
   if (!is_same_loss) return SharedTensor;
-  const auto is_in_library = [&](StackId stack) { return code.call(code.location(stack)).origin == Origin::Library; };
+  const auto is_in_library = [&](StackId stack) { return code.own_call(stack).origin == Origin::Library; };
   if (is_in_library(failed.stack) && is_in_library(fault.carrier.stack) && !is_in_library(earlier.stack))
     return FrameworkRepeats;
   if (goes_into_backward) return SameLoss;

@@ -83,7 +83,7 @@ void find_keeper(const Process& process, GrowingGraphs& fault) {
 }
 
 CopiedGraph explain_failed_copy(const Process& process, const Failure& failure) {
-  const Event event = process.trace.event_at(failure.ordinal).value_or(Event{});
+  const Event event = process.event_at(failure.ordinal);
   const Making making = event.inputs.empty() ? Making{} : making_of(process, event.inputs[0].id, failure.ordinal);
   if (making.ordinal == 0) return {failure.stack};
   return {failure.stack, find_store(process, making.op.stack),

@@ -28,7 +28,7 @@ RuleResult check<FindingKind::InferenceTensor>(const Job& job) {
   for (const auto& process : job.processes) {
     const Failure* failure = process->fatal_failure();
     if (failure == nullptr || !tells_of(failure->message, TorchError::InferenceTensor)) continue;
-    const Event refused = process->trace.event_at(process->last_failed_op).value_or(Event{});
+    const Event refused = process->event_at(process->last_failed_op);
     const auto operand =
         std::ranges::find_if(refused.inputs, [](const Operand& each) { return each.has(Operand::kInference); });
     const Making making = operand != refused.inputs.end()

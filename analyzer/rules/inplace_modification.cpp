@@ -33,7 +33,7 @@ class StaleReadExaminer {
   bool is_harmless() const {
     if (event_.has(flag::kNoticed)) return false;
     // gradcheck moves each input a little, and back again.
-    if (code_.has_file(event_.stack, FrameRole::Gradcheck)) return true;
+    if (code_.has_frame(event_.stack, FrameRole::Gradcheck)) return true;
     // Libraries assign to .data to move a tensor or to shard it, and put the same values back.
     if (assigns_data()) return code_.call(event_.stack).origin != Origin::User || event_.has(flag::kInBackward);
     const bool is_statistic = is_buffer() && ops::keeps_running_statistics(process_.trace.text(event_.name));
@@ -84,7 +84,7 @@ class StaleReadExaminer {
   bool is_broadcast() const { return code_.call(event_.stack).is(FrameRole::BufferBroadcast); }
 
   bool is_tracked_write() const {
-    const Event write = process_.trace.event_at(written_by_).value_or(Event{});
+    const Event write = process_.event_at(written_by_);
     return !write.has(flag::kGradOff) && std::ranges::any_of(write.inputs, [](const Operand& each) {
       return each.has(Operand::kWritten) && each.has(Operand::kRequiresGrad);
     });

@@ -32,11 +32,11 @@ RefusedWriteFault::Target written_leaf(const Process& process, TensorId tensor) 
 RefusedWriteFault::Target protected_view(const Process& process, TensorId tensor, StackId write) {
   using enum RefusedWriteFault::OnView::Source;
   const Making making = making_of(process, tensor, process.last_failed_op);
-  const auto source = process.code.has_file(making.op.stack, FrameRole::BackwardHook) ? BackwardHook
-                      : making.op.has(flag::kInFunction)                              ? Function
-                      : making.op.has(flag::kGradOff)                                 ? GradModeOff
-                      : making.op.outputs.size() > 1                                  ? SeveralViews
-                                                                                      : Unknown;
+  const auto source = process.code.has_frame(making.op.stack, FrameRole::BackwardHook) ? BackwardHook
+                      : making.op.has(flag::kInFunction)                               ? Function
+                      : making.op.has(flag::kGradOff)                                  ? GradModeOff
+                      : making.op.outputs.size() > 1                                   ? SeveralViews
+                                                                                       : Unknown;
   return RefusedWriteFault::OnView{making, source, inplace_layer(process.code, write)};
 }
 
@@ -50,7 +50,7 @@ RuleResult check<FindingKind::RefusedWrite>(const Job& job) {
     if (failure == nullptr) continue;
     const bool is_leaf = tells_of(failure->message, TorchError::WrittenLeaf);
     if (!is_leaf && !tells_of(failure->message, TorchError::ProtectedView)) continue;
-    const Event op = process->trace.event_at(process->last_failed_op).value_or(Event{});
+    const Event op = process->event_at(process->last_failed_op);
     const auto written =
         std::ranges::find_if(op.inputs, [](const Operand& each) { return each.has(Operand::kWritten); });
     const bool writes = written != op.inputs.end();

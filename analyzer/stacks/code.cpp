@@ -106,7 +106,7 @@ bool Code::has_module(StackId stack, ModuleId module) const {
   return stack != 0;
 }
 
-bool Code::has_file(StackId stack, FrameRole role) const {
+bool Code::has_frame(StackId stack, FrameRole role) const {
   while (stack != 0 && !roles_of(stack).has(role)) stack = caller(stack);
   return stack != 0;
 }
@@ -156,7 +156,7 @@ const std::map<uint32_t, std::string_view>& Code::lines_of(trace::StringId file)
 
 const syntax::Outline& Code::outline(trace::StringId file) const {
   std::shared_ptr<const syntax::Outline>& known = outlines_[file];
-  if (!known) known = shared_outline(native_ ? syntax::Language::Cpp : syntax::Language::Python, lines_of(file));
+  if (!known) known = shared_outline(language(), lines_of(file));
   return *known;
 }
 

@@ -52,9 +52,12 @@ class Code {
   std::vector<Call> own_calls(StackId stack) const;  // Outermost first, without torch's frames.
   StackId location(StackId stack) const;             // Less its innermost frames in torch; 0 if nothing is left.
 
-  bool is_users(StackId stack) const { return call(location(stack)).origin == Origin::User; }
+  Call own_call(StackId stack) const { return call(location(stack)); }  // The innermost outside torch.
+  syntax::Language language() const { return native_ ? syntax::Language::Cpp : syntax::Language::Python; }
+
+  bool is_users(StackId stack) const { return own_call(stack).origin == Origin::User; }
   bool has_module(StackId stack, ModuleId module) const;
-  bool has_file(StackId stack, FrameRole role) const;
+  bool has_frame(StackId stack, FrameRole role) const;
   bool has_any_frame(FrameRole role) const;  // In any stack of a Python program.
 
   // Whether the frames inside the innermost one outside torch pass through this part of torch.
@@ -104,8 +107,8 @@ class Code {
 };
 
 // Inside a call of a module, whatever the program calls its functions.
-inline bool is_in_forward(const Code& code, StackId stack) { return code.has_file(stack, FrameRole::Forward); }
-inline bool is_in_constructor(const Code& code, StackId stack) { return code.has_file(stack, FrameRole::Constructor); }
+inline bool is_in_forward(const Code& code, StackId stack) { return code.has_frame(stack, FrameRole::Forward); }
+inline bool is_in_constructor(const Code& code, StackId stack) { return code.has_frame(stack, FrameRole::Constructor); }
 inline bool is_constructor(const Call& call) {
   return call.is(FrameRole::Constructor) || call.is(FrameRole::ModuleReset);
 }

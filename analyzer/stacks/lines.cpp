@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <fstream>
 
+#include "analyzer/text/wording.h"
 #include "trace/codec.h"
 
 namespace gradblame {
@@ -105,7 +106,7 @@ Lines Lines::read_beside(const fs::path& trace_file, const char* extension) {
 }
 
 std::string address_name(std::string_view binary, uint64_t address) {
-  return fmt::format("{}+{:#x}", binary.substr(binary.rfind('/') + 1), address);
+  return fmt::format("{}+{:#x}", file_name_of(binary), address);
 }
 
 }  // namespace gradblame

@@ -38,6 +38,7 @@ std::vector<Layer> layers_of(const std::vector<std::string>& names, size_t most)
 // Less the modules that all of them begin with, which are returned: "base_model.model.". A number keeps its list.
 std::string drop_shared_modules(std::vector<std::string>& names);
 
+inline std::string_view file_name_of(std::string_view path) { return path.substr(path.rfind('/') + 1); }
 std::string short_path(std::string_view path);          // A module's; less its middle if it is very deep.
 std::string_view short_op_name(std::string_view name);  // "aten::add_" gives "add_"
 // Each keeps its ending, which is one of the letters `ends`, or CR LF.

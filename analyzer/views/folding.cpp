@@ -83,9 +83,7 @@ class Folder {
 
  private:
   const Part& part(PartId id) const { return flow_.parts[id]; }
-  uint32_t line_of(PartId id) const {
-    return flow_.process.code.call(flow_.process.code.location(part(id).stack)).line;
-  }
+  uint32_t line_of(PartId id) const { return flow_.process.code.own_call(part(id).stack).line; }
 
   void add(Bundle::Type type, const std::vector<PartId>& parts) {
     for (const PartId id : parts) bundle_of_[id] = parts[0];

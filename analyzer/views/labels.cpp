@@ -1,11 +1,13 @@
 #include "analyzer/views/labels.h"
 
+#include "analyzer/text/wording.h"
+
 namespace gradblame {
 
 std::string short_place(const Frame* frame) {
   if (frame == nullptr) return {};
   if (frame->line == 0) return frame->function;
-  return frame->file.substr(frame->file.rfind('/') + 1) + ":" + std::to_string(frame->line);
+  return std::string(file_name_of(frame->file)) + ":" + std::to_string(frame->line);
 }
 
 std::string tag_with_place(std::string_view role, const Site& site) {

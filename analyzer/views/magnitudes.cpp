@@ -42,12 +42,12 @@ Magnitudes magnitudes_of(const Job& job, const ParameterTable& table) {
     // The last sample of a column stands, so that a step which a scaler dropped does not hide the rest.
     std::vector<std::vector<int>> own(process.parameters.size());
     process.trace.visit_landmarks_of({Kind::GradientValues}, [&](Ordinal ordinal, const Event& event) {
-      const Meaning* meaning = process.meaning_of_first_input(event);
+      const std::optional<ParameterId> owner = process.gradient_owner(event);
       const uint32_t backward = event.value < ordinal ? process.backward_before(ordinal - event.value) : kNone;
-      if (meaning == nullptr || meaning->parameters.size() != 1 || backward == kNone) return;
+      if (!owner || backward == kNone) return;
       const auto column = std::ranges::lower_bound(all.steps, std::min(process.backwards[backward].step, last));
-      own[meaning->parameters[0]].resize(all.steps.size(), Magnitudes::kNoSample);
-      own[meaning->parameters[0]][static_cast<size_t>(column - all.steps.begin())] = cell_of(event);
+      own[*owner].resize(all.steps.size(), Magnitudes::kNoSample);
+      own[*owner][static_cast<size_t>(column - all.steps.begin())] = cell_of(event);
     });
     for (ParameterId id = 0; id < own.size(); ++id) {
       if (table.entry_of[number][id] != kNone) keep_larger(all.rows[table.entry_of[number][id]].cells, own[id]);

@@ -138,7 +138,7 @@ class Teller {
   void add_places(Role role, const std::vector<std::pair<std::string, StackId>>& places) {
     std::set<std::pair<std::string_view, uint32_t>> lines;
     for (const auto& [text, stack] : places) {
-      const Call call = process_.code.call(process_.code.location(stack));
+      const Call call = process_.code.own_call(stack);
       if (lines.insert({call.file, call.line}).second && lines.size() <= kMostPlaces)
         add(role, text, process_.site(stack));
     }

@@ -84,7 +84,7 @@ class LedgerWriter {
                                  subject_of(job_, process_.names(account_.parameters))),
                      "What the optimizer read is no plain sum of the step's backwards."};
     add_chain(shown);
-    if (!account_.is_linear) return shown;
+    if (!account_.is_linear || account_.shares.empty()) return shown;
     std::map<int, std::vector<StepLedger::Cell>> by_rank;
     std::map<std::string, size_t> times;
     for (const ledger::Share& share : account_.shares) ++times[weight_of(share)];
@@ -120,7 +120,8 @@ class LedgerWriter {
         : absent == 0
             ? fmt::format("Each of {} backwards{} entered the step{}", count, where, times.size() == 1 ? " once" : "")
             : fmt::format("{} of {} backwards{} entered the step", count - absent, count, where);
-    text += times.size() - (absent > 0 ? 1 : 0) == 1 ? ", with weight " + usual + "." : ", with unequal weights.";
+    const size_t weights = times.size() - (absent > 0 ? 1 : 0);
+    text += weights == 0 ? "." : weights == 1 ? ", with weight " + usual + "." : ", with unequal weights.";
     if (account_.carry != 0)
       text += fmt::format(" So did {} times what was left of the step before.",
                           ratio_text(account_.carry / clip_, account_.residual));

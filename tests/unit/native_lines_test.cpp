@@ -45,6 +45,8 @@ TEST_CASE("function names lose their types") {
   CHECK(plain_function_name("_ZNK3NetltERKS_") == "Net::operator<");
   CHECK(plain_function_name("_ZN12_GLOBAL__N_13fitEv") == "fit");
   CHECK(plain_function_name("_ZZ4mainENKUlvE_clEv") == "main::lambda");
+  CHECK(plain_function_name("_Z9constrainIiEvT_") == "constrain");
+  CHECK(plain_function_name("_Z14apply_operatorv") == "apply_operator");
   CHECK(plain_function_name("f") == "f");
 }
 

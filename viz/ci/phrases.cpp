@@ -19,6 +19,14 @@ std::string tally_of(const Verdict& verdict) {
   return counts.empty() ? verdict.outcome ? "nothing unexpected" : "no findings" : severity_tally(counts);
 }
 
+// "gradblame.toml:3: the tagger reads token states only"
+std::string excuse_of(const JudgedFinding& judged) {
+  std::vector<std::string> excuses;
+  for (const AllowedBy& allowance : judged.allowed_by)
+    excuses.push_back(allowance.mention.brief() + (allowance.reason.empty() ? "" : ": " + allowance.reason));
+  return join(excuses, "; ");
+}
+
 }  // namespace
 
 bool is_in_front(const Verdict& verdict, const JudgedFinding& judged) {
@@ -38,20 +46,8 @@ std::string scope_of(const Verdict& verdict) {
   return verdict.conclusion() == Outcome::Passed ? scope_sentences(verdict.checked, verdict.not_checked) : "";
 }
 
-std::string title_of(const Finding& finding) {
-  return fmt::format("{}[{}]", name_of(finding.severity), name_of(finding.kind));
-}
-
 std::string sentence_of(const JudgedGap& judged) {
-  const NotJudged& gap = judged.gap;
-  return gap.message + (gap.remedy.empty() || judged.accepted ? "" : ". To judge it, " + gap.remedy);
-}
-
-std::string excuse_of(const JudgedFinding& judged) {
-  std::vector<std::string> excuses;
-  for (const AllowedBy& allowance : judged.allowed_by)
-    excuses.push_back(allowance.mention.brief() + (allowance.reason.empty() ? "" : ": " + allowance.reason));
-  return join(excuses, "; ");
+  return judged.accepted ? judged.gap.message : judged.gap.with_remedy();
 }
 
 std::vector<std::string> paragraphs_of(const Finding& finding) {
@@ -76,7 +72,7 @@ std::vector<std::pair<std::string, std::string>> side_notes_of(const Verdict& ve
     const Finding& finding = judged.finding;
     const bool is_allowed = judged.standing == Standing::Allowed;
     notes.emplace_back(
-        is_allowed ? fmt::format("allowed[{}]", name_of(finding.kind)) : title_of(finding),
+        is_allowed ? fmt::format("allowed[{}]", name_of(finding.kind)) : finding.title(),
         fmt::format("{} ({})", finding.message, is_allowed ? excuse_of(judged) : finding.cause.site.brief()));
   }
   for (const UnusedAllowance& unused : verdict.unused)

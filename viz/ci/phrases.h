@@ -10,9 +10,7 @@ namespace gradblame {
 
 std::string headline_of(const Verdict& verdict);  // "check failed: 1 warning in 3 backwards on 2 ranks"
 std::string scope_of(const Verdict& verdict);     // What was checked and what was not; empty unless it is clean.
-std::string title_of(const Finding& finding);     // "warning[unused-parameter]"
 std::string sentence_of(const JudgedGap& judged);
-std::string excuse_of(const JudgedFinding& judged);  // "gradblame.toml:3: the tagger reads token states only"
 
 // The whole story without source lines, for a place that shows it beside the code.
 std::vector<std::string> paragraphs_of(const Finding& finding);

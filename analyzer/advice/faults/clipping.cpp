@@ -31,7 +31,7 @@ Finding describe(const Process& process, const WrongClip& fault) {
   };
   const auto tell_misplaced = [&](CauseKind kind, const char* label) {
     return tell("the gradients that the optimizer applies are not clipped", "Nothing is raised.", kind, label,
-                process.code.has_file(fault.stack, FrameRole::LightningAutomatic)
+                process.code.has_frame(fault.stack, FrameRole::LightningAutomatic)
                     ? "remove this call, and give the Trainer gradient_clip_val"
                     : "move it between backward() and the optimizer's step()");
   };

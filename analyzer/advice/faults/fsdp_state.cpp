@@ -22,7 +22,7 @@ bool is_fsdp2_unit(const Process& process, uint32_t unit) { return process.units
 Finding about_unit_in_backward(const Process& process, const UnitBackwardFault& fault) {
   using enum UnitBackwardFault::Reason;
   const Site site = process.site(fault.blamed.stack);
-  const bool in_lightning = process.code.has_file(fault.blamed.stack, FrameRole::LightningTrainer);
+  const bool in_lightning = process.code.has_frame(fault.blamed.stack, FrameRole::LightningTrainer);
   switch (fault.reason) {
     case InsideForward:
       return about_unit(

@@ -89,7 +89,7 @@ Finding describe(const Process& process, const LeakedGradient& fault) {
                         ? fmt::format("call their optimizer's zero_grad() just before their own backward, at {}",
                                       process.site(fault.own->stack).brief())
                         : "give this backward the other network's parameters as its `inputs`",
-                    process.code.has_file(fault.foreign->stack, FrameRole::Lightning)
+                    process.code.has_frame(fault.foreign->stack, FrameRole::Lightning)
                         ? "or put toggle_optimizer and untoggle_optimizer around the other network's turn"
                         : "or freeze them during the other network's turn"},
           .focus = {.backward = fault.foreign->index},

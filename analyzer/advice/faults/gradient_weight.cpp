@@ -82,7 +82,7 @@ Finding describe(const UndividedSum& fault) {
       finding.cause.label =
           fmt::format("Each of {} micro-batches takes its mean here, and nothing divides by their number", fault.times);
       finding.fixes = {
-          process.code.has_file(fault.stack, FrameRole::TransformersTrainer)
+          process.code.has_frame(fault.stack, FrameRole::TransformersTrainer)
               ? "divide a sum by num_items_in_batch, or set the Trainer's model_accepts_loss_kwargs to False"
               : fmt::format("divide each loss by {}", fault.times)};
       break;

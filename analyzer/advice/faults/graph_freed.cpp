@@ -92,7 +92,7 @@ void describe_sharing(const Process& process, const GraphFreedFault& fault, Find
     case FrameworkRepeats:
       finding.story = {{Role::Backward, "The framework then calls backward on the same loss", process.site(failed)}};
       finding.fixes = {"remove this call, and leave backward to the framework"};
-      if (process.code.has_file(failed, FrameRole::LightningTrainer))
+      if (process.code.has_frame(failed, FrameRole::LightningTrainer))
         finding.fixes.emplace_back(
             "or set self.automatic_optimization = False, and call self.manual_backward and the optimizer yourself");
       return;

@@ -35,13 +35,13 @@ void describe_target(const Process& process, StackId write, const RefusedWriteFa
     finding.fixes = {update, clone};
   } else if (!leaf.is_blank) {
     finding.story = {{Role::Made, "It was computed without a graph, and is made to require grad here", made}};
-    const Event op = process.trace.event_at(finding.focus.cause).value_or(Event{});
+    const Event op = process.event_at(finding.focus.cause);
     finding.fixes = {out_of_place_form(process, write, short_op_name(process.trace.text(op.name))),
                      "or write to a .clone() of the tensor"};
   } else {
     finding.cause = {CauseKind::MadeLeaf, "This makes a leaf of it", made};
     finding.story = {{Role::Failed, "and this then writes into it", written}};
-    if (process.code.call(process.code.location(leaf.made_leaf_at)).origin == Origin::User)
+    if (process.code.own_call(leaf.made_leaf_at).origin == Origin::User)
       finding.fixes = {
           "if it only collects results, do not let it require grad: it gets a history from what is written into it"};
     finding.fixes.insert(finding.fixes.end(), {clone, update});

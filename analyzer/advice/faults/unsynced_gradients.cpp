@@ -69,7 +69,7 @@ Finding describe(const Process& process, const UnsyncedGradients& fault) {
     case BackwardInsideForward:
       return tell(CauseKind::BackwardInsideForward,
                   "This backward runs inside DDP's forward, which arms the averaging only as it returns",
-                  process.code.has_file(stack, FrameRole::LightningTrainer)
+                  process.code.has_frame(stack, FrameRole::LightningTrainer)
                       ? std::vector<std::string>{"call self.manual_backward(loss) with syncing on, which arms it"}
                       : std::vector<std::string>{
                             "all_reduce their gradients after this backward, and divide by the world size",

@@ -122,7 +122,7 @@ class ClipFinder {
     if (clip.is_scaling() && !has_op_between(process_, backward, clip.at, sums_up)) return false;
     const auto asks_scaler = [&](const Event& op) {
       return ops::has(process_.trace.text(op.name), ops::GivesNumber) &&
-             process_.code.has_file(op.stack, FrameRole::GradScaler);
+             process_.code.has_frame(op.stack, FrameRole::GradScaler);
     };
     return clip.factor * std::sqrt(scale) < 1 || (process_.scaler_updates > 0 && clip.is_scaling() &&
                                                   !has_op_between(process_, step.begin, clip.at, asks_scaler));

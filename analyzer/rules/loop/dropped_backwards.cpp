@@ -99,7 +99,7 @@ class DropFinder {
       const bool is_left_behind = change.kind == Change::Kind::Copied && !change.is_used &&
                                   is_like_one_applied(change) && ledger::has_backward(change.scaled, fault.backward);
       const bool wipes = ledger::has_backward(change.lost, fault.backward) && change.stack != 0 &&
-                         !process_.code.has_file(change.stack, FrameRole::Fsdp) &&
+                         !process_.code.has_frame(change.stack, FrameRole::Fsdp) &&
                          change.kind != Change::Kind::InBackward;
       if (!is_left_behind && (!wipes || (is_copy_left && change.kind == Change::Kind::Cleared))) continue;
       is_copy_left = is_copy_left || is_left_behind;

@@ -200,9 +200,8 @@ class TermSearch {
   // A network that sees an input only across a cut shapes the output, and adds nothing to its derivative.
   void find_cuts_under_derivatives() {
     for (NodeId call = first_; call < loss_; ++call) {
-      const Event asked = graph_.node(call).kind == Kind::BackwardBegin
-                              ? process_.trace.event_at(graph_.node(call).ordinal).value_or(Event{})
-                              : Event{};
+      const Event asked =
+          graph_.node(call).kind == Kind::BackwardBegin ? process_.event_at(graph_.node(call).ordinal) : Event{};
       if (!asked.has(flag::kReturnsGrads) || asked.has(flag::kInBackward) || !asked.has(flag::kKeepsGraph) ||
           asked.outputs.size() != 1 || process_.meaning(asked.outputs[0].id) != nullptr || ++traced_ > kMostTermsTraced)
         continue;

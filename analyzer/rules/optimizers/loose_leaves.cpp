@@ -70,7 +70,7 @@ std::optional<UntrainedLeaf> explain_leaf(const ValueGraph& graph, TensorId tens
   const LeafUse use = use_of(graph, tensor, process.backwards[leaf.first_gradient].begin);
   const NodeId origin = use.copy != kNone ? use.copy : use.maker;
   const StackId made = origin != kNone ? graph.node(origin).stack : 0;
-  const bool is_member = builds_module(process, process.code.call(process.code.location(made)));
+  const bool is_member = builds_module(process, process.code.own_call(made));
   const bool asks_about_inputs = !std::ranges::all_of(process.backwards, &Backward::accumulates);
   const bool is_scale = use.is_factor && use.maker != kNone && ops::has(graph.node(use.maker).name, ops::MakesConstant);
   const bool is_meant_to_learn = use.is_weight || (!asks_about_inputs && (is_member || is_scale));

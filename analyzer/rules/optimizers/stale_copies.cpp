@@ -38,7 +38,7 @@ std::map<ParameterId, NodeId> copies_before(const ValueGraph& graph, const Backw
     for (const ValueEdge& edge : live[id] ? graph.inputs(id) : std::span<const ValueEdge>()) {
       const ParameterId read = views.contains(edge.from) ? views.at(edge.from) : edge.parameter;
       if (!wanted.contains(read)) continue;
-      const Event op = graph.process().trace.event_at(graph.node(id).ordinal).value_or(Event{});
+      const Event op = graph.process().event_at(graph.node(id).ordinal);
       if (op.outputs.empty()) continue;
       if (op.outputs[0].has(Operand::kAlias)) {
         views[id] = read;

@@ -57,7 +57,7 @@ const Optimizer& optimizer_that_should_hold(const Process& process, ParameterId 
   for (const auto& [number, optimizer] : process.optimizers) {
     if (optimizer.steps == 0) continue;
     bool repeats = false;
-    for (const ParameterId held : process.list(optimizer.held)) repeats = !seen.insert(held).second;
+    for (const ParameterId held : process.list(optimizer.held)) repeats |= !seen.insert(held).second;
     const bool steps = stepping.contains(number);
     const std::tuple score(steps && gets_no_gradients(process, optimizer, id), shared_modules(process, optimizer, id),
                            steps, repeats);
@@ -176,15 +176,15 @@ class Omission {
     if (is_in_forward(code, parameter_.declared_at)) return LeftOut{MadeInForward, made_at_};
     if (is_made_for_each_step(process_, id_)) return LeftOut{MadeForEachStep, made_at_};
     const bool is_younger = parameter_.declared_after_optimizers >= optimizer_.order;
-    if (is_younger && code.has_file(made_at_, FrameRole::Copying) && gets_no_gradients(process_, optimizer_, id_))
+    if (is_younger && code.has_frame(made_at_, FrameRole::Copying) && gets_no_gradients(process_, optimizer_, id_))
       return LeftOut{CopiedLater, made_at_};
     const bool is_added_layer = is_younger && process_.module(unheld_).parent != 0;
     if (const ModuleId held = unheld_ != 0 && !is_added_layer ? held_lookalike(process_, optimizer_, unheld_, true) : 0)
       return lookalike(held);
     const bool is_in_same_model = shared_modules(process_, optimizer_, id_) > 0;
     if (gets_no_gradients(process_, optimizer_, id_)) {
-      if (code.has_file(optimizer_.built_at, FrameRole::Serialization) ||
-          code.has_file(optimizer_.built_at, FrameRole::Copying))
+      if (code.has_frame(optimizer_.built_at, FrameRole::Serialization) ||
+          code.has_frame(optimizer_.built_at, FrameRole::Copying))
         return LeftOut{OptimizerCopied};
       if (!held_.empty() && !is_in_same_model)
         return LeftOut{HoldsOtherModel, process_.parameters[held_[0]].declared_at};
@@ -205,7 +205,7 @@ class Omission {
   // The trained model uses them without owning them. C++ frames know no module, so there the constructor tells.
   bool is_unregistered(StackId reader) const {
     if (process_.code.native() != nullptr) {
-      const Call maker = process_.code.call(process_.code.location(made_at_));
+      const Call maker = process_.code.own_call(made_at_);
       const auto is_makers = [&](ParameterId id) {
         const std::string_view type = process_.module(process_.root_of(process_.parameters[id].module)).type;
         return !type.empty() && maker.function.starts_with(type);

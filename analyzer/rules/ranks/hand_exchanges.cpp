@@ -11,14 +11,14 @@ namespace {
 // Weights that are gathered and never written back are only saved or compared.
 std::set<ParameterId> written_after(const ValueGraph& graph, const Collective& call) {
   const Code& code = graph.process().code;
-  const bool is_by_optimizer = code.has_file(call.stack, FrameRole::OptimizerStep);
+  const bool is_by_optimizer = code.has_frame(call.stack, FrameRole::OptimizerStep);
   const ValueClasses classes(graph);
   std::set<ParameterId> written;
   for (NodeId id = graph.first_node_from(call.ordinal); id < graph.nodes().size(); ++id) {
-    if (!is_by_optimizer && code.has_file(graph.node(id).stack, FrameRole::OptimizerStep)) continue;
+    if (!is_by_optimizer && code.has_frame(graph.node(id).stack, FrameRole::OptimizerStep)) continue;
     written.insert(classes.parameter_written_by(id));
     if (graph.node(id).name != ops::kSetData) continue;
-    const Event op = graph.process().trace.event_at(graph.node(id).ordinal).value_or(Event{});
+    const Event op = graph.process().event_at(graph.node(id).ordinal);
     if (const Meaning* meaning = op.inputs.empty() ? nullptr : graph.process().meaning(op.inputs[0].id))
       written.insert(meaning->parameters.begin(), meaning->parameters.end());
   }

@@ -74,7 +74,7 @@ SameLine difference_in(Mismatch::Type type, const RankGroup& one, const RankGrou
   if (one.call->peer != other.call->peer) return SameLine::Root;
   if (process.trace.text(one.call->op) != other.process().trace.text(other.call->op)) return SameLine::Op;
   if (element_type(process, *one.call) == element_type(other.process(), *other.call)) return SameLine::Size;
-  const Call call = process.code.call(process.code.location(one.call->stack));
+  const Call call = process.code.own_call(one.call->stack);
   return ControlFlow(process.code, call).loops_around(call.line).empty() ? SameLine::Type : SameLine::TypeInLoop;
 }
 
@@ -86,7 +86,7 @@ StackId call_that_hands_over(const Process& process, const Collective& collectiv
   const auto caller =
       std::find_if(calls.rbegin(), calls.rend(), [&](const Call& each) { return package_of(each.file) != package; });
   if (package.empty() || caller == calls.rend() || collective.payload != 0) return collective.stack;
-  Making making{collective.ordinal, process.trace.event_at(collective.ordinal).value_or(Event{})};
+  Making making{collective.ordinal, process.event_at(collective.ordinal)};
   for (int copies = 0; copies < kMostCopiesFollowed && !making.op.inputs.empty(); ++copies) {
     making = making_of(process, making.op.inputs[0].id, making.ordinal);
     if (std::ranges::count(process.code.calls(making.op.stack), caller->stack, &Call::stack) == 0) return caller->stack;
@@ -184,7 +184,7 @@ class ReasonSearch {
 
   // A scaler looks only at this rank's gradients, and leaves out the optimizer's step with any collectives in it.
   std::optional<Reason> skipped_by_scaler() const {
-    if (!caller_.process().code.has_file(caller_.call->stack, FrameRole::GradScaler)) return std::nullopt;
+    if (!caller_.process().code.has_frame(caller_.call->stack, FrameRole::GradScaler)) return std::nullopt;
     const Process& process = skipper_.process();
     const Stretch stretch = stretch_to(*skipper_.lane, number_, skipper_.call);
     StackId asked = 0;

@@ -107,7 +107,7 @@ OutsideWrapper why_outside(const Process& process, const Step* step, ParameterId
   const StackId made =
       parameter.module != 0 ? process.module(process.root_of(parameter.module)).built_at : parameter.declared_at;
   const bool is_prepared =
-      !process.wraps.empty() && process.code.has_file(process.wraps[0].stack, FrameRole::Accelerate);
+      !process.wraps.empty() && process.code.has_frame(process.wraps[0].stack, FrameRole::Accelerate);
   return {is_prepared ? LeftOutOfAccelerate : LeftOut,
           process.code.location(made) != 0 ? made : process.optimizers.at(step->optimizer).built_at, step, id};
 }

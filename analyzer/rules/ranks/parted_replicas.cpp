@@ -92,7 +92,7 @@ class ReplicaJudge {
     const AuditedStep& rank = *disagreement.ranks[0];
     const Process& process = *rank.process;
     const auto is_by_optimizer = [&](const Collective* call) {
-      return process.code.has_file(call->stack, FrameRole::OptimizerStep) && (call->flags & flag::kInBackward) == 0;
+      return process.code.has_frame(call->stack, FrameRole::OptimizerStep) && (call->flags & flag::kInBackward) == 0;
     };
     const std::vector<const Collective*> calls = calls_in(rank);
     if (!start_alike(disagreement) || std::ranges::any_of(calls, is_by_optimizer)) return std::nullopt;

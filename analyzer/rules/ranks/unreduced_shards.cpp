@@ -46,7 +46,7 @@ std::optional<UnreducedShards> find_unreduced_shards(const Process& process) {
     if (std::optional<UnreducedShards> fault = unreduced_at(process, step, false)) return fault;
   }
   const Failure* failure = process.fatal_failure();
-  if (failure == nullptr || !process.code.has_file(failure->stack, FrameRole::OptimizerBase)) return std::nullopt;
+  if (failure == nullptr || !process.code.has_frame(failure->stack, FrameRole::OptimizerBase)) return std::nullopt;
   return unreduced_at(process, {.ordinal = failure->ordinal, .stack = failure->stack, .step = process.step_count + 1},
                       true);
 }

@@ -15,7 +15,7 @@ constexpr size_t kFewestInSeries = 3;
 void leave_out_state(const Job& job, const Process& process, std::set<ParameterId>& waiting) {
   std::map<std::pair<trace::StringId, uint32_t>, std::set<uint64_t>> steps_by_line;
   const auto key_of = [&](ParameterId id) {
-    const Call call = process.code.call(process.code.location(process.parameters[id].declared_at));
+    const Call call = process.code.own_call(process.parameters[id].declared_at);
     return std::pair(call.file_id, call.line);
   };
   for (const ParameterId id : waiting) {

@@ -123,7 +123,7 @@ bool gave_up_on(const Process& process, const ValueNode& test) {
   if (failure == nullptr) return !test.has(ops::GivesArray);
   const Code& code = process.code;
   const auto is_raise = [](const syntax::Statement& each) { return each.type == syntax::Statement::Type::Raise; };
-  const Call tested = code.call(code.location(test.stack)), raised = code.call(code.location(failure->stack));
+  const Call tested = code.own_call(test.stack), raised = code.own_call(failure->stack);
   return tested.file == raised.file && tested.function == raised.function &&
          (tested.line == raised.line || std::ranges::any_of(code.statements_at(failure->stack), is_raise));
 }
@@ -226,7 +226,7 @@ std::optional<Onset> guarded(const Process& process) {
     return Onset{&process, Harm::Guarded, last.step, static_cast<uint32_t>(process.backwards.size() - 1)};
   const std::vector<Ordinal> losses = bad_losses_without_backward(process);
   if (losses.empty()) return std::nullopt;
-  const StackId loss = process.trace.event_at(losses[0]).value_or(Event{}).stack;
+  const StackId loss = process.event_at(losses[0]).stack;
   if (losses.size() < kStuckFromStart && !can_give_up(process, loss, last.stack)) return std::nullopt;
   return Onset{.process = &process,
                .harm = Harm::Guarded,

@@ -15,7 +15,7 @@ std::map<ParameterId, StackId> casts_of(const Process& process) {
         !event.inputs.empty() && !event.outputs.empty() && event.outputs[0].id != event.inputs[0].id;
     if (event.kind != Kind::Op || !makes_copy || !ops::has(process.trace.text(event.name), ops::Converts)) return;
     const Meaning* meaning = process.meaning(event.inputs[0].id);
-    if (meaning == nullptr || !process.code.has_file(event.stack, FrameRole::ModuleBase)) return;
+    if (meaning == nullptr || !process.code.has_frame(event.stack, FrameRole::ModuleBase)) return;
     const std::vector<Call> calls = process.code.calls(event.stack);
     const auto own = std::ranges::find(calls, Origin::User, &Call::origin);
     const syntax::Expression line = own != calls.end() ? process.code.code_at(own->stack) : syntax::Expression();
