@@ -71,9 +71,10 @@ std::string summary_line(const Report& report) {
   uint64_t backwards = 0;
   for (const RankSummary& rank : report.ranks) backwards = std::max(backwards, rank.backwards);
   const char* nothing = report.is_healthy() ? "no problems" : "no findings";
-  std::string verdict = fmt::format("{} {} on {}", counts.empty() ? nothing : severity_tally(counts),
-                                    backwards == 0 ? "before any backward" : "in " + counted(backwards, "backward"),
-                                    counted(report.ranks.size(), "rank"));
+  std::string verdict =
+      fmt::format("{} {} on {}", counts.empty() ? nothing : severity_tally(counts),
+                  backwards == 0 ? "before any backward pass" : "in " + counted(backwards, "backward pass"),
+                  counted(report.ranks.size(), "rank"));
   if (!report.not_judged.empty()) verdict += ", but not everything could be judged";
   return verdict;
 }

@@ -14,7 +14,7 @@ std::string render_finding(const Finding& finding, const Screen& screen);
 std::string gist_of(const Finding& finding);
 
 std::string severity_tally(const std::map<Severity, uint64_t>& counts);  // "1 error, 2 notes", or empty.
-std::string summary_line(const Report& report);                          // "1 error in 3 backwards on 2 ranks"
+std::string summary_line(const Report& report);                          // "1 error in 3 backward passes on 2 ranks"
 
 // What a verdict of health covers, and what it does not. For a report with a problem or a gap it is empty.
 std::string scope_sentences(const std::vector<std::string>& checked, const std::vector<std::string>& not_checked);

@@ -56,7 +56,7 @@ std::string subject_of(const Job& job, const std::vector<std::string>& names) {
   constexpr size_t kMostListed = 3;
   const std::vector<std::string> folded = job.spoken(names);
   const bool is_plain = folded.size() == names.size() && names.size() <= kMostListed;
-  return listed(folded, kMostListed) + (is_plain ? "" : " (" + counted(names.size(), "parameter") + ")");
+  return listed(folded, kMostListed) + (is_plain ? "" : " (" + counted(names.size(), "parameter tensor") + ")");
 }
 
 Finding finding_from(const Job& job, const Process& process, size_t backward, FindingKind kind,

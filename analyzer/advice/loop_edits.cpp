@@ -82,7 +82,7 @@ class LoopEditor {
         std::ranges::count_if(backwards_, is_first_line) > 1 || is_optimizer_bound_below(backward->statement()))
       return std::nullopt;
     const bool drops_only_leak = first == 0 || (first == 1 && finding_.cause.kind == CauseKind::LeakedGradient);
-    const char* doubt = !drops_only_leak ? "the gradients of the backwards before this one are dropped"
+    const char* doubt = !drops_only_leak ? "the gradients of the backward passes before this one are dropped"
                         : may_skip_step(backward->statement())
                             ? "the loop may add up the gradients of several rounds for one step"
                         : leaves_some_none() ? "what reads a .grad finds None where a step does not use the parameter"

@@ -82,7 +82,7 @@ ValueDifference describe_forward(const RoundPair& pair, const RankPair& both) {
   if (const std::optional<StackId> writer =
           earlier_write_to_weight(pair.run(run), process, both.partings.at(run).entry->op)) {
     return {.stage = Stage::Update,
-            .message = "the weights are moved between the step's backwards, and the forward after that differs",
+            .message = "the weights are moved between the step's backward passes, and the forward after that differs",
             .places = {{"They are moved here", process.site(*writer), run == 0},
                        both.place(run, "The first result that differs")}};
   }

@@ -81,7 +81,7 @@ std::vector<Finding> without_gradient(const Job& job, const Process& process, Pa
                      .cause = {.label = "No backward reached them"}});
   for (Finding& finding : found) {
     finding.step = 0;
-    finding.message = "must train, but got no gradient in " + counted(process.backward_count, "backward");
+    finding.message = "must train, but got no gradient in " + counted(process.backward_count, "backward pass");
   }
   return found;
 }

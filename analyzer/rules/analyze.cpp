@@ -90,7 +90,7 @@ Report analyze(const Job& job) {
     return each->step_count > 0 || std::ranges::any_of(each->parameters, &Parameter::updated);
   });
   if (const auto light = std::ranges::count(job.processes[0]->backwards, false, &Backward::has_ops); light > 0)
-    result.skip("the ops of " + counted(static_cast<uint64_t>(light), "backward") + ", which --light left out");
+    result.skip("the ops of " + counted(static_cast<uint64_t>(light), "backward pass") + ", which --light left out");
   report.checked = std::move(result.covered);
   report.not_checked = std::move(result.skipped);
   add_gaps(job, std::move(result.undecided), report);

@@ -170,7 +170,7 @@ RuleResult compare_recomputations(const Job& job, const Process& process) {
     if (!backward.completed() || !backward.has_ops()) continue;
     const Ordinal length = backward.end - backward.begin;
     if (length > kLongestForwardSearched) {
-      result.skip("what checkpoints read again, in very long backwards");
+      result.skip("what checkpoints read again, in very long backward passes");
       continue;
     }
     if (!kinds.emplace(backward.stack, length).second) continue;

@@ -85,7 +85,7 @@ std::optional<NotJudged> failing_backward(const Process& process) {
     const Site forward = process.site_of(process.backwards[failures[0]].failed_op);
     return NotJudged{GapKind::Unfinished,
                      fmt::format("{} at {}, which failed with \"{}\"{} while the program went on",
-                                 counted(failures.size(), "backward"), process.site(line).brief(),
+                                 counted(failures.size(), "backward pass"), process.site(line).brief(),
                                  first_sentence(process.backwards[failures[0]].error),
                                  forward.location() != nullptr ? " in the derivative of " + forward.brief() + "," : ""),
                      "mend that failure"};

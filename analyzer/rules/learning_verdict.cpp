@@ -53,10 +53,10 @@ RuleResult judge_learning(const Job& job, const std::string& good_end) {
   if (!stall) stall = idle_loop_from(*job.processes[0]);
   if (!stall) {
     RuleResult result{
-        .covered = {fmt::format("learning to the end ({} of {})", learning, counted(trained, "parameter"))}};
+        .covered = {fmt::format("learning to the end ({} of {})", learning, counted(trained, "parameter tensor"))}};
     if (const uint64_t after = backwards_after_training(*job.processes[0]); after >= kApplied.fewest)
       result.skip(fmt::format("the last {}, which no update follows, and which are unlike those of training",
-                              counted(after, "backward")));
+                              counted(after, "backward pass")));
     return result;
   }
   if (!good_end.empty()) return {.covered = {"learning until " + good_end}};

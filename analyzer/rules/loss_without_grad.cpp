@@ -102,7 +102,7 @@ std::optional<LossWithoutGradFault> examine_loss(const Job& job, const Process& 
 template <>
 RuleResult check<FindingKind::LossWithoutGrad>(const Job& job) {
   RuleResult result;
-  if (job.hides_training()) result.cover("failed backwards");
+  if (job.hides_training()) result.cover("failed backward passes");
   OncePerLikeness explanations;
   for (const auto& process : job.processes) {
     const auto& backwards = process->backwards;

@@ -19,7 +19,7 @@ std::string consequence(const Job& job, const Onset& onset) {
                          subject_of(job, process.names(onset.spoiled)), onset.spoiled.size() == 1 ? "is" : "are");
     case Onset::Harm::Stuck:
       return fmt::format("So it stays for all {} to the end of the run.",
-                         counted(process.backwards.size() - onset.backward, "backward"));
+                         counted(process.backwards.size() - onset.backward, "backward pass"));
     case Onset::Harm::Stopped:
       return fmt::format("The program then {}.", ending_phrase(process));
     case Onset::Harm::Guarded:

@@ -65,7 +65,7 @@ bool is_identifier_letter(char letter) {
 }  // namespace
 
 std::string counted(uint64_t count, std::string_view noun) {
-  return std::to_string(count).append(" ").append(noun).append(count == 1 ? "" : "s");
+  return std::to_string(count).append(" ").append(noun).append(count == 1 ? "" : noun.ends_with("ss") ? "es" : "s");
 }
 
 std::string figure(double number) {

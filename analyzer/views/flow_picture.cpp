@@ -160,7 +160,7 @@ void FlowPainter::describe_ops(const Bundle& bundle, Box& box) {
 void FlowPainter::describe_state(const Sum& sum, Box& box) const {
   if (sum.parameters.empty()) return;
   if (box.shape != Box::Shape::Parameter)
-    box.detail += (box.detail.empty() ? "" : " · ") + counted(sum.parameters.size(), "parameter");
+    box.detail += (box.detail.empty() ? "" : " · ") + counted(sum.parameters.size(), "tensor");
   if (box.tone == Box::Tone::Quiet) box.status = sum.trainable ? "no gradient" : "frozen";
   if (sum.harmed.empty()) return;
   box.tone = Box::Tone::Harmed;

@@ -96,9 +96,10 @@ class Teller {
 
   ParameterStory tell(const Report& report, const std::vector<std::vector<LossTerm>>& terms) && {
     const std::string_view shape = entry_.parameter().shape;
-    story_.subject = names_.size() == 1
-                         ? process_.spoken(names_[0]) + (shape.empty() ? "" : fmt::format(" (shape {})", shape))
-                         : fmt::format("{} ({})", listed(job_.spoken(names_), 3), counted(names_.size(), "parameter"));
+    story_.subject =
+        names_.size() == 1
+            ? process_.spoken(names_[0]) + (shape.empty() ? "" : fmt::format(" (shape {})", shape))
+            : fmt::format("{} ({})", listed(job_.spoken(names_), 3), counted(names_.size(), "parameter tensor"));
     if (names_.size() == 1 && !entry_.parameter().aliases.empty())
       story_.subject += ", which is also " + listed(entry_.parameter().aliases);
     tell_making();

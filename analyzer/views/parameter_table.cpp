@@ -85,7 +85,7 @@ void add_losses(ParameterTable& table, const Job& job) {
     for (const uint32_t turn : turns.turn) ++table.losses[loss_of.emplace_back(loss_of_turn[turn])].count;
   }
   label_losses(table, phrases);
-  if (table.losses.size() > kMostLosses) table.losses.back().label = "all other backwards";
+  if (table.losses.size() > kMostLosses) table.losses.back().label = "all other backward passes";
 }
 
 void count_gradients(ParameterTable& table, const Job& job) {

@@ -127,7 +127,7 @@ Picture story_picture(const Job& job, const Finding& finding) {
     add({.shape = Box::Shape::Parameter,
          .tone = Box::Tone::Harmed,
          .title = listed(job.spoken(finding.parameters), 2),
-         .detail = counted(finding.parameters.size(), "parameter")},
+         .detail = counted(finding.parameters.size(), "tensor")},
         Arrow::Type::Story);
   }
   return picture;

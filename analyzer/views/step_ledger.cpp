@@ -82,7 +82,7 @@ class LedgerWriter {
     const Step& step = *account_.ranks[0]->step;
     StepLedger shown{fmt::format("Step {} of {}, for {}", step.step, process_.optimizers.at(step.optimizer).type,
                                  subject_of(job_, process_.names(account_.parameters))),
-                     "What the optimizer read is no plain sum of the step's backwards."};
+                     "What the optimizer read is no plain sum of the step's backward passes."};
     add_chain(shown);
     if (!account_.is_linear || account_.shares.empty()) return shown;
     std::map<int, std::vector<StepLedger::Cell>> by_rank;
@@ -115,11 +115,11 @@ class LedgerWriter {
   std::string summary(const std::map<std::string, size_t>& times, const std::string& usual, size_t ranks) const {
     const size_t count = account_.shares.size(), absent = times.contains("0") ? times.at("0") : 0;
     const std::string where = ranks > 1 ? fmt::format(" on {} ranks", ranks) : "";
-    std::string text =
-        count == 1 ? "Its backward entered the step once"
-        : absent == 0
-            ? fmt::format("Each of {} backwards{} entered the step{}", count, where, times.size() == 1 ? " once" : "")
-            : fmt::format("{} of {} backwards{} entered the step", count - absent, count, where);
+    std::string text = count == 1 ? "Its backward entered the step once"
+                       : absent == 0
+                           ? fmt::format("Each of {} backward passes{} entered the step{}", count, where,
+                                         times.size() == 1 ? " once" : "")
+                           : fmt::format("{} of {} backward passes{} entered the step", count - absent, count, where);
     const size_t weights = times.size() - (absent > 0 ? 1 : 0);
     text += weights == 0 ? "." : weights == 1 ? ", with weight " + usual + "." : ", with unequal weights.";
     if (account_.carry != 0)

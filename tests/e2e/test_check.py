@@ -32,7 +32,7 @@ def test_the_sample_goes_red_on_a_detach_and_green_with_an_allowance(tmp_path):
     command = ["run", "--check", "--steps", "3", "--", *launcher(1)]
     healthy = gradblame(*command, folder=project)
     assert healthy.returncode == 0, healthy.stderr
-    assert "check passed: nothing unexpected in 3 backwards" in healthy.stderr
+    assert "check passed: nothing unexpected in 3 backward passes" in healthy.stderr
 
     model = (project / "model.py").read_text().replace("self.head(states)", "self.head(states.detach())  # CAUSE")
     (project / "model.py").write_text(model)

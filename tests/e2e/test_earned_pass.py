@@ -167,7 +167,7 @@ def test_a_limit_that_bites_is_named(tmp_path):
                 optimizer.zero_grad()
     """
     report = replay(tmp_path, source).report()
-    assert "learning to the end (17 of 17 parameters)" in report["checked"]
+    assert "learning to the end (17 of 17 parameter tensors)" in report["checked"]
     assert "stale copies, for optimizers beyond the first 8" in report["not_checked"]
 
 

@@ -56,7 +56,11 @@ def said(run):
             "exited with status 1, after an op failed at {HERE}",
         ),
         (IN_THREAD.format("{}['key']  # HERE"), "failed", "lost a training thread to KeyError: 'key', at {HERE}"),
-        (REFUSES.format([0, 0, 0]), "finished", '3 backwards at {BACKWARD}, which failed with "division by zero"'),
+        (
+            REFUSES.format([0, 0, 0]),
+            "finished",
+            '3 backward passes at {BACKWARD}, which failed with "division by zero"',
+        ),
     ],
     ids=["exception", "ctrl-c", "crash", "status", "os._exit", "logged error", "thread", "every backward"],
 )

@@ -46,7 +46,7 @@ def test_healthy_zero(tmp_path, stage):
     run.assert_silent()
     assert [rank["steps"] for rank in run.report()["ranks"]] == [4, 4]
     told = " ".join(gradblame("why", "*", folder=tmp_path).stdout.split())
-    assert "(6 parameters) Each of 4 backwards on 2 ranks entered the step once, with weight" in told
+    assert "(6 parameter tensors) Each of 4 backward passes on 2 ranks entered the step once, with weight" in told
 
 
 @pytest.mark.parametrize(

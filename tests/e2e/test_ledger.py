@@ -50,7 +50,7 @@ def test_why_shows_each_backward_of_each_rank(tmp_path, way):
     run.assert_silent()
     assert "no plain sum" not in " ".join(run.result.stderr.split())
     told = story(tmp_path)
-    assert "(4 parameters) Each of 8 backwards on 2 ranks entered the step once, with weight 1/8." in told
+    assert "(4 parameter tensors) Each of 8 backward passes on 2 ranks entered the step once, with weight 1/8." in told
     assert "backward 1 2 3 4 rank 0 1/8 1/8 1/8 1/8 rank 1 1/8 1/8 1/8 1/8 x 1/4 the loss is scaled" in told
     assert re.search(r"x 0\.\d+ scaled .*train\.py:\d+ \| .*clip.* the optimizer reads them", told)
 

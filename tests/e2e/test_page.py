@@ -130,7 +130,7 @@ def test_2000_parameters_on_64_ranks_make_a_small_page(visit, tmp_path):
     gradblame("report", "many", "-o", "many.html", folder=tmp_path)
     assert (tmp_path / "many.html").stat().st_size < 5e6
     page = visit(tmp_path / "many.html")
-    expect(page.locator("#parameters [role=status]")).to_have_text("2,000 parameters")
+    expect(page.locator("#parameters [role=status]")).to_have_text("2,000 parameter tensors")
     expect(page.locator("table.ranks")).to_contain_text("63")
 
 

@@ -80,6 +80,6 @@ for _ in range(4):
     model.layers(torch.randn(2, 4)).square().mean().backward()
     optimizer.step(), optimizer.zero_grad()
 """
-    assert "4 of 4 parameters" in " ".join(record(tmp_path, program).result.stderr.split())
+    assert "4 of 4 parameter tensors" in " ".join(record(tmp_path, program).result.stderr.split())
     told = gradblame("why", "*", folder=tmp_path).stdout
-    assert "4 parameters" in told and "layers.5" not in told
+    assert "4 parameter tensors" in told and "layers.5" not in told

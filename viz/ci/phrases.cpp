@@ -35,7 +35,7 @@ bool is_in_front(const Verdict& verdict, const JudgedFinding& judged) {
 
 std::string headline_of(const Verdict& verdict) {
   if (verdict.outcome == Outcome::CouldNotJudge) return "check could not judge this run, so it does not pass";
-  std::string line = fmt::format("{} in {} on {}", tally_of(verdict), counted(verdict.backwards, "backward"),
+  std::string line = fmt::format("{} in {} on {}", tally_of(verdict), counted(verdict.backwards, "backward pass"),
                                  counted(verdict.ranks, "rank"));
   if (verdict.jobs.size() > 1) line += ", over " + counted(verdict.jobs.size(), "job");
   if (!verdict.outcome) return verdict.gaps.empty() ? line : line + ", but not everything could be judged";

@@ -8,7 +8,7 @@
 
 namespace gradblame {
 
-std::string headline_of(const Verdict& verdict);  // "check failed: 1 warning in 3 backwards on 2 ranks"
+std::string headline_of(const Verdict& verdict);  // "check failed: 1 warning in 3 backward passes on 2 ranks"
 std::string scope_of(const Verdict& verdict);     // What was checked and what was not; empty unless it is clean.
 std::string sentence_of(const JudgedGap& judged);
 

@@ -28,7 +28,7 @@ function findingView(finding, number) {
       finding.remarks.map((remark) => el("p", {}, prose(remark))),
       el("ul.fixes", {}, finding.fixes.map((fix) => el("li", {}, el("b", {}, "fix"), el("span", {}, prose(fix))))),
       finding.edit && editView(finding.edit),
-      finding.parameters.length > 0 && folded(counted(finding.parameters.length, "parameter"), () => nameList(finding.parameters)),
+      finding.parameters.length > 0 && folded(counted(finding.parameters.length, "parameter tensor"), () => nameList(finding.parameters)),
       finding.about && folded(`What is ${finding.kind}?`, () =>
         el("p", {}, prose(`${finding.about} More: \`gradblame explain ${finding.kind}\``))))));
 }

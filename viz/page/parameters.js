@@ -39,7 +39,7 @@ function matrixCell(shares, isBlamed) {
   if (!fed) return el(isBlamed ? "td.cell.none.blamed" : "td.cell.none", {title: "no gradient"}, "×");
   if (shares.every((share) => share === 1)) return el("td.cell.all", {title: "every time"}, "●");
   if (fed < shares.length) return el("td.cell.some", {title: "reaches some of the parameters"}, `◐ ${fed} of ${shares.length}`);
-  return el("td.cell.some", {title: "in some of its backwards"}, `◐ ${Math.min(99, Math.max(1, Math.round(mean * 100)))}%`);
+  return el("td.cell.some", {title: "in some of its backward passes"}, `◐ ${Math.min(99, Math.max(1, Math.round(mean * 100)))}%`);
 }
 
 class ParameterView {
@@ -81,7 +81,7 @@ class ParameterView {
     this.root = treeOf(parameters.filter(matches));
     this.root.label = glob ? "all that match" : "all parameters";
     const {members} = this.root, blamed = members.find(({findings}) => findings.length);
-    this.count.textContent = glob ? `${members.length} of ${parameters.length}` : counted(members.length, "parameter");
+    this.count.textContent = glob ? `${members.length} of ${parameters.length}` : counted(members.length, "parameter tensor");
     let rows = 1;
     for (let level = [this.root]; level.length; level = level.flatMap((node) => node.children)) {
       rows += level.reduce((sum, node) => sum + node.children.length, 0);

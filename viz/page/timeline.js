@@ -66,7 +66,7 @@ function showRanks(section) {
   const lastSeen = (site) => locationOf(site) && folded(placeOf(locationOf(site)), () => siteView(site));
   const anySeen = data.ranks.some(({site}) => locationOf(site));
   section.append(el("div.card.scroller", {}, el("table.ranks", {},
-    el("thead", {}, el("tr", {}, ["Ranks", "Hosts", "State", "Steps", "Backwards", "Collectives", anySeen ? "Last seen" : ""].map((name) => el("th", {}, name)))),
+    el("thead", {}, el("tr", {}, ["Ranks", "Hosts", "State", "Steps", "Backward passes", "Collectives", anySeen ? "Last seen" : ""].map((name) => el("th", {}, name)))),
     el("tbody", {}, data.ranks.map(({ranks, hosts, state, steps, backwards, collectives, site}) =>
       el("tr", {}, [ranks, hosts, state, steps, backwards, collectives, lastSeen(site)].map((cell) => el("td", {}, cell))))))));
 }

@@ -47,7 +47,7 @@ Finding describe(const Process& process, const DroppedBackwards& fault, HabitOns
   Finding finding{
       .kind = FindingKind::GradientHandling,
       .severity = Severity::Warning,
-      .message = fmt::format("lost {} of the {} backwards of a step", fault.dropped, fault.dropped + fault.kept),
+      .message = fmt::format("lost {} of the {} backward passes of a step", fault.dropped, fault.dropped + fault.kept),
       .context = "Nothing is raised, but their gradients are computed and never applied.",
       .parameters = process.names(fault.parameters),
       .step = onset.late_step(),

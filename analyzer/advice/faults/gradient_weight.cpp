@@ -29,20 +29,21 @@ double spread_of(const std::vector<double>& weights) {
 }
 
 Finding describe(const Process& process, const UnevenSum& fault, HabitOnset onset, bool is_large) {
-  return {.kind = FindingKind::GradientWeight,
-          .severity = is_large ? Severity::Warning : Severity::Note,
-          .message = fmt::format("took the {} backwards of a step with unequal weights", fault.coefficients.size()),
-          .context = fmt::format("Nothing is raised, but in step {} they weigh {}.", fault.step->step,
-                                 relative_weights(fault.coefficients)),
-          .parameters = process.names(fault.parameters),
-          .step = onset.late_step(),
-          .cause = {CauseKind::Rescaled,
-                    fault.adds_again ? "This adds gradients to a sum that has some of them already"
-                                     : "This scales the sum so far, and later backwards are then added to it",
-                    process.site(fault.stack)},
-          .fixes = {fault.adds_again ? "clear the gradients once they are added here, before the next backward"
-                                     : "do this once in each step, after the last backward"},
-          .begins_late = onset.is_late};
+  return {
+      .kind = FindingKind::GradientWeight,
+      .severity = is_large ? Severity::Warning : Severity::Note,
+      .message = fmt::format("took the {} backward passes of a step with unequal weights", fault.coefficients.size()),
+      .context = fmt::format("Nothing is raised, but in step {} they weigh {}.", fault.step->step,
+                             relative_weights(fault.coefficients)),
+      .parameters = process.names(fault.parameters),
+      .step = onset.late_step(),
+      .cause = {CauseKind::Rescaled,
+                fault.adds_again ? "This adds gradients to a sum that has some of them already"
+                                 : "This scales the sum so far, and later backward passes are then added to it",
+                process.site(fault.stack)},
+      .fixes = {fault.adds_again ? "clear the gradients once they are added here, before the next backward"
+                                 : "do this once in each step, after the last backward"},
+      .begins_late = onset.is_late};
 }
 
 Finding describe(const MeanOfMeans& fault, HabitOnset onset, bool is_large) {

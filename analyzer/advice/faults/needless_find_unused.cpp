@@ -12,7 +12,7 @@ Finding describe(const Process& process, const NeedlessFindUnusedFault& fault) {
       .kind = FindingKind::NeedlessFindUnused,
       .severity = Severity::Note,
       .message = say(process, "find_unused_parameters{on} found nothing in {0}",
-                     {counted(process.backward_count, "backward")}),
+                     {counted(process.backward_count, "backward pass")}),
       .context = "It only costs time here: a walk of the graph and one more all-reduce in each step.",
       .cause = {CauseKind::Setting, say(process, "The {wrapper} is built here"), process.site(built_at)},
       .fixes = {"unless a later step can leave a parameter out, set " + find_unused_setting(process, built_at, false)}};

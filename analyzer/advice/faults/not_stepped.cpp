@@ -80,8 +80,8 @@ Finding describe(const Process& process, const NotStepped& fault) {
   if (!fault.late) return finding;
   finding.step = process.backwards[fault.late->first].step;
   finding.focus.backward = fault.late->first;
-  finding.message =
-      fmt::format("got gradients in the last {} that nothing applied", counted(fault.late->observations, "backward"));
+  finding.message = fmt::format("got gradients in the last {} that nothing applied",
+                                counted(fault.late->observations, "backward pass"));
   finding.context = "Nothing is raised, and they learn nothing more.";
   return finding;
 }

@@ -189,7 +189,7 @@ Finding unapplied_warning(const Process& process, ParameterId id, Cause cause, s
   return {.kind = FindingKind::OptimizerMismatch,
           .severity = Severity::Warning,
           .message = fmt::format("got gradients in {} that nothing applied",
-                                 counted(process.parameters[id].gradients, "backward")),
+                                 counted(process.parameters[id].gradients, "backward pass")),
           .context = "Nothing is raised; they keep their first values.",
           .parameters = {process.parameters[id].name},
           .step = first_step > 1 && process.step_count > 0 ? first_step : 0,

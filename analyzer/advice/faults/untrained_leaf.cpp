@@ -18,7 +18,7 @@ Finding describe(const Process& process, const UntrainedLeaf& fault) {
                   .severity = Severity::Warning,
                   .message = fmt::format("{} got gradients in {} that nothing applied",
                                          variable.empty() || may_be_loaded ? "a weight" : variable,
-                                         counted(fault.leaf.gradients, "backward")),
+                                         counted(fault.leaf.gradients, "backward pass")),
                   .context = "Nothing is raised; it keeps its first values.",
                   .parameters = {loose_name(process, fault.made_at)},
                   .cause = {CauseKind::NotInOptimizer, "", made},

@@ -77,7 +77,7 @@ void tell_coverage(const Job& job, RuleResult& result) {
       if (!audited.linear.contains(each)) names.insert(each.second);
     }
     if (!names.empty())
-      result.skip(fmt::format("accumulation in {}, whose step is no plain sum of backwards{}",
+      result.skip(fmt::format("accumulation in {}, whose step is no plain sum of backward passes{}",
                               subject_of(job, {names.begin(), names.end()}), line.empty() ? "" : " after " + line));
   }
   if (const std::vector<std::string> names = never_sketched(job, audited); !names.empty())

@@ -14,7 +14,8 @@ RuleResult find_zero_filled(const Job& job) {
       by_backward[{job.index_of(*each.process), zeroed_in}].push_back(each.id);
   }
   for (size_t count = 0; auto& [where, zero] : by_backward) {
-    if (!result.is_within(++count, kMostBackwardsExplained, "zeros that stand for no gradient, in backwards")) break;
+    if (!result.is_within(++count, kMostBackwardsExplained, "zeros that stand for no gradient, in backward passes"))
+      break;
     const Process& process = *job.processes[where.first];
     const uint32_t backward = where.second;
     const auto add = [&](UnusedParameter::Waiter waiter, const LostGradient& lost, const Process* culprit) {

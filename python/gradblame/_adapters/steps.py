@@ -79,7 +79,7 @@ class StepLimit:
         self._end_if_done()
         self._clearings_waited += gradients_were_cleared
         if self._clearings_waited >= _MOST_BACKWARDS_AFTER_CLEARING or self._backwards_waited >= _MOST_BACKWARDS:
-            self._end("waiting", f"{self._backwards_waited} backwards without the step that --steps waits for")
+            self._end("waiting", f"{self._backwards_waited} backward passes without the step that --steps waits for")
         self._backwards_waited += 1
 
     def _built(self, optimizer: Optimizer, /, *_: object, **__: object) -> None:
