@@ -7,6 +7,9 @@
 
 #include "analyzer/compare/value_comparison.h"
 #include "analyzer/rules/analyze.h"
+#include "analyzer/views/parameter_story.h"
+#include "analyzer/views/pictures.h"
+#include "analyzer/views/timeline.h"
 
 namespace gradblame {
 
@@ -26,6 +29,11 @@ inline std::string with_valid_checksums(std::string bytes) {
   return bytes;
 }
 
+// A job need not have a parameter to tell of, or a step to draw.
+void unless_refused(const auto& show) try { show(); } catch (const std::invalid_argument&) {
+  return;
+}
+
 // The input is the files of a job, end to end. Returns how many of them opened.
 inline size_t judge_bytes(std::string_view bytes) {
   constexpr size_t kMostFiles = 4, kMostEvents = 200'000;
@@ -43,8 +51,11 @@ inline size_t judge_bytes(std::string_view bytes) {
     }
   }
   if (job.processes.empty()) return 0;
-  analyze(job);
+  const Report report = analyze(job);
   compare_values(job, job);
+  timeline_of(job, report);
+  unless_refused([&] { stories_of(job, report, "*"); });
+  unless_refused([&] { picture_of(job, report, {}); });
   return job.processes.size();
 }
 
