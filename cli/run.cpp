@@ -158,10 +158,24 @@ void print_diagnosis(Analysis& analysis, const Screen& screen) {
   }
 }
 
-Outcome print_verdict(const Analysis& analysis, const Expectations& expectations, const Screen& screen) {
+// Neither the page nor the summary may call a run healthy that has just failed on must-train or must-stay-frozen.
+void add_violations(const Verdict& verdict, Analysis& analysis) {
+  for (Report& report : analysis.reports) {
+    auto place = std::ranges::find(report.findings, Severity::Note, &Finding::severity);
+    for (const JudgedFinding& judged : verdict.findings) {
+      const FindingKind kind = judged.finding.kind;
+      if (judged.job == report.job && judged.standing == Standing::Fails &&
+          (kind == FindingKind::MustTrain || kind == FindingKind::MustStayFrozen))
+        place = std::next(report.findings.insert(place, judged.finding));
+    }
+  }
+}
+
+Outcome print_verdict(Analysis& analysis, const Expectations& expectations, const Screen& screen) {
   const Verdict verdict = analysis.verdict(expectations);
   print(stderr, "\n");
   announce(verdict, stderr, screen);
+  add_violations(verdict, analysis);
   return verdict.outcome.value();
 }
 
@@ -202,8 +216,11 @@ int conclude(const RunOptions& options, const Expectations& expectations, int ru
     if (options.check) {
       outcome = print_verdict(analysis, expectations, screen);
     } else {
-      if (options.stop_on_finding && analysis.verdict(expectations).count(Standing::Fails) > 0)
-        outcome = Outcome::Failed;
+      if (options.stop_on_finding) {
+        const Verdict verdict = analysis.verdict(expectations);
+        if (verdict.count(Standing::Fails) > 0) outcome = Outcome::Failed;
+        add_violations(verdict, analysis);
+      }
       print_diagnosis(analysis, screen);
     }
     offer_second_run(options, analysis);

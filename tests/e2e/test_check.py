@@ -1,7 +1,6 @@
 """`gradblame check`: its exit codes, allowances, rules for parameters, and baselines."""
 
 import shutil
-import tomllib
 
 import pytest
 from checking import ENCODER, MODEL, POOLER, TAGGER, allowance, failing, verdict
@@ -258,7 +257,7 @@ def test_pinning_names_only_what_learns_and_keeps_every_line(tmp_path, tagger, n
     (tmp_path / name).write_bytes(before)
     assert verdict(tmp_path, tagger, "--config", name, "--write-baseline", "--pin-trained")["outcome"] == "passed"
     after = (tmp_path / name).read_bytes()
-    settings = tomllib.loads(after.decode("utf-8-sig"))
+    settings = pytest.importorskip("tomllib").loads(after.decode("utf-8-sig"))
     assert settings.get("tool", {}).get("gradblame", settings)["must-train"] == ["expert.*", "head.*"]
     assert set(before.decode("utf-8-sig").splitlines()) <= set(after.decode("utf-8-sig").splitlines())
     assert "left as it is" in gradblame("check", tagger, "--pin-trained", folder=tmp_path).stderr

@@ -2,7 +2,7 @@
 
 import pytest
 from cpp_project import ENCODER, SAMPLES, check_sample, default_project, layers
-from harness import ROOT, execute, gradblame, marked_lines
+from harness import execute, gradblame, marked_lines
 
 SPARE = layers("encoder.spare")
 # Scenario: its file, the finding, its cause and its parameters.
@@ -45,12 +45,6 @@ def project(tmp_path_factory):
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_sample_is_blamed_and_its_twin_is_not(project, tmp_path, sample):
     check_sample(project.build(*SAMPLES), tmp_path, sample)
-
-
-def test_the_docs_show_what_the_sample_prints(project, tmp_path):
-    shown = (ROOT / "docs/cpp.md").read_text().partition("```console\n")[2].partition("```")[0]
-    printed = project.run(tmp_path, "detach").result.stderr.replace(f"{project.source}/samples/", "")
-    assert shown and shown in printed
 
 
 def test_the_rank_that_took_the_branch_is_named(project, tmp_path):

@@ -22,8 +22,10 @@ Finding describe(const Process& process, const DeadTerm& fault) {
         {Role::Read, "This layer sees the input only across that cut", process.site(fault.read_at)});
     return finding;
   }
-  finding.message = fmt::format("a term of the loss at {} trains nothing",
-                                process.site(process.backwards[fault.backward].stack).brief());
+  // A framework's call of backward tells no loss from another.
+  const StackId backward = process.backwards[fault.backward].stack;
+  finding.message = fmt::format("a term of the loss{} trains nothing",
+                                process.code.is_users(backward) ? " at " + process.site(backward).brief() : "");
   finding.context =
       "Nothing is raised, as other terms reach the same parameters. It is only a constant to the optimizer.";
   finding.fixes.emplace_back("if the term is only for the log, leave it out of the loss");
