@@ -28,6 +28,9 @@ def on_signal(*_):
     arrived = True
     raise Preempted
 signal.signal(signal.SIGALRM, on_signal)
+def train():  # In Python 3.13 a loop's last jump can lie outside the try around it.
+    while not arrived:
+        step()
 step()
 chance, lost = random.Random(0), 0
 for _ in range(150):
@@ -35,8 +38,7 @@ for _ in range(150):
     torch.set_grad_enabled(True)
     try:
         signal.setitimer(signal.ITIMER_REAL, 0.001 + chance.random() / 1000)
-        while not arrived:
-            step()
+        train()
         lost += 1
     except Preempted:
         pass
