@@ -160,7 +160,7 @@ def check_numbers(record, folder, name, options=()):
     ranks, body = NUMBERS[name]
     run = record(folder, PRELUDE + body + ENDING, ranks=ranks, options=options)
     assert run.result.returncode == 0, run.result.stderr
-    truths, rows = json.loads(run.result.stdout), rows_of(folder)
+    truths, rows = json.loads(run.result.stdout.splitlines()[-1]), rows_of(folder)  # Gloo may print too.
     assert [int(row["step"]) for row in rows] == list(range(1, len(truths) + 1))
     for row, truth in zip(rows, truths):
         assert [float(row[column]) for column in COLUMNS] == pytest.approx(truth, rel=1e-4), row

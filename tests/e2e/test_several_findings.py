@@ -71,3 +71,26 @@ def test_rules_of_the_configuration(tmp_path):
         ("must-stay-frozen", "never-frozen"),
         ("must-train", "requires-grad-off"),
     ]
+
+
+def test_each_layer_is_blamed_on_the_freeze_that_held_when_it_was_read(tmp_path):
+    source = """
+    import torch
+    from torch import nn
+    frozen = nn.ModuleDict({"early": nn.Linear(4, 4), "late": nn.Linear(4, 4)})
+    head = nn.Linear(4, 1)
+    optimizer = torch.optim.SGD([*frozen.parameters(), *head.parameters()], lr=0.1)
+    for _ in range(3):
+        frozen.requires_grad_(False)  # EARLY
+        hidden = frozen.early(torch.randn(2, 4))
+        frozen.requires_grad_(True)
+        frozen.requires_grad_(False)  # LATE
+        hidden = frozen.late(hidden)
+        frozen.requires_grad_(True)
+        optimizer.zero_grad()
+        head(hidden).sum().backward()
+        optimizer.step()
+    """
+    run = replay(tmp_path, source)
+    blamed = {each["parameters"][0].split(".")[-2]: {blamed_line(each["cause"])} for each in run.report()["findings"]}
+    assert blamed == {name: marked_lines(run.source, name.upper()) for name in ("early", "late")}, run.result.stderr
