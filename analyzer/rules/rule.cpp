@@ -15,10 +15,7 @@ std::vector<std::vector<const Process*>> alike_ranks(const Job& job) {
   std::map<std::string, size_t> places;
   std::vector<std::vector<const Process*>> groups;
   for (const auto& process : job.processes) {
-    const auto continued = std::ranges::count_if(process->backwards, &Backward::continued);
-    const std::string likeness = fmt::format("{} {} {} {} {}", process->work, process->trace.stack_count(),
-                                             process->backward_count, process->steps.size(), continued);
-    const auto [place, is_new] = places.try_emplace(likeness, groups.size());
+    const auto [place, is_new] = places.try_emplace(likeness_of(*process), groups.size());
     (is_new ? groups.emplace_back() : groups[place->second]).push_back(process.get());
   }
   return groups;
@@ -48,6 +45,17 @@ void RuleResult::skip(std::string what) { add_once(skipped, std::move(what)); }
 bool RuleResult::is_within(size_t count, size_t limit, std::string_view what_is_left) {
   if (count > limit) skip(fmt::format("{} beyond the first {}", what_is_left, limit));
   return count <= limit;
+}
+
+std::string likeness_of(const Process& process) {
+  // A sum, since threads may come to their lines in any order. Of squares, so that 1 and 4 are not 2 and 3.
+  uint64_t lines = 0;
+  for (trace::FrameId id = 0; id < process.trace.frame_count(); ++id) {
+    const uint64_t place = process.trace.frame(id).line + process.trace.frame(id).address;
+    lines += place * place;
+  }
+  return fmt::format("{} {} {} {} {} {}", process.work, process.trace.stack_count(), lines, process.backward_count,
+                     process.steps.size(), std::ranges::count_if(process.backwards, &Backward::continued));
 }
 
 std::string likeness_of(const Process& process, const Backward& backward, const ParameterList& parameters) {

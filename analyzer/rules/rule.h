@@ -69,9 +69,11 @@ class OncePerLikeness {
   std::map<std::string, std::vector<Finding>> known_;
 };
 
+// Equal for ranks that ran the same lines, and as many ops, backwards and steps.
+std::string likeness_of(const Process& process);
 std::string likeness_of(const Process& process, const Backward& backward, const ParameterList& parameters);
 
-// Ranks that did the same, as far as the numbers of their events show, are searched once, and share what is found.
+// Ranks of one likeness are searched once, and share what is found.
 RuleResult on_each_kind_of_rank(const Job& job, std::string_view what,
                                 RuleResult (*search)(const Job&, const Process&));
 

@@ -51,6 +51,27 @@ def test_two_unrelated_bugs_are_two_findings(tmp_path, kind):
         assert_step_and_edit(finding, *STEPS_AND_EDITS[finding["kind"]])
 
 
+def test_ranks_that_do_as_much_on_other_lines_are_each_blamed_for_their_own(tmp_path):
+    source = """
+        model, total = DDP(mlp()), 0
+        optimizer = sgd(model)
+        for step in range(40):
+            optimizer.zero_grad()
+            loss = model(batch()).square().mean()
+            loss.backward()
+            optimizer.step()
+            if rank == 0:
+                total = total + loss  # FIRST
+            else:
+                total = total - loss  # SECOND
+    """
+    run = replay_ranks(tmp_path, source)
+    assert [(each["kind"], each["cause"]["ranks"], {blamed_line(each["cause"])}) for each in run.problems()] == [
+        ("graph-kept", [0], marked_lines(run.source, "FIRST")),
+        ("graph-kept", [1], marked_lines(run.source, "SECOND")),
+    ]
+
+
 def test_a_killed_rank(tmp_path):
     source = """
         model = DDP(mlp())
