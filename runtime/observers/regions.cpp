@@ -150,11 +150,10 @@ void end_region(Tensors arguments, Tensors results, bool has_returned) {
   ThreadState& thread = this_thread();
   thread.op_record = nullptr;
   thread.muted = false;
-  Ordinal after_ops = 0;
+  Ordinal ended = 0;
   with_session([&](Session& session) {
     if (session.serial() != open_region.session) return;
     const PackedRegion& region = *open_region.region;
-    after_ops = session.writer().next_ordinal() + region.ops.size();
     if (has_returned) emit_ops(session, region, arguments);
     note_writes(session, region, arguments);
     for (size_t index = 0; index < std::min(results.size(), region.result_slots.size()); ++index) {
@@ -163,15 +162,14 @@ void end_region(Tensors arguments, Tensors results, bool has_returned) {
           std::ranges::find(arguments, results[index]) == arguments.end())
         session.table<Identities>().give_id(results[index], open_region.slots[slot].id);
     }
-    session.table<NodeOrigins>().claim_new_nodes(
-        session.emit({.kind = Kind::Function,
-                      .flags = context_flags(thread) | flag::kCompiled | (has_returned ? 0 : flag::kFailed),
-                      .stack = open_region.stack,
-                      .name = session.intern("compiled region"),
-                      .subject = has_returned ? static_cast<uint32_t>(region.ops.size()) : 0}));
+    ended = session.emit({.kind = Kind::Function,
+                          .flags = context_flags(thread) | flag::kCompiled | (has_returned ? 0 : flag::kFailed),
+                          .stack = open_region.stack,
+                          .name = session.intern("compiled region"),
+                          .subject = has_returned ? static_cast<uint32_t>(region.ops.size()) : 0});
+    session.table<NodeOrigins>().claim_new_nodes(ended);
   });
-  if (snapshots::are_values_followed() && has_returned && after_ops != 0)
-    snapshots::note_region(arguments, results, after_ops);
+  if (snapshots::are_values_followed() && has_returned && ended != 0) snapshots::note_region(arguments, results, ended);
 }
 
 }  // namespace gradblame::runtime
