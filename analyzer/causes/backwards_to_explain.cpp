@@ -35,8 +35,7 @@ BackwardsToExplain backwards_to_explain(const Process& process, Ordinal from, co
   Ordinal searched = 0;
   for (size_t index = 0; index < process.backwards.size() && chosen.saw_all; ++index) {
     const Backward& backward = process.backwards[index];
-    const Ordinal start =
-        index > 0 ? std::max(process.backwards[index - 1].begin, process.backwards[index - 1].end) : 1;
+    const Ordinal start = process.after_backwards(index);
     if (backward.begin <= from || !backward.completed() || !backward.accumulates() || start > backward.begin ||
         (!backward.has_ops() && process.with_ops_like(index) != index))
       continue;

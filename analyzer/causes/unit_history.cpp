@@ -92,7 +92,7 @@ bool is_gathered(const Process& process, uint32_t unit, Ordinal at) {
 }
 
 Trail expected_states(const Unit& unit) {
-  if (unit.kind == "FSDP2")
+  if (unit.kind == kFsdp2)
     return {"should be", {"FORWARD", "IDLE", "backward()", "PRE_BACKWARD", "POST_BACKWARD", "IDLE"}};
   if (unit.parameters.empty())
     return {"should be", {"FORWARD_BACKWARD", "IDLE", "backward()", "FORWARD_BACKWARD", "IDLE"}};

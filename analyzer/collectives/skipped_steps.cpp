@@ -63,7 +63,7 @@ std::optional<Skip> find_empty_backward(const Lane& runner, const Lane& skipper)
     const std::vector<NodeId> losses = graph.losses(empty);
     const NodeId made = losses.empty() ? kNone : origin_of_loss(graph, losses[0]);
     if (made == kNone) return std::nullopt;
-    const Coverage usual(*runner.process, index > 0 ? runner.process->backwards[index - 1].end : 1, full.begin);
+    const Coverage usual(*runner.process, runner.process->after_backwards(index), full.begin);
     return Skip{find_branch(process, graph.node(made).stack, usual), skipper.calls_before(empty.end)};
   }
   return std::nullopt;

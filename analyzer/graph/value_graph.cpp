@@ -344,7 +344,7 @@ Ordinal ValueGraph::forward_start(size_t index) const {
                                                : nodes_[static_cast<size_t>(earliest - live.begin())].ordinal;
   while (index > 0 && (process_->backwards[index - 1].begin > first || !process_->backwards[index - 1].accumulates()))
     --index;
-  return index > 0 ? std::max(process_->backwards[index - 1].begin, process_->backwards[index - 1].end) : 1;
+  return process_->after_backwards(index);
 }
 
 }  // namespace gradblame

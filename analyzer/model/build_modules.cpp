@@ -68,9 +68,9 @@ void ProcessBuilder::add_wrap(const Event& event) {
     const ParameterList& meant = declare(operand.id).parameters;
     if (!operand.has(Operand::kRequiresGrad)) wrap.frozen.insert(wrap.frozen.end(), meant.begin(), meant.end());
   }
-  for (const ParameterId id : wrap.frozen) state_.progress[id].frozen_in_flat_parameter = wrap.kind == "FSDP1";
+  for (const ParameterId id : wrap.frozen) state_.progress[id].frozen_in_flat_parameter = wrap.kind == kFsdp1;
   if (wrap.wrapper != 0) process_.modules[wrap.wrapper].is_wrapper = true;
-  if (wrap.wrapper != 0 || wrap.kind == "DDP") {  // A C++ program has a reducer and no wrapper.
+  if (wrap.wrapper != 0 || wrap.kind == kDdp) {  // A C++ program has a reducer and no wrapper.
     for (const ParameterId id : wrap.parameters)
       process_.parameters[id].wrap = static_cast<uint32_t>(process_.wraps.size());
   }
@@ -82,7 +82,7 @@ void ProcessBuilder::add_unit(const Event& event) {
                                                 declare_all(event.inputs)};
   for (const ParameterId id : unit.parameters) {
     process_.parameters[id].is_sharded = true;
-    process_.parameters[id].is_under_fsdp2 = unit.kind == "FSDP2";
+    process_.parameters[id].is_under_fsdp2 = unit.kind == kFsdp2;
   }
 }
 

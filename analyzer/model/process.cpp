@@ -147,6 +147,10 @@ uint32_t Process::backward_before(Ordinal ordinal) const {
   return next == backwards.begin() ? kNone : static_cast<uint32_t>(next - backwards.begin() - 1);
 }
 
+Ordinal Process::after_backwards(size_t count) const {
+  return count == 0 ? 1 : std::max(backwards[count - 1].begin, backwards[count - 1].end);
+}
+
 Folded<Collective>::Range Process::collectives_in(Ordinal first, Ordinal last) const {
   const auto begin = std::ranges::lower_bound(collectives, first, {}, &Collective::ordinal);
   return {begin, std::ranges::upper_bound(begin, collectives.end(), last, {}, &Collective::ordinal)};

@@ -181,6 +181,9 @@ struct Surge {
   ParameterId onset = kNone;  // The first, from the loss backwards, whose gradient was.
 };
 
+// The kinds of Wrap and Unit, as a trace spells them.
+inline constexpr std::string_view kDdp = "DDP", kFsdp1 = "FSDP1", kFsdp2 = "FSDP2";
+
 struct Wrap {
   Ordinal ordinal = 0;
   StackId stack = 0;
@@ -350,6 +353,7 @@ struct Process : Totals {
   size_t backwards_with_values() const { return backwards.size() - std::min<size_t>(values_lag, backwards.size()); }
   Ordinal values_end() const;                       // From here on, readings may be missing.
   uint32_t backward_before(Ordinal ordinal) const;  // The last that began by then; kNone if none did.
+  Ordinal after_backwards(size_t count) const;  // Where the last of so many ended, or began if it never did; else 1.
 
   Folded<Collective>::Range collectives_in(Ordinal first, Ordinal last) const;
 

@@ -141,7 +141,7 @@ std::optional<CheckpointFault> find_other_reads(const Process& process, size_t i
   const Ordinal earliest = std::ranges::min(recomputations, {}, &Recomputation::forward_op).forward_op;
   size_t before = index;
   while (before > 0 && process.backwards[before - 1].end > earliest) --before;
-  const ValueGraph graph(process, before > 0 ? process.backwards[before - 1].end : 1, backward.begin);
+  const ValueGraph graph(process, process.after_backwards(before), backward.begin);
   std::set<Ordinal> recomputed;
   for (const Recomputation& each : recomputations) recomputed.insert(each.forward_op);
   const Regions regions(graph, recomputed);

@@ -24,8 +24,7 @@ std::vector<size_t> sampled_backwards(const Process& process, RuleResult& result
     if (!has_whole_forward(process, index)) continue;
     ++searched;
     const Backward& backward = process.backwards[index];
-    const Ordinal length =
-        backward.begin - (index > 0 ? std::min(process.backwards[index - 1].end, backward.begin) : 0);
+    const Ordinal length = backward.begin - std::min(process.after_backwards(index), backward.begin);
     if (length > kLongestForwardSearched) {
       if (searched == 1) result.skip("loss terms, in so long a forward");
     } else if (kinds.emplace(backward.stack, backward.work_before).second) {

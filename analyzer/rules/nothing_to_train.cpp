@@ -25,7 +25,7 @@ RuleResult check<FindingKind::NothingToTrain>(const Job& job) {
   for (const auto& process : job.processes) {
     if (process->wraps.empty() || process->wraps.back().is_earlier()) continue;
     const Wrap& wrap = process->wraps.back();
-    const bool refused = wrap.kind == "DDP" && wrap.reducer == 0 && wrap.frozen.size() == wrap.parameters.size();
+    const bool refused = wrap.kind == kDdp && wrap.reducer == 0 && wrap.frozen.size() == wrap.parameters.size();
     const bool survived = process->fatal_failure() == nullptr && process->exited;
     if (refused && !survived)
       result.add(*process, describe(*process, NothingToTrainFault{wrap, last_freeze_before(*process, wrap)}));

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "analyzer/lore/ops.h"
 #include "analyzer/model/names.h"
 #include "analyzer/views/missed_steps.h"
 
@@ -95,11 +96,9 @@ std::map<std::string, Treatment> treatments_in(const Job& job, const Report& rep
     Fact &optimizer = treatment.facts[About::Optimizer] = {"is in no optimizer", {}, true},
          &reduction = treatment.facts[About::Reduction] = {"is not averaged", {}, true};
     for (const size_t number : entry.facts) {
-      const Evidence& fact = table.facts[number];
-      if (fact.role == Role::Reduced && reduction.is_usual)
-        reduction = {"is averaged " + fact.label.substr(0, fact.label.find(" over ")), fact.site};
-      if (fact.role == Role::Optimizer && optimizer.is_usual)
-        optimizer = {"is stepped by " + fact.label.substr(0, fact.label.find(',')), fact.site};
+      const ParameterTable::Fact& fact = table.facts[number];
+      if (fact.role == Role::Reduced && reduction.is_usual) reduction = {"is averaged by " + fact.agent, fact.site};
+      if (fact.role == Role::Optimizer && optimizer.is_usual) optimizer = {"is stepped by " + fact.agent, fact.site};
     }
     if (hindrance != nullptr && hindrance->kind == FindingKind::UnsyncedGradients && hindrance->step <= steps)
       reduction = {"is not averaged", hindrance->cause.site};
@@ -123,8 +122,7 @@ std::map<std::string, Site> collectives_in(const Job& job, uint64_t steps) {
         continue;
       const Site site = process->site(call.stack);
       const std::string_view function = site.location() != nullptr ? std::string_view(site.location()->function) : "";
-      std::string_view op = short_op_name(process->trace.text(call.op));
-      op = op.substr(0, op.find_last_not_of('_') + 1);
+      const std::string_view op = ops::collective_name(process->trace.text(call.op));
       const bool is_top_level = site.location() != nullptr && has_role(*site.location(), FrameRole::TopLevel);
       found.try_emplace(is_top_level ? fmt::format("{} at top level", op) : fmt::format("{} in {}", op, function),
                         site);

@@ -108,9 +108,10 @@ void count_gradients(ParameterTable& table, const Job& job) {
 
 void add_facts(ParameterTable& table, const Process& process, const std::vector<uint32_t>& entry_of) {
   std::map<std::pair<std::string, std::string>, size_t> known;
-  const auto tell = [&](const ParameterList& about, Role role, const std::string& label, StackId stack) {
+  const auto tell = [&](const ParameterList& about, Role role, std::string_view agent, const std::string& label,
+                        StackId stack) {
     const auto [fact, is_new] = known.try_emplace({label, process.code.line_key(stack)}, table.facts.size());
-    if (is_new) table.facts.push_back({role, label, process.site(stack)});
+    if (is_new) table.facts.push_back({{role, label, process.site(stack)}, std::string(agent)});
     for (const ParameterId id : about) {
       if (entry_of[id] == kNone) continue;
       ParameterTable::Entry& entry = table.entries[entry_of[id]];
@@ -122,20 +123,22 @@ void add_facts(ParameterTable& table, const Process& process, const std::vector<
   for (const auto& [number, reducer] : process.reducers) {
     const auto group = process.groups.find(reducer.group);
     const int size = group != process.groups.end() ? group->second.size : process.world_size;
-    tell(reducer.parameters, Role::Reduced, "by DDP over " + counted(size, "rank"), reducer.built_at);
+    tell(reducer.parameters, Role::Reduced, kDdp, "by DDP over " + counted(size, "rank"), reducer.built_at);
   }
   for (const auto& [number, unit] : process.units)
-    tell(unit.parameters, Role::Reduced, fmt::format("by {}, which also shards it", unit.kind), unit.built_at);
+    tell(unit.parameters, Role::Reduced, unit.kind, fmt::format("by {}, which also shards it", unit.kind),
+         unit.built_at);
   std::set<std::pair<StackId, ListId>> seen;
   for (const Collective& call : process.collectives.representatives()) {
     if (call.payload == 0 || call.purpose != 0 || !seen.insert({call.stack, call.payload}).second) continue;
     Collective bare = call;
     bare.payload = bare.layout = 0;
     bare.bytes = 0;
-    tell(process.list(call.payload), Role::Reduced, "by the program's own " + describe_call(process, bare), call.stack);
+    const std::string agent = "the program's own " + describe_call(process, bare);
+    tell(process.list(call.payload), Role::Reduced, agent, "by " + agent, call.stack);
   }
   for (const auto& [number, optimizer] : process.optimizers) {
-    tell(process.list(optimizer.held), Role::Optimizer,
+    tell(process.list(optimizer.held), Role::Optimizer, optimizer.type,
          fmt::format("{}, which took {}", optimizer.type, counted(optimizer.steps, "step")), optimizer.built_at);
   }
   std::map<StackId, ParameterList> frozen_at;
@@ -148,7 +151,7 @@ void add_facts(ParameterTable& table, const Process& process, const std::vector<
   for (const auto& [id, change] : process.switches_before(process.trace.end())) {
     if (!change.trainable && rests(process.parameters[id])) frozen_at[change.stack].push_back(id);
   }
-  for (const auto& [stack, frozen] : frozen_at) tell(frozen, Role::Frozen, "requires_grad is switched off", stack);
+  for (const auto& [stack, frozen] : frozen_at) tell(frozen, Role::Frozen, "", "requires_grad is switched off", stack);
 }
 
 std::vector<NodeId> sources_of(const ValueGraph& graph, NodeId id) {

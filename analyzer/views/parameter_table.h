@@ -15,6 +15,9 @@ struct ParameterTable {
     size_t backward = 0;
     uint64_t count = 0;
   };
+  struct Fact : Evidence {
+    std::string agent;  // "DDP" or "Adam": the label without what two runs of one program may differ in.
+  };
   struct Entry {
     const Process* process = nullptr;  // The first that has it.
     ParameterId id = 0;
@@ -30,7 +33,7 @@ struct ParameterTable {
 
   std::vector<Loss> losses;
   std::vector<Entry> entries;
-  std::vector<Evidence> facts;                  // Who reduces, steps or freezes them.
+  std::vector<Fact> facts;                      // Who reduces, steps or freezes them.
   std::vector<std::vector<uint32_t>> entry_of;  // By process and ParameterId; kNone for a buffer.
   std::vector<std::vector<uint32_t>> loss_of;   // By process and backward.
 };

@@ -62,10 +62,7 @@ Round round_around(const Turns& turns, size_t backward) {
 }
 
 EventSpan span_of(const Process& process, Round round, Ordinal earliest) {
-  const auto& backwards = process.backwards;
-  const auto after = [&](size_t count) {
-    return count == 0 ? 1 : std::max(backwards[count - 1].begin, backwards[count - 1].end);
-  };
+  const auto after = [&](size_t count) { return process.after_backwards(count); };
   // One forward may feed several backwards, so a few earlier ones come along where that is cheap.
   size_t first = round.first;
   const auto is_wanted = [&] {
@@ -74,7 +71,7 @@ EventSpan span_of(const Process& process, Round round, Ordinal earliest) {
            (earliest != 0 && earliest < after(first) && context < kFarthestCause);
   };
   while (first > 0 && is_wanted()) --first;
-  const Backward& last = backwards[round.last];
+  const Backward& last = process.backwards[round.last];
   return {after(first), last.end != 0 ? last.end : process.trace.end()};
 }
 

@@ -55,6 +55,7 @@ def test_a_difference_is_told_with_its_line(tmp_path, change):
         state = difference["second"]
     assert (told.returncode, difference["about"], difference["second"]) == (1, about, state)
     assert {difference["location"]["line"]} == marked_lines(run.source, "CAUSE")
+    assert about != "collective" or difference["subject"].startswith("all_reduce ")
     for format_name in ("text", "markdown"):
         shown = diff(tmp_path, "--format", format_name).stdout
         assert state[:20] in shown and f"train.py:{difference['location']['line']}" in shown

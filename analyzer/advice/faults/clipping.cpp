@@ -7,7 +7,7 @@ namespace {
 
 const char* fix_for_shards(const Process& process) {
   if (process.units.empty()) return "all_reduce the squares of the shards' norms, and clip by the root of their sum";
-  return process.units.begin()->second.kind == "FSDP1"
+  return process.units.begin()->second.kind == kFsdp1
              ? "call the FSDP wrapper's own clip_grad_norm_, which asks the other ranks"
              : "call torch's clip_grad_norm_ on the parameters themselves, whose norm asks the other ranks";
 }

@@ -17,7 +17,7 @@ Finding about_unit(const Process& process, uint32_t unit, std::string_view predi
       .fixes = std::move(fixes)};
 }
 
-bool is_fsdp2_unit(const Process& process, uint32_t unit) { return process.units.at(unit).kind == "FSDP2"; }
+bool is_fsdp2_unit(const Process& process, uint32_t unit) { return process.units.at(unit).kind == kFsdp2; }
 
 Finding about_unit_in_backward(const Process& process, const UnitBackwardFault& fault) {
   using enum UnitBackwardFault::Reason;

@@ -38,7 +38,7 @@ StackId call_of_model(const Code& code, StackId stack) {
 
 UnusedPile examine_pile(const Process& process, const GraphPile& pile) {
   UnusedPile fault{pile, call_of_model(process.code, pile.stack)};
-  const Ordinal start = pile.next_backward > 0 ? process.backwards[pile.next_backward - 1].end : 1;
+  const Ordinal start = process.after_backwards(pile.next_backward);
   std::vector<Ordinal> reads;
   process.trace.visit(std::max(start, pile.ordinal - std::min(pile.ordinal, kLongestForwardSearched)), pile.ordinal,
                       [&](Ordinal ordinal, const Event& event) {

@@ -11,7 +11,7 @@ namespace {
 Ordinal start_of_forward(const Process& process, size_t index) {
   while (index > 0 && !process.backwards[index - 1].accumulates()) --index;
   // A GAN's fakes are made one backward before the generator's.
-  const Ordinal start = index > 1 ? process.backwards[index - 2].end : 1;
+  const Ordinal start = process.after_backwards(index > 0 ? index - 1 : 0);
   return std::max(
       start, process.backwards[index].begin - std::min(process.backwards[index].begin - 1, kLongestForwardSearched));
 }

@@ -97,7 +97,7 @@ std::optional<ModelMismatch> find_model_mismatch(const Job& job) {
   for (size_t index = 0; index < job.processes[0]->wraps.size(); ++index) {
     std::vector<std::pair<std::vector<Entry>, std::vector<const Process*>>> variants;
     for (const auto& process : job.processes) {
-      if (index >= process->wraps.size() || process->wraps[index].kind != "DDP") continue;
+      if (index >= process->wraps.size() || process->wraps[index].kind != kDdp) continue;
       const Wrap& wrap = process->wraps[index];
       if (wrap.is_earlier()) continue;
       // Wrappers on subgroups may rightly hold different stages of a model.

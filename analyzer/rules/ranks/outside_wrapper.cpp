@@ -38,7 +38,7 @@ struct Traffic {
 
 Traffic traffic_around(const Process& process, size_t index) {
   const Backward& backward = process.backwards[index];
-  const Ordinal first = index > 0 ? process.backwards[index - 1].end : 1;
+  const Ordinal first = process.after_backwards(index);
   const Ordinal last = index + 1 < process.backwards.size() ? process.backwards[index + 1].begin : process.trace.end();
   const ValueGraph graph(process, first, last);
   const std::vector<bool> shapes_loss = graph.ancestors(graph.losses(backward), false),
@@ -100,7 +100,7 @@ OutsideWrapper why_outside(const Process& process, const Step* step, ParameterId
   using enum OutsideWrapper::Reason;
   if (const Wrap* wrap = wrapper_of(process, id)) {
     if (wrap->is_earlier() && wrap->reducer == 0) return {NeverArmed, step->stack, step, id};
-    return {wrap->kind == "FSDP1" ? Fsdp1OfOne : GroupOfOne, wrap->stack, step, id};
+    return {wrap->kind == kFsdp1 ? Fsdp1OfOne : GroupOfOne, wrap->stack, step, id};
   }
   if (!others_are_averaged) return {NothingAveraged, step->stack, step, id};
   const Parameter& parameter = process.parameters[id];

@@ -37,7 +37,7 @@ std::set<std::pair<uint32_t, ParameterId>> averaged_in(const Process& process, R
 StackId late_write(const Replica& replica) {
   const Process& process = *replica.process;
   const uint32_t wrap = process.parameters[replica.id].wrap;
-  if (wrap == kNone || process.wraps[wrap].kind != "DDP" || process.backwards.empty()) return 0;
+  if (wrap == kNone || process.wraps[wrap].kind != kDdp || process.backwards.empty()) return 0;
   const ValueGraph graph(process, process.wraps[wrap].ordinal, process.backwards[0].begin,
                          ValueGraph::Follows::History);
   const ValueClasses classes(graph);
@@ -57,7 +57,7 @@ ReplicasApart why_apart(const Replica& first, const Replica& other) {
   const Process& process = *first.process;
   for (const Wrap& wrap : process.wraps) {
     if (has_parameter(wrap.parameters, first.id))
-      return {wrap.kind == "FSDP1" ? NotCopiedByFsdp1 : NotCopiedByWrapper, &process, wrap.stack};
+      return {wrap.kind == kFsdp1 ? NotCopiedByFsdp1 : NotCopiedByWrapper, &process, wrap.stack};
   }
   const Parameter& parameter = process.parameters[first.id];
   const StackId root = process.module(process.root_of(parameter.module)).built_at;
