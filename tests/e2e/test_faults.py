@@ -332,8 +332,11 @@ def test_the_heap_does_not_grow_with_the_steps(tmp_path):
         optimizer = torch.optim.AdamW(model.parameters())
         for step in range(200):
             train_step(torch.randn(2, 128, 256))
-        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)
+            if step in (40, 199):
+                print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)
         sys.exit()
     """
-    recorded = int(record(tmp_path, program(source), cold=True).result.stdout)
-    assert recorded - int(execute(launcher(1, cold=True), tmp_path).stdout) <= 60
+    early, last = map(int, record(tmp_path, program(source), cold=True).result.stdout.split())
+    assert last - early <= 30
+    # The gaps that the first steps leave in glibc's heap differ by tens of MB from run to run.
+    assert last - int(execute(launcher(1, cold=True), tmp_path).stdout.split()[-1]) <= 100
