@@ -109,7 +109,7 @@ void find_without_steps(const Job& job, const Rules& rules, RuleResult& result) 
     const auto explain = [&] {
       return unfed.empty() ? std::vector<Finding>() : without_gradient(job, *process, unfed);
     };
-    std::ranges::move(explanations.get(join(process->names(unfed), " "), explain), std::back_inserter(found));
+    std::ranges::move(explanations.get(*process, join(process->names(unfed), " "), explain), std::back_inserter(found));
     for (Finding& finding : found) {
       if (process->ended_by != EndedBy::Itself)
         finding.remarks.emplace_back(

@@ -199,7 +199,7 @@ RuleResult check<FindingKind::FsdpState>(const Job& job) {
   for (const auto& process : job.processes) {
     const std::string likeness =
         fmt::format("{} {} {}", process->backward_count, process->collectives.size(), process->failures.size());
-    for (Finding& finding : explanations.get(likeness, [&] { return examine_units(*process); }))
+    for (Finding& finding : explanations.get(*process, likeness, [&] { return examine_units(*process); }))
       result.add(*process, std::move(finding));
   }
   return result;

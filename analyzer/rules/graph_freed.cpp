@@ -118,7 +118,7 @@ RuleResult check<FindingKind::GraphFreed>(const Job& job) {
       const Backward& backward = process->backwards[index];
       if (!tells_of(backward.error, TorchError::GraphFreed)) continue;
       const auto explain = [&] { return std::vector{describe(*process, examine_freed_graph(*process, index))}; };
-      result.add(*process, explanations.get(likeness_of(*process, backward, {}), explain)[0]);
+      result.add(*process, explanations.get(*process, likeness_of(*process, backward, {}), explain)[0]);
       break;
     }
   }

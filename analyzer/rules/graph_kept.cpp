@@ -105,7 +105,7 @@ RuleResult check<FindingKind::GraphKept>(const Job& job) {
         find_keeper(*process, *fault);
         return std::vector{describe(*fault)};
       };
-      result.add(*process, explanations.get(likeness_of(*process), explain)[0]);
+      result.add(*process, explanations.get(*process, std::to_string(process->work), explain)[0]);
     }
   }
   const auto has_pile = [](const auto& each) { return std::ranges::any_of(each->piles, &GraphPile::is_growing); };

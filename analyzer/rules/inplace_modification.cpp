@@ -184,8 +184,8 @@ RuleResult check<FindingKind::InplaceModification>(const Job& job) {
       // One line that writes in every step is one finding, as its first write was judged.
       const std::string likeness =
           fmt::format("{} {}", process->code.line_key(read.event.stack), read.event.has(flag::kNoticed));
-      Finding finding =
-          explanations.get(likeness, [&] { return std::vector{describe(*process, examiner.examine(graph))}; })[0];
+      Finding finding = explanations.get(*process, likeness,
+                                         [&] { return std::vector{describe(*process, examiner.examine(graph))}; })[0];
       finding.parameters = examiner.parameters();
       result.add(*process, std::move(finding));
     }

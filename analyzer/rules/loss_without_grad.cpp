@@ -115,7 +115,7 @@ RuleResult check<FindingKind::LossWithoutGrad>(const Job& job) {
       const std::optional<LossWithoutGradFault> fault = examine_loss(job, *process, index);
       return fault ? std::vector{describe(job, *process, *fault)} : std::vector<Finding>();
     };
-    for (Finding& finding : explanations.get(likeness_of(*process, backwards[index], {}), explain)) {
+    for (Finding& finding : explanations.get(*process, likeness_of(*process, backwards[index], {}), explain)) {
       finding.step = backwards[first].step;
       result.add(*process, std::move(finding));
     }

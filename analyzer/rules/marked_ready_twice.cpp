@@ -69,7 +69,7 @@ RuleResult check<FindingKind::MarkedReadyTwice>(const Job& job) {
       const Backward& backward = process->backwards[reduction.last_backward];
       if (!tells_of(backward.error, TorchError::ReadyTwice)) continue;
       const auto tell = [&] { return std::vector{describe(*process, examine_second_mark(*process, reduction))}; };
-      result.add_about_parameters(*process, explanations.get(likeness_of(*process, backward, {}), tell)[0]);
+      result.add_about_parameters(*process, explanations.get(*process, likeness_of(*process, backward, {}), tell)[0]);
       break;
     }
   }

@@ -105,7 +105,7 @@ RuleResult check<FindingKind::OptimizerMismatch>(const Job& job) {
       return (explainer ? *explainer : explainer.emplace(*process)).explain(id);
     };
     for (const auto& [origin, parameters] : groups) {
-      for (Finding& finding : explanations.get(origin, [&, id = parameters[0]] { return explain(id); })) {
+      for (Finding& finding : explanations.get(*process, origin, [&, id = parameters[0]] { return explain(id); })) {
         finding.parameters = process->names(parameters);
         account_for_wrong_model(*process, finding);
         result.add_about_parameters(*process, std::move(finding), {.same_parameters = true});

@@ -15,7 +15,11 @@ std::vector<std::vector<const Process*>> alike_ranks(const Job& job) {
   std::map<std::string, size_t> places;
   std::vector<std::vector<const Process*>> groups;
   for (const auto& process : job.processes) {
-    const auto [place, is_new] = places.try_emplace(likeness_of(*process), groups.size());
+    const auto continued = std::ranges::count_if(process->backwards, &Backward::continued);
+    const std::string likeness =
+        fmt::format("{} {} {} {} {} {}", process->work, process->trace.stack_count(), digest_of_lines(*process),
+                    process->backward_count, process->steps.size(), continued);
+    const auto [place, is_new] = places.try_emplace(likeness, groups.size());
     (is_new ? groups.emplace_back() : groups[place->second]).push_back(process.get());
   }
   return groups;
@@ -47,15 +51,14 @@ bool RuleResult::is_within(size_t count, size_t limit, std::string_view what_is_
   return count <= limit;
 }
 
-std::string likeness_of(const Process& process) {
+uint64_t digest_of_lines(const Process& process) {
   // A sum, since threads may come to their lines in any order. Of squares, so that 1 and 4 are not 2 and 3.
   uint64_t lines = 0;
   for (trace::FrameId id = 0; id < process.trace.frame_count(); ++id) {
     const uint64_t place = process.trace.frame(id).line + process.trace.frame(id).address;
     lines += place * place;
   }
-  return fmt::format("{} {} {} {} {} {}", process.work, process.trace.stack_count(), lines, process.backward_count,
-                     process.steps.size(), std::ranges::count_if(process.backwards, &Backward::continued));
+  return lines;
 }
 
 std::string likeness_of(const Process& process, const Backward& backward, const ParameterList& parameters) {

@@ -55,25 +55,27 @@ RuleResult check(const Job& job);
   RuleResult check<FindingKind::name>(const Job& job);
 GRADBLAME_KINDS_WITH_RULES(GRADBLAME_DECLARE_RULE)
 
-// Ranks mostly repeat each other, and explaining one takes a graph. This explains once for each `likeness`.
+// Equal for ranks that ran the same lines.
+uint64_t digest_of_lines(const Process& process);
+
+// Ranks mostly repeat each other, and explaining one takes a graph. This explains once for each `likeness`, among the
+// ranks that ran the same lines.
 class OncePerLikeness {
  public:
   template <class Explain>
-  std::vector<Finding> get(const std::string& likeness, Explain explain) {
-    const auto [known, is_new] = known_.try_emplace(likeness);
+  std::vector<Finding> get(const Process& process, const std::string& likeness, Explain explain) {
+    const auto [known, is_new] = known_.try_emplace({digest_of_lines(process), likeness});
     if (is_new) known->second = explain();
     return known->second;
   }
 
  private:
-  std::map<std::string, std::vector<Finding>> known_;
+  std::map<std::pair<uint64_t, std::string>, std::vector<Finding>> known_;
 };
 
-// Equal for ranks that ran the same lines, and as many ops, backwards and steps.
-std::string likeness_of(const Process& process);
 std::string likeness_of(const Process& process, const Backward& backward, const ParameterList& parameters);
 
-// Ranks of one likeness are searched once, and share what is found.
+// Ranks that ran the same lines, and as many ops, backwards and steps, are searched once, and share what is found.
 RuleResult on_each_kind_of_rank(const Job& job, std::string_view what,
                                 RuleResult (*search)(const Job&, const Process&));
 

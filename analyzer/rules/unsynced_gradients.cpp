@@ -158,7 +158,8 @@ RuleResult check<FindingKind::UnsyncedGradients>(const Job& job) {
       });
       if (unreduced.empty()) continue;
       const std::string likeness = likeness_of(*process, process->backwards[step.unreduced_backward], unreduced);
-      for (Finding& finding : explanations.get(likeness, [&] { return explain_unsynced(*process, step, unreduced); })) {
+      for (Finding& finding :
+           explanations.get(*process, likeness, [&] { return explain_unsynced(*process, step, unreduced); })) {
         result.add_about_parameters(*process, std::move(finding), {.stop_by_step = step.step});
       }
     }

@@ -72,6 +72,34 @@ def test_ranks_that_do_as_much_on_other_lines_are_each_blamed_for_their_own(tmp_
     ]
 
 
+def test_ranks_that_cut_off_the_same_layer_on_other_lines_are_each_blamed_for_their_own(tmp_path):
+    source = """
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.body, self.head = nn.Linear(4, 4), nn.Linear(4, 1)
+
+            def forward(self, x):
+                if rank == 0:
+                    hidden = self.body(x).detach()  # FIRST
+                else:
+                    hidden = self.body(x).detach()  # SECOND
+                return self.head(hidden)
+
+        model = DDP(Net(), find_unused_parameters=True)
+        optimizer = sgd(model)
+        for step in range(3):
+            optimizer.zero_grad()
+            model(batch()).sum().backward()
+            optimizer.step()
+    """
+    run = replay_ranks(tmp_path, source)
+    assert [(each["cause"]["ranks"], {blamed_line(each["cause"])}) for each in run.problems()] == [
+        ([0], marked_lines(run.source, "FIRST")),
+        ([1], marked_lines(run.source, "SECOND")),
+    ]
+
+
 def test_a_killed_rank(tmp_path):
     source = """
         model = DDP(mlp())

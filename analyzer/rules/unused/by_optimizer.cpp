@@ -135,7 +135,7 @@ void find_never_reached(const Job& job, RuleResult& result) {
     if (!unfed.empty()) unfed = without(unfed, awaiting_broken_backward(*process));
     if (unfed.empty()) continue;
     const auto explain = [&] { return explain_never_reached(job, *process, unfed); };
-    for (Finding& finding : explanations.get(join(process->names(unfed), " "), explain)) {
+    for (Finding& finding : explanations.get(*process, join(process->names(unfed), " "), explain)) {
       MayFollow may_follow{.same_parameters = true, .same_line = true};
       // A run that an error cut short may simply not have come to them yet.
       if (finding.cause.kind == CauseKind::NeverCalled || finding.cause.kind == CauseKind::Unknown)

@@ -97,8 +97,8 @@ RuleResult find_unused_by_wrapper(const Job& job) {
           without(process->reducers.at(reduction.reducer).parameters, process->list(reduction.marked));
       if (missing.empty()) continue;
       const std::string likeness = likeness_of(*process, process->backwards[reduction.last_backward], missing);
-      for (Finding& finding :
-           explanations.get(likeness, [&] { return explain_unfinished(job, *process, reduction, missing); })) {
+      for (Finding& finding : explanations.get(*process, likeness,
+                                               [&] { return explain_unfinished(job, *process, reduction, missing); })) {
         result.add_about_parameters(*process, std::move(finding));
       }
       break;
