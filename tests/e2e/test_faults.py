@@ -338,5 +338,4 @@ def test_the_heap_does_not_grow_with_the_steps(tmp_path):
     """
     early, last = map(int, record(tmp_path, program(source), cold=True).result.stdout.split())
     assert last - early <= 30
-    # The gaps that the first steps leave in glibc's heap differ by tens of MB from run to run.
-    assert last - int(execute(launcher(1, cold=True), tmp_path).stdout.split()[-1]) <= 100
+    assert last - int(execute(launcher(1, cold=True), tmp_path).stdout.split()[-1]) <= 60
